@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+VLLM_FIXTURE := fixtures/captures/vllm-0.30-store
+
+.PHONY: demo test lint
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[dev,runtime]'
+	touch $@
+
+demo: $(READY)
+	rm -rf build/demo
+	mkdir -p build/demo
+	$(BIN)/kvaudit demo build/demo/runtime
+	@# The fixture is poisoned, so the scan has to exit 1.
+	$(BIN)/kvaudit scan $(VLLM_FIXTURE)/store --requests $(VLLM_FIXTURE)/requests.jsonl; test $$? -eq 1
+	$(BIN)/kvaudit migrate $(VLLM_FIXTURE)/store --requests $(VLLM_FIXTURE)/requests.jsonl \
+		--to vllm@0.31 --trust-log --out build/demo/vllm
+	$(BIN)/kvaudit scan build/demo/vllm --requests $(VLLM_FIXTURE)/requests.jsonl
+
+test: $(READY)
+	$(BIN)/pytest -q -n auto
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

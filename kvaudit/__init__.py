@@ -1,0 +1,1 @@
+"""Audit, migrate and gate the keys of an LLM server's KV cache."""

@@ -1,0 +1,1 @@
+"""Claims, statuses, rules and detection. Knows no engine and no file."""

@@ -1,0 +1,43 @@
+"""Column types. A real cache has ten million entries, so none of them is a Python object."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Mask = NDArray[np.bool_]
+Ids = NDArray[np.int32]
+Words = NDArray[np.uint64]
+KeyBytes = NDArray[np.uint8]
+"""One key a row, from column 0. Rows are as wide as the widest key, and padded with zeros."""
+
+NONE = -1
+"""In a column of ids: no parent, no key, no row."""
+
+T = TypeVar("T", bound=Hashable)
+
+
+def key_bytes(keys: Iterable[bytes], width: int) -> KeyBytes:
+    return np.frombuffer(b"".join(key.ljust(width, b"\0") for key in keys), np.uint8).reshape(
+        -1, width
+    )
+
+
+class Table(Generic[T]):
+    """Distinct values, numbered in the order met, so that a column can hold their ids."""
+
+    def __init__(self) -> None:
+        self.values: list[T] = []
+        self._ids: dict[T, int] = {}
+
+    def id(self, value: T) -> int:
+        number = self._ids.setdefault(value, len(self.values))
+        if number == len(self.values):
+            self.values.append(value)
+        return number
+
+    def ids(self, values: Iterable[T]) -> Ids:
+        return np.fromiter(map(self.id, values), np.int32)

@@ -1,0 +1,143 @@
+"""Blocks as a cache recorded them: the lines of a snapshot's index, or an engine's store events."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvaudit.core.columns import NONE, Ids, KeyBytes, Mask, Table, key_bytes
+from kvaudit.core.request import Location, Media, Request, Tokens
+from kvaudit.core.scope import Scope
+
+LOST = -2
+"""As a record's parent: it has one, which the evidence does not hold."""
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Records:
+    """One row a record. Unlike a request, a record states its key and its parent."""
+
+    file: str
+    line: Ids
+    keys: KeyBytes
+    parent: Ids
+    """The parent's row, `NONE` for a first block, or `LOST`."""
+    scope: Ids
+    scopes: Sequence[Scope]
+    tokens: Tokens
+    bounds: NDArray[np.int64]
+    """Record i holds `tokens[bounds[i]:bounds[i + 1]]`."""
+    media: Mapping[int, tuple[Media, ...]]
+    """By row: the media that overlap the record, at offsets from its first token."""
+    digests: Mapping[int, Mapping[int, bytes]]
+    """By row: digest tokens, at positions from its first token."""
+    foreign: Mask | None
+    """Set only where writers are recorded."""
+
+    def __len__(self) -> int:
+        return len(self.parent)
+
+    def location(self, row: int) -> Location:
+        return Location(self.file, int(self.line[row]))
+
+    def request(self, path: Sequence[int]) -> Request:
+        """The tokens of consecutive records, under the scope of the last."""
+        rows = np.asarray(path)
+        starts = self.bounds[rows]
+        lengths = self.bounds[rows + 1] - starts
+        offsets = np.cumsum(lengths) - lengths
+        tokens = self.tokens[np.repeat(starts - offsets, lengths) + np.arange(lengths.sum())]
+        media: dict[tuple[str, int], int] = {}
+        digests: dict[int, bytes] = {}
+        if self.media or self.digests:
+            for row, offset in zip(path, offsets.tolist(), strict=True):
+                for item in self.media.get(row, ()):
+                    place = (item.id, offset + item.offset)
+                    media[place] = max(item.length, media.get(place, 0))
+                for position, digest in self.digests.get(row, {}).items():
+                    digests[offset + position] = digest
+        return Request(
+            tokens,
+            self.scopes[self.scope[path[-1]]],
+            tuple(Media(name, offset, length) for (name, offset), length in media.items()),
+            digests,
+            location=self.location(path[-1]),
+        )
+
+    def paths(self, whole: Mask) -> Iterator[list[int]]:
+        """Paths from a first block, such that each `whole` record is on one of its own scope."""
+        has_parent = whole & (self.parent >= 0)
+        parents = self.parent[has_parent]
+        is_tip = whole.copy()
+        is_tip[parents[self.scope[parents] == self.scope[has_parent]]] = False
+        parent = self.parent.tolist()
+        for row in np.flatnonzero(is_tip).tolist():
+            path = []
+            while row != NONE:
+                path.append(row)
+                row = parent[row]
+            yield path[::-1]
+
+
+class RecordsBuilder:
+    """Collects records in any order, and links each to its parent at the end."""
+
+    def __init__(self, file: str) -> None:
+        self._file = file
+        self._keys: list[bytes] = []
+        self._parents: list[bytes | int | None] = []
+        self._lines, self._scope = array("i"), array("i")
+        self._scopes: Table[Scope] = Table()
+        self._tokens, self._bounds = array("I"), array("q", [0])
+        self._media: dict[int, tuple[Media, ...]] = {}
+        self._digests: dict[int, Mapping[int, bytes]] = {}
+
+    def add(
+        self,
+        line: int,
+        key: bytes,
+        parent: bytes | int | None,
+        tokens: Sequence[int],
+        scope: Scope,
+        media: tuple[Media, ...] = (),
+        digests: Mapping[int, bytes] | None = None,
+    ) -> int:
+        """Adds a record and returns its row. `parent` is a key, a row, `LOST`, or None."""
+        row = len(self._keys)
+        try:
+            self._tokens += array(self._tokens.typecode, tokens)
+        except OverflowError:
+            self._tokens = array("Q", self._tokens) + array("Q", tokens)
+        self._bounds.append(len(self._tokens))
+        self._keys.append(key)
+        self._parents.append(parent)
+        self._lines.append(line)
+        self._scope.append(self._scopes.id(scope))
+        if media:
+            self._media[row] = media
+        if digests:
+            self._digests[row] = digests
+        return row
+
+    def build(self, foreign: Sequence[bool] | None = None) -> Records:
+        row_of: dict[bytes | None, int] = {None: NONE}
+        for row, key in enumerate(self._keys):
+            row_of.setdefault(key, row)
+        parents = (p if isinstance(p, int) else row_of.get(p, LOST) for p in self._parents)
+        return Records(
+            file=self._file,
+            line=np.asarray(self._lines, np.int32),
+            keys=key_bytes(self._keys, max(map(len, self._keys), default=8)),
+            parent=np.fromiter(parents, np.int32),
+            scope=np.asarray(self._scope, np.int32),
+            scopes=self._scopes.values,
+            tokens=np.asarray(self._tokens),
+            bounds=np.asarray(self._bounds, np.int64),
+            media=self._media,
+            digests=self._digests,
+            foreign=None if foreign is None else np.asarray(foreign, np.bool_),
+        )

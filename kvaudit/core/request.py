@@ -1,0 +1,88 @@
+"""One request, reduced to what a key can depend on."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvaudit.core.scope import Scope
+
+Tokens = NDArray[np.unsignedinteger[Any]]
+
+
+class Location(NamedTuple):
+    """A line of a file, counted from 1. In an event stream it is the number of a batch."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Media(NamedTuple):
+    """An image or other input that fills `length` token slots from `offset`."""
+
+    id: str
+    offset: int
+    length: int
+
+
+def token_array(ids: Sequence[int]) -> Tokens:
+    """32 bits a token where they fit, else 64. Raises OverflowError outside 0..2^64-1."""
+    try:
+        return np.frombuffer(array("I", ids), np.uint32)
+    except OverflowError:
+        return np.frombuffer(array("Q", ids), np.uint64)
+
+
+@dataclass(frozen=True, repr=False, eq=False, slots=True)
+class Request:
+    tokens: Tokens
+    """The prompt and then the output, since decoded tokens fill blocks too."""
+    scope: Scope = field(default_factory=Scope)
+    media: tuple[Media, ...] = ()
+    digests: Mapping[int, bytes] = field(default_factory=dict)
+    """TensorRT-LLM's 32-byte media tokens, by position. Their slots in `tokens` hold 0."""
+    output_length: int = 0
+    """How many of `tokens` were decoded."""
+    location: Location | None = None
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> Request:
+        """The request of an already validated log record."""
+        output = record.get("output_tokens") or ()
+        slots = [*record["tokens"], *output]
+        return cls(
+            tokens=token_array([0 if isinstance(slot, Mapping) else slot for slot in slots]),
+            scope=Scope.of(record),
+            media=tuple(Media(m["id"], m["offset"], m["length"]) for m in record.get("mm") or ()),
+            digests={
+                position: bytes.fromhex(slot["digest"])
+                for position, slot in enumerate(slots)
+                if isinstance(slot, Mapping)
+            },
+            output_length=len(output),
+        )
+
+    def head(self, length: int) -> Request:
+        """The request as it stood after its first `length` tokens."""
+        cut = len(self.tokens) - length
+        if cut <= 0:
+            return self
+        return Request(
+            self.tokens[:length],
+            self.scope,
+            tuple(item for item in self.media if item.offset < length),
+            {position: digest for position, digest in self.digests.items() if position < length},
+            max(self.output_length - cut, 0),
+            self.location,
+        )
+
+    def __repr__(self) -> str:
+        return f"Request({len(self.tokens)} tokens, {self.scope!r})"

@@ -1,0 +1,1 @@
+"""What says which blocks exist: request logs and event streams."""

@@ -1,0 +1,1 @@
+"""Where entries live: snapshots, each engine's folder, listings."""
