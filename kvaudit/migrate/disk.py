@@ -1,0 +1,171 @@
+"""Every write that kvaudit makes to a cache, one function each, so a test can fail any of them.
+
+Nothing here overwrites a name or follows a symbolic link. What is created is for its owner alone
+until `take_access` says otherwise, and nothing is durable before a sync. Failures are `OSError`,
+which holds file names: callers must not show it as it is.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
+import os
+import shutil
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import BinaryIO
+
+UNSUPPORTED = frozenset(
+    {errno.EXDEV, errno.EPERM, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+    | {errno.ENOTTY, errno.EBADF, errno.EACCES}
+)
+"""How a filesystem says "not this way", as opposed to "something broke"."""
+
+_AT_FDCWD = -100
+_RENAME_NOREPLACE = 1
+_FICLONE = 0x40049409
+_COPY_BUFFER = 1 << 20
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def mkdir(path: str, mode: int = 0o700) -> None:
+    os.mkdir(path, mode)
+
+
+def write(path: str, chunks: Iterable[bytes | memoryview]) -> None:
+    with _create(path) as file:
+        for chunk in chunks:
+            file.write(chunk)
+
+
+def link(source: str, target: str) -> None:
+    os.link(source, target, follow_symlinks=False)
+
+
+def clone(source: str, target: str) -> None:
+    """Make a copy-on-write copy. Where that fails, no `target` is left."""
+    with _read(source) as original, _create(target) as file:
+        try:
+            fcntl.ioctl(file, _FICLONE, original.fileno())
+        except OSError:
+            os.unlink(target)
+            raise
+
+
+def copy(source: str, target: str) -> None:
+    with _read(source) as original, _create(target) as file:
+        shutil.copyfileobj(original, file, _COPY_BUFFER)
+
+
+def copy_special(source: str, target: str, status: os.stat_result) -> None:
+    """Copy what has no contents to read: a symbolic link, a pipe, a socket."""
+    if stat.S_ISLNK(status.st_mode):
+        os.symlink(os.readlink(source), target)
+    else:
+        os.mknod(target, stat.S_IFMT(status.st_mode) | 0o600, status.st_rdev)
+
+
+def take_access(path: str, like: os.stat_result) -> None:
+    """Give `path` the mode of `like`, and as much of its owner and group as is permitted."""
+    for owner in (like.st_uid, -1):
+        try:
+            os.chown(path, owner, like.st_gid, follow_symlinks=False)
+            break
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
+                raise
+    if not stat.S_ISLNK(like.st_mode):
+        os.chmod(path, stat.S_IMODE(like.st_mode))
+
+
+def take_times(path: str, like: os.stat_result) -> None:
+    os.utime(path, ns=(like.st_atime_ns, like.st_mtime_ns), follow_symlinks=False)
+
+
+def rename(source: str, target: str) -> None:
+    """Rename, or raise `FileExistsError` if `target` is anything at all."""
+    old, new = os.fsencode(source), os.fsencode(target)
+    if _try_libc("renameat2", _AT_FDCWD, old, _AT_FDCWD, new, _RENAME_NOREPLACE):
+        return
+    if not stat.S_ISDIR(os.lstat(source).st_mode):
+        os.link(source, target, follow_symlinks=False)
+        os.unlink(source)
+    elif os.path.lexists(target):
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+    else:
+        # A folder can replace only an empty folder, so losing this race loses no data.
+        os.rename(source, target)
+
+
+def unlink(path: str) -> None:
+    os.unlink(path)
+
+
+def rmdir(path: str) -> None:
+    os.rmdir(path)
+
+
+def remove_tree(folder: str) -> None:
+    """Remove a folder, read-only or not. Files keep their modes: a hard link shares them."""
+    with suppress(PermissionError):
+        os.chmod(folder, 0o700)
+    for entry in _list(folder):
+        (remove_tree if entry.is_dir(follow_symlinks=False) else unlink)(entry.path)
+    rmdir(folder)
+
+
+def sync(path: str) -> None:
+    """Make a file's contents, or a folder's names, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+        if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync stops at the drive's cache.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(folder: str) -> None:
+    """Make all under `folder` durable, a file at a time."""
+    for entry in _list(folder):
+        if entry.is_dir(follow_symlinks=False):
+            sync_tree(entry.path)
+        elif entry.is_file(follow_symlinks=False):
+            sync(entry.path)
+    sync(folder)
+
+
+def sync_filesystem(folder: str, descriptor: int) -> None:
+    """`sync_tree` for very many files: one call, where the system has it.
+
+    `descriptor` is `folder`, opened before the writes: only errors since then are reported.
+    """
+    if not _try_libc("syncfs", descriptor):
+        sync_tree(folder)
+
+
+def _create(path: str) -> BinaryIO:
+    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def _read(path: str) -> BinaryIO:
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW))
+
+
+def _list(folder: str) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        return list(entries)
+
+
+def _try_libc(function: str, *arguments: int | bytes) -> bool:
+    """Call what `os` does not wrap. False if this system or filesystem lacks it."""
+    if not hasattr(_libc, function):
+        return False
+    if getattr(_libc, function)(*arguments) == 0:
+        return True
+    code = ctypes.get_errno()
+    if code in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+        return False
+    raise OSError(code, os.strerror(code))

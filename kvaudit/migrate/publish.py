@@ -1,0 +1,180 @@
+"""Write a new folder: from nothing, or from an existing one that stays as it is."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from kvaudit.core.changes import Changes, NewFile, file_stamp
+from kvaudit.core.errors import InputError, OperationFailed
+from kvaudit.migrate import disk
+from kvaudit.migrate.staging import check_vacant, stage_path, staged
+
+_Outcome = Literal["linked", "cloned", "copied", "changed"]
+
+
+@dataclass(frozen=True)
+class Published:
+    """What became of the files that were to be carried."""
+
+    linked: int = 0
+    cloned: int = 0
+    copied: int = 0
+    changed: int = 0
+    """Replaced, rewritten or removed since the audit, and so left behind."""
+
+
+def check_destination(source: Path, destination: Path) -> None:
+    """Refuse what `publish_changes` would refuse at once. Writes nothing."""
+    check_vacant(destination)
+    if _is_within(destination, source):
+        raise InputError(f"{destination}: is inside {source}; name a folder outside it")
+    if _is_within(source, stage_path(destination)):
+        raise InputError(f"{source}: is where {destination} would be prepared; name another folder")
+
+
+def publish_files(destination: Path, files: Iterable[NewFile]) -> None:
+    """Create `destination`, for its owner alone. Files are taken and written one by one."""
+    with staged(destination) as stage:
+        for file in files:
+            _check_name(file.name, destination)
+            for parent in reversed(Path(file.name).parents):
+                if not os.path.isdir(f"{stage.folder}/{parent}"):
+                    disk.mkdir(f"{stage.folder}/{parent}")
+            disk.write(f"{stage.folder}/{file.name}", file.chunks())
+        disk.sync_tree(stage.folder)
+
+
+def publish_changes(changes: Changes, destination: Path) -> Published:
+    """Create `destination` as `changes.root` would be after the changes, less its empty folders."""
+    check_destination(changes.root, destination)
+    with staged(destination) as stage:
+        tree = _Tree(changes.root, stage.folder)
+        try:
+            outcomes: Counter[str] = Counter(
+                tree.carry(name, new_name, stamp)
+                for name, new_name, stamp in changes.moves()
+                if new_name is not None
+            )
+            for file in changes.new_files:
+                tree.write(file)
+        except FileExistsError:
+            raise OperationFailed(f"{destination}: two files would get the same name") from None
+        tree.finish()
+        disk.sync_filesystem(stage.folder, stage.descriptor)
+    return Published(**outcomes)
+
+
+class _Tree:
+    """The folder being filled. Paths are plain strings, since there may be ten million."""
+
+    def __init__(self, source: Path, target: str) -> None:
+        self._root = source
+        self._source = os.path.join(source, "")
+        self._target = os.path.join(target, "")
+        self._can_link = self._can_clone = True
+        # Each folder made so far, parents first, and the source's folder that it takes after.
+        self._folders = {"": os.stat(source)}
+
+    def carry(self, name: str, new_name: str, stamp: int | None) -> _Outcome:
+        _check_name(name, self._root)
+        _check_name(new_name, self._root)
+        source, target = self._source + name, self._target + new_name
+        placed = False
+        try:
+            self._make_folder(_parent(new_name), _parent(name))
+            outcome = self._transfer(source, target)
+            placed = True
+            # Checked afterwards, so that a file replaced during the transfer is noticed too.
+            now = os.lstat(source)
+            if stamp is None or stamp == file_stamp(now.st_ino, now.st_size, now.st_mtime_ns):
+                return outcome
+        except (FileNotFoundError, NotADirectoryError):
+            if not os.path.isdir(self._target + _parent(new_name)) and os.path.lexists(source):
+                raise  # It is the destination that went missing.
+        if placed:
+            disk.unlink(target)
+        return "changed"
+
+    def write(self, file: NewFile) -> None:
+        _check_name(file.name, self._root)
+        target = self._target + file.name
+        self._make_folder(_parent(file.name), _parent(file.like or ""))
+        disk.write(target, file.chunks())
+        if file.like is not None:
+            disk.take_access(target, os.stat(self._source + file.like))
+
+    def finish(self) -> None:
+        """Give folders their modes and times: last, since filling one needs both to differ."""
+        os.stat(self._source)  # A source that is gone as a whole is a failure, not an eviction.
+        for folder, like in reversed(self._folders.items()):
+            disk.take_times(self._target + folder, like)
+            disk.take_access(self._target + folder, like)
+
+    def _make_folder(self, folder: str, origin: str) -> None:
+        if folder in self._folders:
+            return
+        self._make_folder(_parent(folder), _parent(origin))
+        like = os.stat(self._source + (folder if _is_folder(self._source + folder) else origin))
+        disk.mkdir(self._target + folder)
+        self._folders[folder] = like
+
+    def _transfer(self, source: str, target: str) -> _Outcome:
+        if self._can_link:
+            try:
+                disk.link(source, target)
+                return "linked"
+            except OSError as error:
+                if error.errno in disk.UNSUPPORTED:
+                    self._can_link = False
+                elif error.errno != errno.EMLINK:  # Only this file has too many links.
+                    raise
+        status = os.lstat(source)
+        outcome = self._duplicate(source, target, status)
+        disk.take_times(target, status)
+        disk.take_access(target, status)
+        return outcome
+
+    def _duplicate(self, source: str, target: str, status: os.stat_result) -> _Outcome:
+        if not stat.S_ISREG(status.st_mode):
+            disk.copy_special(source, target, status)
+            return "copied"
+        if self._can_clone:
+            try:
+                disk.clone(source, target)
+                return "cloned"
+            except OSError as error:
+                if error.errno not in disk.UNSUPPORTED:
+                    raise
+                self._can_clone = False
+        disk.copy(source, target)
+        return "copied"
+
+
+def _parent(name: str) -> str:
+    return name.rpartition("/")[0]
+
+
+def _check_name(name: str, folder: Path) -> None:
+    padded = f"/{name}/"
+    if "/../" in padded or "/./" in padded or "//" in padded or "\0" in padded:
+        raise InputError(f"{folder}: a file's name is not a plain path inside the folder")
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _is_within(path: Path, folder: Path) -> bool:
+    """Compares inodes, so that no link, second mount or change of case hides it."""
+    real = Path(os.path.realpath(path))
+    return os.path.exists(folder) and any(
+        os.path.exists(ancestor) and os.path.samefile(ancestor, folder)
+        for ancestor in (real, *real.parents)
+    )

@@ -1,0 +1,129 @@
+"""A new folder that appears whole or not at all.
+
+It is filled under a hidden name beside its destination, synced, and renamed once. The name is
+fixed and the folder is locked: one that nobody holds was left by a killed run, and is cleared.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from kvaudit.core.errors import InputError, OperationFailed
+from kvaudit.migrate import disk
+
+_LONGEST_STEM = 200  # Bytes. Leaves room for the suffix in a name of 255.
+
+
+class Stage(NamedTuple):
+    folder: str
+    descriptor: int
+
+
+def stage_path(destination: Path) -> Path:
+    final = Path(os.path.realpath(destination))
+    stem = os.fsencode(final.name)[:_LONGEST_STEM].decode(errors="ignore")
+    return final.parent / f".{stem}.kvaudit-partial"
+
+
+def check_vacant(destination: Path) -> None:
+    final = Path(os.path.realpath(destination))
+    if os.path.lexists(destination) or os.path.lexists(final):
+        raise _already_exists(destination)
+    nearest = next(parent for parent in final.parents if os.path.lexists(parent))
+    if not os.path.isdir(nearest):
+        raise InputError(f"{destination}: cannot be created, because {nearest} is not a folder")
+
+
+@contextmanager
+def staged(destination: Path) -> Iterator[Stage]:
+    """An empty folder to fill and sync. It becomes `destination` unless the block raises."""
+    check_vacant(destination)
+    final = Path(os.path.realpath(destination))
+    try:
+        with _parents_made(final), _claimed(str(stage_path(final)), destination) as stage:
+            yield stage
+            try:
+                disk.rename(stage.folder, str(final))
+            except FileExistsError:
+                raise _already_exists(destination) from None
+            try:
+                disk.sync(str(final.parent))
+            except OSError:
+                disk.rename(str(final), stage.folder)  # So that a failure leaves no result.
+                raise
+    except OSError as error:
+        # The error's own text names a file, and a file name can hold a salt.
+        cause = os.strerror(error.errno) if error.errno else type(error).__name__
+        raise OperationFailed(f"{destination}: could not be written: {cause}") from None
+
+
+@contextmanager
+def _parents_made(final: Path) -> Iterator[None]:
+    missing = [parent for parent in final.parents if not os.path.lexists(parent)]
+    try:
+        for parent in reversed(missing):
+            with suppress(FileExistsError):
+                disk.mkdir(str(parent), 0o777)
+            disk.sync(str(parent.parent))
+        yield
+    except BaseException:
+        for parent in missing:
+            with suppress(OSError):
+                disk.rmdir(str(parent))
+        raise
+
+
+@contextmanager
+def _claimed(folder: str, destination: Path) -> Iterator[Stage]:
+    if os.path.lexists(folder):
+        with _locked(folder, destination):
+            disk.remove_tree(folder)
+    try:
+        disk.mkdir(folder)
+    except FileExistsError:
+        raise _in_use(destination) from None
+    with _locked(folder, destination) as stage:
+        try:
+            yield stage
+        except BaseException:
+            with suppress(OSError):  # The next run clears what this one cannot.
+                if _still_there(stage):
+                    disk.remove_tree(folder)
+            raise
+
+
+@contextmanager
+def _locked(folder: str, destination: Path) -> Iterator[Stage]:
+    with ExitStack() as cleanup:
+        try:
+            stage = Stage(folder, os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
+            cleanup.callback(os.close, stage.descriptor)
+            fcntl.flock(stage.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held = _still_there(stage)  # Its last holder may have renamed or removed it.
+        except (BlockingIOError, FileNotFoundError):
+            held = False
+        except OSError as error:
+            if error.errno in (errno.ENOTDIR, errno.ELOOP):
+                raise InputError(f"{folder}: is in the way; move or remove it") from None
+            raise
+        if not held:
+            raise _in_use(destination)
+        yield stage
+
+
+def _still_there(stage: Stage) -> bool:
+    return os.path.samestat(os.fstat(stage.descriptor), os.lstat(stage.folder))
+
+
+def _already_exists(destination: Path) -> InputError:
+    return InputError(f"{destination}: already exists; name a folder that does not")
+
+
+def _in_use(destination: Path) -> OperationFailed:
+    return OperationFailed(f"{destination}: another kvaudit is writing it")
