@@ -54,7 +54,7 @@ def staged(destination: Path) -> Iterator[Stage]:
                 raise _already_exists(destination) from None
             try:
                 disk.sync(str(final.parent))
-            except OSError:
+            except BaseException:
                 disk.rename(str(final), stage.folder)  # So that a failure leaves no result.
                 raise
     except OSError as error:
