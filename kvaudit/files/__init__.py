@@ -1,0 +1,1 @@
+"""Reading input files: what evidence and stores both need. Imports `core` alone."""
