@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 VLLM_FIXTURE := fixtures/captures/vllm-0.30-store
 
-.PHONY: demo test lint
+.PHONY: demo engines test test-engines lint
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -23,6 +23,12 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q -n auto
+
+engines: $(READY)
+	$(BIN)/python -m tests.engines.install
+
+test-engines: engines
+	$(BIN)/pytest -q -rs -m engines
 
 lint: $(READY)
 	$(BIN)/ruff check .

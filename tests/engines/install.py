@@ -1,0 +1,78 @@
+"""Install real engine releases under `.engines/`: `python -m tests.engines.install`.
+
+The published wheels are CUDA builds, but their Python code runs on a CPU. So all releases share
+one virtual environment, and each is a folder of Python files to put on `PYTHONPATH`.
+"""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+RELEASES = {
+    "vllm": ("0.30.0", "0.31.0"),
+}
+"""The releases of each distribution. What a new one imports goes in `requirements.txt`."""
+
+TORCH = "torch==2.13.0"
+WITHOUT_DEPENDENCIES = (  # Resolving theirs would bring in Triton and another torch.
+    "apache-tvm-ffi==0.1.11",
+    "compressed-tensors==0.20.1",
+    "diskcache",
+    "gguf",
+    "loguru",
+    "xgrammar==0.2.9",
+)
+UNPACKED_SUFFIXES = (".py", ".pyi", ".jinja", "/METADATA", "/entry_points.txt")
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+ENGINES = REPOSITORY / ".engines"
+PYTHON = ENGINES / "venv/bin/python"
+INSTALLED = ENGINES / "venv/installed.txt"
+REQUIREMENTS = Path(__file__).with_name("requirements.txt")
+
+
+def release_folder(distribution, release):
+    return ENGINES / f"{distribution}-{release}"
+
+
+def pip(*arguments):
+    options = ("--quiet", "--disable-pip-version-check")
+    subprocess.run([PYTHON, "-m", "pip", *options, *arguments], check=True)
+
+
+def install_environment():
+    wanted = "\n".join([TORCH, *WITHOUT_DEPENDENCIES, REQUIREMENTS.read_text()])
+    if INSTALLED.exists() and INSTALLED.read_text() == wanted:
+        return
+    print("Installing the engines' environment", flush=True)
+    subprocess.run([sys.executable, "-m", "venv", ENGINES / "venv"], check=True)
+    pip("install", "--no-compile", TORCH)
+    pip("install", "--no-compile", "--requirement", REQUIREMENTS)
+    pip("install", "--no-compile", "--no-deps", *WITHOUT_DEPENDENCIES)
+    INSTALLED.write_text(wanted)
+
+
+def install_release(distribution, release):
+    folder = release_folder(distribution, release)
+    if folder.exists():
+        return
+    print(f"Unpacking {distribution} {release}", flush=True)
+    with tempfile.TemporaryDirectory(dir=ENGINES) as scratch:
+        wheel_only = ("--no-deps", "--no-cache-dir", "--only-binary", ":all:")
+        pip("download", *wheel_only, "--dest", scratch, f"{distribution}=={release}")
+        (wheel,) = Path(scratch).glob("*.whl")
+        unpacked = Path(scratch, "unpacked")
+        with zipfile.ZipFile(wheel) as archive:
+            names = [name for name in archive.namelist() if name.endswith(UNPACKED_SUFFIXES)]
+            archive.extractall(unpacked, names)
+        shutil.move(unpacked, folder)
+
+
+if __name__ == "__main__":
+    install_environment()
+    for distribution, releases in RELEASES.items():
+        for release in releases:
+            install_release(distribution, release)

@@ -1,0 +1,62 @@
+"""Run code against an installed engine release, in a process of its own."""
+
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.engines.install import INSTALLED, PYTHON, REPOSITORY, release_folder
+
+TIMEOUT_SECONDS = 900
+PRIVATE = {
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+"""Keeps an engine on the loopback interface, and from reporting its use."""
+
+
+def require(distribution, release):
+    """Skip the test unless this release is installed."""
+    if not (INSTALLED.exists() and release_folder(distribution, release).exists()):
+        pytest.skip(f"{distribution} {release} is not under .engines/: run `make test-engines`")
+
+
+def run_python(distribution, release, *arguments, cwd=None, environment=None):
+    """Run Python where the release and `tests` can be imported. Returns what it printed."""
+    require(distribution, release)
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONHASHSEED"}
+    search_path = f"{release_folder(distribution, release)}{os.pathsep}{REPOSITORY}"
+    with tempfile.TemporaryDirectory() as scratch:
+        own = {"PYTHONPATH": search_path, "TMPDIR": scratch, "XDG_CACHE_HOME": scratch}
+        finished = subprocess.run(
+            [PYTHON, *arguments],
+            cwd=cwd,
+            env=inherited | own | (environment or {}) | PRIVATE,
+            capture_output=True,
+            text=True,
+            timeout=TIMEOUT_SECONDS,
+        )
+    if finished.returncode != 0:
+        output = finished.stdout + finished.stderr
+        pytest.fail(f"{distribution} {release} exited {finished.returncode}:\n{output}", False)
+    return finished.stdout
+
+
+def serve_with_vllm(release, requests, *, cwd, environment=None, **options):
+    """Start vLLM, serve request-log records in order, and stop it.
+
+    Model and adapter paths are relative to `cwd`, and `options` are those of `vllm_engine.Engine`.
+    Returns `{"cached_tokens", "output_tokens"}` for each request.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        job, answers = Path(scratch, "job.json"), Path(scratch, "answers.json")
+        job.write_text(json.dumps({"options": options, "requests": requests}, default=os.fspath))
+        arguments = ("-m", "tests.engines.vllm_engine", job, answers)
+        run_python("vllm", release, *arguments, cwd=cwd, environment=environment)
+        return json.loads(answers.read_text())
