@@ -1,0 +1,217 @@
+"""Finds schemes by name or release, checks their options, and knows which follow which."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from itertools import product
+
+from kvaudit.core.errors import InputError
+from kvaudit.core.scheme import Kind, Scheme
+from kvaudit.schemes import trtllm, vllm
+from kvaudit.schemes.releases import Release
+from kvaudit.schemes.table import BuiltIn, Engine, Generation, Option, Setup
+
+CATALOG = {engine.name: engine for engine in (trtllm.ENGINE, vllm.ENGINE)}
+ENGINES = tuple(CATALOG)
+
+_ROWS = {row.name: (engine, row) for engine in CATALOG.values() for row in engine.generations}
+
+
+def get_scheme(spec: str, *, inherit: Scheme | None = None, kind: Kind = "storage") -> Scheme:
+    """The scheme `NAME[:option=value,...]` or `ENGINE@RELEASE[:option=value,...]`.
+
+    It takes the options of `inherit` that it supports and does not set, `root` never.
+    `kind` says which keys a release stands for, where the engine has both.
+    """
+    label, _, option_text = spec.strip().partition(":")
+    engine_name, by_release, version = label.partition("@")
+    release = None
+    if by_release:
+        engine = get_engine(engine_name)
+        try:
+            release = Release.parse(version)
+        except ValueError as error:
+            raise InputError(f"{label}: {error}") from None
+        row = _generation_of(engine, release, kind, label)
+    else:
+        engine, row = _named(label)
+
+    given = _parse_options(option_text, row, label)
+    inherited = _inherited(inherit, row, release)
+    for option in row.options:
+        if option.name in given and option.replaces:
+            inherited.pop(option.replaces, None)
+    settings = _defaults(row) | inherited | given
+    for option in row.options:
+        if option.name in settings and (why := _objection(option, settings[option.name], release)):
+            raise InputError(f"{label}: {why}")
+        if option.name in given and option.replaces in given:
+            raise InputError(f"{label}: set {option.name} or {option.replaces}, not both")
+
+    if release is None:
+        return row.build(Setup(engine.name, row, settings))
+    warnings = "; ".join(_doubts(engine, row, release))
+    warning = f"{label} is taken as {row.name}: {warnings}" if warnings else None
+    return row.build(Setup(engine.name, row, settings, release.number, warning))
+
+
+def get_engine(name: str) -> Engine:
+    if name not in CATALOG:
+        hint = _did_you_mean(name, ENGINES)
+        raise InputError(f"unknown engine {name!r}.{hint} Engines: {', '.join(ENGINES)}")
+    return CATALOG[name]
+
+
+def lineage(scheme: Scheme) -> list[Scheme]:
+    """The generations that may have written the same store as `scheme`, oldest first."""
+    if not isinstance(scheme, BuiltIn):
+        return [scheme]
+    engine, own = _ROWS[scheme.name]
+    members = (
+        scheme if row is own else _relative(scheme, engine, row) for row in _line(engine, own)
+    )
+    return [member for member in members if member is not None]
+
+
+def newest(scheme: Scheme) -> Scheme:
+    """The scheme that a cache written under `scheme` moves to unless another is named."""
+    if not isinstance(scheme, BuiltIn):
+        return scheme
+    engine, row = _ROWS[scheme.name]
+    return get_scheme(row.upgrade or _line(engine, row)[-1].name, inherit=scheme)
+
+
+def candidates(engine: str, kind: Kind | None = None) -> list[Scheme]:
+    """What detection tries: the newest generation first, and its default options first."""
+    found: list[Scheme] = []
+    for row in reversed(_of_kind(get_engine(engine), kind)):
+        names = [option.name for option in row.options]
+        for values in product(*map(_guesses, row.options)):
+            settings = {n: v for n, v in zip(names, values, strict=True) if v is not None}
+            found.append(row.build(Setup(engine, row, settings)))
+    return [scheme for scheme in found if not scheme.unstable]
+
+
+def _named(name: str) -> tuple[Engine, Generation]:
+    if name in _ROWS:
+        return _ROWS[name]
+    engine, _, version = name.rpartition("-")
+    if name in CATALOG:
+        hint = f" Name a release too, such as {name}@{CATALOG[name].newest_release}."
+    elif engine in CATALOG and re.match(r"v?\d+\.\d", version):
+        hint = f" Did you mean the release {engine}@{version}?"
+    else:
+        hint = _did_you_mean(name, _ROWS)
+    raise InputError(f"unknown scheme {name!r}.{hint} `kvaudit schemes` lists them all")
+
+
+def _did_you_mean(word: str, known: Iterable[str]) -> str:
+    close = get_close_matches(word.lower(), list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def _of_kind(engine: Engine, kind: Kind | None) -> list[Generation]:
+    """An engine without event schemes announces its storage keys, so those serve for both."""
+    return [row for row in engine.generations if row.kind == kind] or list(engine.generations)
+
+
+def _generation_of(engine: Engine, release: Release, kind: Kind, label: str) -> Generation:
+    shipped = {row.since: row for row in _of_kind(engine, kind) if row.since}
+    reached = [row for since, row in shipped.items() if release.reaches(since)]
+    if not reached:
+        oldest = next(iter(shipped))
+        raise InputError(f"{label}: {engine.title}'s {kind} keys are known from {oldest} on")
+    return reached[-1]
+
+
+def _doubts(engine: Engine, row: Generation, release: Release) -> Iterable[str]:
+    if release.follows(engine.newest_release):
+        yield f"the newest known release is {engine.newest_release}, and keys may have changed"
+    elif release.development:
+        yield "a development build may have the keys of the release before or after it"
+    if release.patch is None:
+        for later in _line(engine, row):
+            if later.since and not release.reaches(later.since):
+                if Release.parse(later.since).number[:2] == release.number[:2]:
+                    yield f"keys changed in {later.since}, so give the full release number"
+                break
+    for caveat in engine.caveats:
+        if release.reaches(caveat.first) and not release.reaches(caveat.before):
+            yield caveat.text
+
+
+def _parse_options(text: str, row: Generation, label: str) -> dict[str, str]:
+    known = [option.name for option in row.options]
+    given: dict[str, str] = {}
+    for item in text.split(",") if text else ():
+        name, equals, value = (part.strip() for part in item.partition("="))
+        valid = f"Options: {', '.join(known)}" if known else "It takes no options"
+        if not (equals and value):
+            raise InputError(f"{label}: write each option as name=value. {valid}")
+        if name not in known:
+            raise InputError(f"{label}: no option {name!r}.{_did_you_mean(name, known)} {valid}")
+        if name in given:
+            raise InputError(f"{label}: {name} is set twice")
+        given[name] = value.lower()
+    return given
+
+
+def _objection(option: Option, value: str, release: Release | None = None) -> str | None:
+    """Why the option cannot have this value, if it cannot."""
+    if value in option.refused:
+        return option.refused[value]
+    if option.choices and value not in option.choices:
+        hint = _did_you_mean(value, option.choices)
+        return f"{option.name} must be one of {', '.join(option.choices)}.{hint}"
+    if option.pattern and not re.fullmatch(option.pattern, value):
+        return f"{option.name} must be {option.help}"
+    since = option.since.get(value, option.since.get("*"))
+    if release and since and value != option.default and not release.reaches(since):
+        return f"{option.name}={value} came with release {since}"
+    return None
+
+
+def _defaults(row: Generation) -> dict[str, str]:
+    return {option.name: option.default for option in row.options if option.default is not None}
+
+
+def _guesses(option: Option) -> list[str | None]:
+    values = dict.fromkeys((option.default, *option.choices, *option.guesses))
+    return [value for value in values if value not in option.refused]
+
+
+def _inherited(source: Scheme | None, row: Generation, release: Release | None) -> dict[str, str]:
+    settings: Mapping[str, str] = source.settings if isinstance(source, BuiltIn) else {}
+    return {
+        option.name: settings[option.name]
+        for option in row.options
+        if option.name in settings
+        and not option.per_process
+        and not _objection(option, settings[option.name], release)
+    }
+
+
+def _line(engine: Engine, row: Generation) -> list[Generation]:
+    rows = [other for other in engine.generations if other.line == row.line] if row.line else [row]
+    if row.joins and row.upgrade:
+        upgrade = _ROWS[row.upgrade][1]
+        onward = _line(engine, upgrade)
+        rows += onward[onward.index(upgrade) :]
+    return rows
+
+
+def _relative(scheme: BuiltIn, engine: Engine, row: Generation) -> Scheme | None:
+    """Another generation as it would run with the settings of `scheme`, if it could."""
+    settings = _defaults(row) | _inherited(scheme, row, None)
+    for option in _ROWS[scheme.name][1].options:
+        ours, theirs = scheme.settings.get(option.name), settings.get(option.name, option.default)
+        if option.essential and ours != theirs:
+            return None
+    relative = row.build(Setup(engine.name, row, settings))
+    if relative.unstable:
+        drawn = {option.name for option in row.options if option.per_process}
+        pinned = {name: value for name, value in scheme.settings.items() if name in drawn}
+        relative = row.build(Setup(engine.name, row, settings | pinned))
+    return None if relative.unstable else relative

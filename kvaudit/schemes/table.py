@@ -1,0 +1,109 @@
+"""The rows in which an engine's module describes its generations to the catalog."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvaudit.core.scheme import Kind, MissingField, Scheme
+from kvaudit.core.scope import ADAPTER_FIELDS, Scope, Value
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    help: str
+    default: str | None = None
+    choices: tuple[str, ...] = ()
+    pattern: str = ""
+    """Without `choices`: a regular expression for the values that `help` describes."""
+    guesses: tuple[str, ...] = ()
+    """What detection tries besides the default."""
+    since: Mapping[str, str] = field(default_factory=dict)
+    """The first release of each choice that is younger than its generation; `*` for any value."""
+    refused: Mapping[str, str] = field(default_factory=dict)
+    """Values that the engine has but whose keys cannot be computed, and why."""
+    essential: bool = False
+    """Whether a generation that lacks the value cannot have written the same store."""
+    per_process: bool = False
+    """Whether it stands in for a value that a process drew at random. It is never inherited."""
+    replaces: str | None = None
+    """An option that cannot be set together with this one."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    name: str
+    build: Callable[[Setup], BuiltIn]
+    summary: str
+    releases: str
+    """For people to read."""
+    since: str | None = None
+    """The first release for which `ENGINE@RELEASE` means this generation, if there is one."""
+    kind: Kind = "storage"
+    line: str | None = None
+    """Generations of one line, listed oldest first, may have written the same store."""
+    options: tuple[Option, ...] = ()
+    upgrade: str | None = None
+    """The generation to move to, if it is not the last of this one's line."""
+    joins: bool = False
+    """Whether this one's line goes on with `upgrade` and what follows that."""
+    unconfirmed: str | None = None
+
+
+class Caveat(NamedTuple):
+    """A warning for the releases from `first` up to, but without, `before`."""
+
+    first: str
+    before: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    title: str
+    newest_release: str
+    generations: tuple[Generation, ...]
+    caveats: tuple[Caveat, ...] = ()
+    unconfirmed: tuple[str, ...] = ()
+
+
+class Setup(NamedTuple):
+    """A generation as someone chose it."""
+
+    engine: str
+    generation: Generation
+    settings: Mapping[str, str]
+    """Every option that has a value, defaults included."""
+    release: tuple[int, ...] | None = None
+    warning: str | None = None
+
+
+class BuiltIn(Scheme):
+    """A scheme made from a row of an engine's table."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.engine, generation, self.settings, self.release, self.warning = setup
+        self.name, self.kind = generation.name, generation.kind
+        self.options = {
+            option.name: self.settings[option.name]
+            for option in generation.options
+            if self.settings.get(option.name) != option.default
+        }
+
+
+def adapter_field(scope: Scope, name: str) -> Value | None:
+    """A field that the engine hashes for every adapter, or None for the base model."""
+    value = scope.get(name)
+    if value is None and any(scope.get(other) is not None for other in ADAPTER_FIELDS):
+        raise MissingField(name)
+    return value
+
+
+def utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("a field of the request is not valid Unicode") from None

@@ -1,0 +1,89 @@
+"""The chain `key = hash((parent, tokens, extra))`, under each of vLLM's algorithms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Protocol
+
+from xxhash import xxh3_128
+
+from kvaudit.core.request import Tokens
+from kvaudit.schemes.encodings import CBOR, MAX_MESSAGE, MAX_TOKEN, PICKLE, Encoding
+
+_FEW_TOKENS = 128
+"""Up to here, NumPy's fixed costs outweigh what it saves."""
+
+
+class _Hash(Protocol):
+    def digest(self) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    encoding: Encoding
+    hasher: Callable[[bytes], _Hash]
+    key_size: int
+    skip: int = 0
+    """Bytes of the digest that come before the key."""
+    integer: bool = False
+    """Whether a parent is hashed as a big-endian integer, not as bytes."""
+
+    def hash(self, value: object) -> bytes:
+        digest = self.hasher(self.encoding.dumps(value)).digest()
+        return digest[self.skip : self.skip + self.key_size]
+
+    def chain(
+        self,
+        root: bytes,
+        tokens: Tokens,
+        block_size: int,
+        extra: object,
+        other_extras: Mapping[int, object],
+    ) -> list[bytes]:
+        """The keys of the whole blocks. Each has `extra`, unless `other_extras` has its number."""
+        count = len(tokens) // block_size
+        tokens = tokens[: count * block_size]
+
+        def link(parent: bytes, index: int) -> bytes:
+            block = tuple(tokens[index * block_size : (index + 1) * block_size].tolist())
+            spelled = int.from_bytes(parent, "big") if self.integer else parent
+            return self.hash((spelled, block, other_extras.get(index, extra)))
+
+        key, keys = root, []
+        tail = self._tail(tokens, block_size, extra)
+        if tail is None:
+            return [key := link(key, index) for index in range(count)]
+
+        runs = self.encoding.runs(tokens, block_size)
+        heads = {
+            size: self.encoding.head(self.key_size, block_size, size + len(tail))
+            for size in set(map(len, runs))
+        }
+        irregular = {0, *other_extras}  # A root need not be as long as a key.
+        hasher, join = self.hasher, b"".join
+        for index, run in enumerate(runs):
+            if index in irregular:
+                key = link(key, index)
+            else:
+                before, after = heads[len(run)]
+                key = hasher(join((before, key, after, run, tail))).digest()
+            keys.append(key)
+        return keys
+
+    def _tail(self, tokens: Tokens, block_size: int, extra: object) -> bytes | None:
+        """The end of a regular block's message, or None if blocks are to be encoded one by one."""
+        if self.integer or len(tokens) <= _FEW_TOKENS or tokens.max() > MAX_TOKEN:
+            return None
+        tail = self.encoding.tail(block_size, extra)
+        longest = 16 + self.key_size + 5 * block_size + len(tail)
+        return tail if longest <= MAX_MESSAGE else None
+
+
+ALGORITHMS = {
+    "sha256": Algorithm(PICKLE, sha256, 32),
+    "sha256_cbor": Algorithm(CBOR, sha256, 32),
+    "xxhash": Algorithm(PICKLE, xxh3_128, 16),
+    "xxhash_cbor": Algorithm(CBOR, xxh3_128, 16),
+}

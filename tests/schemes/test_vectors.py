@@ -1,0 +1,75 @@
+"""Keys that the engines' own code computed."""
+
+import json
+import struct
+from hashlib import sha256
+from pathlib import Path
+
+import pytest
+
+from kvaudit.core.request import Request
+from kvaudit.schemes import ENGINES, candidates, get_scheme, tuple_chain
+
+VECTORS = Path(__file__).parents[2] / "fixtures" / "vectors"
+
+
+def cases(*names):
+    return [
+        pytest.param(json.loads(line), id=f"{name}:{number}")
+        for name in names
+        for number, line in enumerate((VECTORS / f"{name}.jsonl").read_bytes().splitlines(), 1)
+    ]
+
+
+def keys_of(case):
+    keys = get_scheme(case["scheme"]).keys(Request.of(case["request"]), case["block_size"])
+    return [key.hex() for key in keys]
+
+
+@pytest.mark.parametrize("case", cases("trtllm", "vllm"))
+def test_keys(case):
+    scheme, request = get_scheme(case["scheme"]), Request.of(case["request"])
+    assert keys_of(case) == case["keys"]
+    assert all(len(key) == 2 * scheme.key_size for key in case["keys"])
+    assert get_scheme(str(scheme)) == scheme
+    if root := scheme.reuse_root(request.scope):
+        assert root.hex() == case["root"]
+
+
+def test_vllm_keys_when_put_together_from_pieces(monkeypatch):
+    monkeypatch.setattr(tuple_chain, "_FEW_TOKENS", 0)
+    for (case,), *_ in cases("vllm"):
+        assert keys_of(case) == case["keys"]
+
+
+def test_going_on_from_a_parent_gives_the_remaining_keys():
+    for (case,), *_ in cases("trtllm", "vllm"):
+        scheme, size, record = get_scheme(case["scheme"]), case["block_size"], case["request"]
+        if not scheme.resumable or not case["keys"]:
+            continue
+        media = [item | {"offset": item["offset"] - size} for item in record.get("mm", ())]
+        rest = Request.of(record | {"tokens": record["tokens"][size:], "mm": media})
+        keys = scheme.keys(rest, size, parent=bytes.fromhex(case["keys"][0]))
+        assert [key.hex() for key in keys] == case["keys"][1:], case["scheme"]
+
+
+@pytest.mark.parametrize("case", cases("trtllm-collisions"))
+def test_collisions_and_their_controls(case):
+    a, b = keys_of(case["a"]), keys_of(case["b"])
+    assert (a, b) == (case["a"]["keys"], case["b"]["keys"])
+    equal = [[i, j] for i, x in enumerate(a) for j, y in enumerate(b) if x == y]
+    assert equal == case["equal_blocks"]
+
+
+@pytest.mark.parametrize("rule", ["sha256", "blake3", "libstdcxx"])
+@pytest.mark.parametrize("case", cases("trtllm-salt-ids"))
+def test_salt_ids(case, rule):
+    scope = Request.of({"tokens": [], "salt": case["cache_salt"]}).scope
+    root = get_scheme(f"trtllm-v2-scope:salt_id={rule}").reuse_root(scope)
+    assert root == sha256(struct.pack("<BQ", 2, case[rule])).digest()
+
+
+def test_every_shipped_generation_has_vectors():
+    covered = {get_scheme(case["scheme"]).name for (case,), *_ in cases("trtllm", "vllm")}
+    known = {scheme.name for engine in ENGINES for scheme in candidates(engine)}
+    assert known - covered == {"untagged"}
