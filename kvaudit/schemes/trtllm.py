@@ -151,8 +151,7 @@ _GENERATIONS = (
         Connector,
         "File names of the example connector: a block's own tokens, with no prefix or scope.",
         "1.1.0 candidates on",
-        unconfirmed="Later revisions of the example name files otherwise; their releases are "
-        "not known.",
+        unconfirmed="Later revisions of the example use other names; their releases are not known.",
     ),
     _event(
         "trtllm-v1-collapsed",

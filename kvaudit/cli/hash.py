@@ -1,0 +1,38 @@
+"""`kvaudit hash`: the keys that a scheme gives to the requests of a log."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvaudit.core.errors import InputError
+
+
+def hash_command(
+    scheme: Annotated[
+        str,
+        typer.Argument(metavar="SCHEME", help="A name or a release, such as vllm@0.30.0:seed=0."),
+    ],
+    requests: Annotated[
+        list[Path],
+        typer.Option(metavar="FILE", help="A request log, or - for standard input. Repeatable."),
+    ],
+    block_size: Annotated[int, typer.Option(metavar="N", min=1, help="Tokens in a block.")],
+) -> None:
+    """Print each request's block keys, one JSON line a request."""
+    from kvaudit.evidence.requests import RequestLog
+    from kvaudit.schemes import get_scheme
+
+    chosen = get_scheme(scheme)
+    if chosen.warning:
+        print(f"warning: {chosen.warning}", file=sys.stderr)
+    if chosen.unstable:
+        raise InputError(f"{chosen} has no fixed keys: {chosen.unstable}")
+    for request in RequestLog(requests).requests():
+        try:
+            keys, suffix = chosen.keys(request, block_size), chosen.suffix(request.scope)
+        except ValueError as error:
+            raise InputError(f"{request.location}: {error}") from None
+        print(json.dumps({"keys": [key.hex() for key in keys], "suffix": suffix}))

@@ -1,0 +1,163 @@
+import pickle
+
+import pytest
+
+from kvaudit.core.errors import InputError
+from kvaudit.core.request import Request
+from kvaudit.schemes import ENGINES, candidates, get_scheme, lineage, newest
+
+ROOT = "ab" * 32
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        ("vllm@0.30", "vllm-0.29"),
+        ("vllm@v0.30.0.post1+cu128", "vllm-0.29"),
+        ("vllm@0.31.0rc1", "vllm-0.31"),
+        ("vllm@0.35", "vllm-0.31"),
+        ("vllm@0.11.0:seed=0", "vllm-0.10.2:seed=0"),
+        ("vllm@0.9.2:seed=0,algo=sha256", "vllm-0.9:algo=sha256,seed=0"),
+        ("vllm@0.13:algo=xxhash", "vllm-0.11.1:algo=xxhash"),
+        ("vllm@0.31:algo=sha256,lookahead=0", "vllm-0.31"),
+        ("vllm@0.33:lookahead=2", "vllm-0.31:lookahead=2"),
+        (f"vllm-0.19:root={ROOT.upper()}", f"vllm-0.19:root={ROOT}"),
+        ("trtllm@1.3.0rc14", "trtllm-v2-lora"),
+        ("trtllm@1.3.0rc25:salt_id=blake3", "trtllm-v2-scope-u32:salt_id=blake3"),
+    ],
+)
+def test_spelling(spec, expected):
+    scheme = get_scheme(spec)
+    assert (str(scheme), scheme.warning) == (expected, None)
+
+
+@pytest.mark.parametrize(
+    ("spec", "name", "warning"),
+    [
+        ("vllm@0.40", "vllm-0.31", "newest known release is 0.35.0"),
+        ("vllm@0.30.1rc1.dev45+g1a2b", "vllm-0.29", "development build"),
+        ("vllm@0.11", "vllm-0.10.2", "keys changed in 0.11.1"),
+        ("trtllm@1.3.0", "trtllm-v2-scope-u32", "newest known release is 1.3.0rc25"),
+        ("trtllm@1.3.0rc15", "trtllm-v2-scope", "salt_id"),
+        ("trtllm@1.2.1", "trtllm-v2-lora", "not examined"),
+    ],
+)
+def test_a_doubtful_release_warns(spec, name, warning):
+    scheme = get_scheme(spec)
+    assert scheme.name == name
+    assert warning in scheme.warning
+
+
+def test_a_release_is_kept_and_its_kind_chosen():
+    assert get_scheme("vllm@0.34").release == (0, 34, 0)
+    assert get_scheme("vllm-0.31").release is None
+    assert get_scheme("trtllm@1.3.0rc14", kind="event").name == "trtllm-v1"
+    assert get_scheme("vllm@0.30", kind="event").name == "vllm-0.29"
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("trtllm-v2-scop", "Did you mean trtllm-v2-scope?"),
+        ("vllm-0.30", "vllm@0.30"),
+        ("vllm", "Name a release"),
+        ("", "unknown scheme"),
+        ("vlm@0.30", "Did you mean vllm?"),
+        ("vllm@latest", "not a release number"),
+        ("vllm@0.8.5", "known from 0.9"),
+        ("vllm@0.9", "algo=sha256"),
+        ("vllm-0.10:algo=builtin", "cannot be recomputed"),
+        ("vllm@0.12:algo=xxhash", "came with release 0.13"),
+        ("vllm@0.32:lookahead=1", "came with release 0.33"),
+        ("vllm-0.10.2:algo=xxhash", "one of sha256, sha256_cbor"),
+        ("vllm-0.29:lookahead=1", "Options: algo, seed, root"),
+        ("vllm-0.31:lookahead=-1", "lookahead must be"),
+        ("vllm-0.31:sed=0", "Did you mean seed?"),
+        ("vllm-0.31:salt=hunter2", "no option 'salt'"),
+        ("vllm-0.31:hunter2", "name=value"),
+        ("vllm-0.31:root=hunter2", "hex digits"),
+        ("vllm-0.31:seed=0,seed=1", "set twice"),
+        (f"vllm-0.19:seed=0,root={ROOT}", "not both"),
+        ("trtllm-v1-strsalt:salt_id=sha256", "takes no options"),
+    ],
+)
+def test_a_bad_spec_gets_one_helpful_line(spec, message):
+    with pytest.raises(InputError) as raised:
+        get_scheme(spec)
+    assert message in str(raised.value)
+    assert "\n" not in str(raised.value)
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("source", "spec", "expected"),
+    [
+        ("vllm-0.19:algo=xxhash,seed=0", "vllm@0.31", "vllm-0.31:algo=xxhash,seed=0"),
+        ("vllm-0.19:algo=xxhash,seed=0", "vllm@0.31:algo=sha256", "vllm-0.31:seed=0"),
+        (f"vllm-0.19:root={ROOT}", "vllm@0.28", "vllm-0.19"),
+        ("vllm-0.19:seed=0", f"vllm-0.19:root={ROOT}", f"vllm-0.19:root={ROOT}"),
+        ("vllm-0.10:algo=sha256_cbor_64bit,seed=1", "vllm-0.31", "vllm-0.31:seed=1"),
+        ("vllm-0.29:seed=0", "vllm-0.10", "vllm-0.10:algo=sha256,seed=0"),
+        ("untagged:salt_id=blake3", "trtllm-v2-scope", "trtllm-v2-scope:salt_id=blake3"),
+    ],
+)
+def test_inheritance(source, spec, expected):
+    assert str(get_scheme(spec, inherit=get_scheme(source))) == expected
+
+
+@pytest.mark.parametrize(
+    ("spec", "prefix", "names"),
+    [
+        ("vllm-0.29", "vllm-", "0.29 0.31"),
+        ("vllm-0.19", "vllm-", "0.19 0.29 0.31"),
+        ("vllm-0.29:seed=0", "vllm-", "0.9 0.10 0.10.2 0.11.1 0.19 0.29 0.31"),
+        ("vllm-0.29:algo=xxhash,seed=0", "vllm-", "0.11.1 0.19 0.29 0.31"),
+        ("vllm-0.10:algo=sha256_cbor_64bit,seed=0", "vllm-", "0.10"),
+        ("vllm-0.31:seed=0,lookahead=1", "vllm-", "0.31"),
+        ("trtllm-v2-scope", "trtllm-v2-", "lora taskid tagged scope scope-u32"),
+        ("untagged", "", "untagged trtllm-v2-scope trtllm-v2-scope-u32"),
+        ("trtllm-v1-strsalt", "trtllm-", "v1 v1-strsalt"),
+        ("trtllm-v1-collapsed", "trtllm-", "v1-collapsed"),
+    ],
+)
+def test_lineage(spec, prefix, names):
+    line = lineage(get_scheme(spec))
+    assert [scheme.name for scheme in line] == [prefix + name for name in names.split()]
+    assert get_scheme(spec) in line
+
+
+def test_a_root_goes_only_to_generations_that_draw_one():
+    line = lineage(get_scheme(f"vllm-0.19:algo=sha256_cbor,root={ROOT}"))
+    assert [scheme.options.get("root") for scheme in line] == [ROOT, ROOT, ROOT, None, None]
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        ("vllm-0.11.1:algo=xxhash,seed=0", "vllm-0.31:algo=xxhash,seed=0"),
+        ("trtllm-v2-lora:salt_id=blake3", "trtllm-v2-scope-u32:salt_id=blake3"),
+        ("untagged", "trtllm-v2-scope"),
+        ("trtllm-v1", "trtllm-v1-strsalt"),
+        ("trtllm-v1-collapsed", "trtllm-v2-event-v1"),
+        ("trtllm-connector-pyhash", "trtllm-connector-pyhash"),
+    ],
+)
+def test_newest(spec, expected):
+    assert str(newest(get_scheme(spec))) == expected
+
+
+def test_candidates_start_with_the_newest_and_its_defaults():
+    assert list(map(str, candidates("vllm")[:2])) == ["vllm-0.31", "vllm-0.31:seed=0"]
+    assert str(candidates("vllm")[-1]) == "vllm-0.9:algo=sha256,seed=0"
+    assert str(candidates("trtllm", "storage")[0]) == "trtllm-v2-scope-u32"
+    assert {scheme.key_size for scheme in candidates("trtllm", "event")} == {8}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_candidates_are_distinct_and_stable_and_survive_pickling(engine):
+    schemes, request = candidates(engine), Request.of({"tokens": [1, 2, 3, 4], "salt": "s"})
+    assert len(set(schemes)) == len(schemes)
+    for scheme in schemes:
+        assert not scheme.unstable
+        for copy in (get_scheme(str(scheme)), pickle.loads(pickle.dumps(scheme))):
+            assert copy.keys(request, 2) == scheme.keys(request, 2)

@@ -1,0 +1,130 @@
+"""What schemes make of decoded tokens, incomplete records and values that an engine refuses."""
+
+import struct
+import subprocess
+import sys
+from hashlib import sha256
+
+import pytest
+
+from kvaudit.core.request import Request
+from kvaudit.core.scheme import MissingField
+from kvaudit.schemes import ENGINES, candidates, get_scheme
+
+DIGEST = {"digest": "ab" * 32}
+
+
+def keys(spec, size=4, **record):
+    return get_scheme(spec).keys(Request.of({"tokens": [1, 2, 3, 4]} | record), size)
+
+
+def media(name, offset, length):
+    return {"id": name, "offset": offset, "length": length}
+
+
+def decoded(spec, prompt_length, *mm):
+    """Keys of eight tokens, of which those after the prompt were decoded."""
+    tokens = list(range(8))
+    split = {"tokens": tokens[:prompt_length], "output_tokens": tokens[prompt_length:]}
+    return keys(f"{spec}:algo=sha256,seed=0", mm=mm, **split)
+
+
+@pytest.mark.parametrize("spec", ["vllm-0.9", "vllm-0.11.1", "vllm-0.29"])
+def test_a_decoded_block_sees_only_the_last_media(spec):
+    first, last = media("first", 4, 1), media("last", 5, 1)
+    assert decoded(spec, 7, first, last) == decoded(spec, 8, last) != decoded(spec, 8, first, last)
+
+
+def test_from_0_31_a_decoded_block_sees_all_media():
+    both = media("first", 4, 1), media("last", 5, 1)
+    assert decoded("vllm-0.31", 7, *both) == decoded("vllm-0.31", 8, *both)
+
+
+def test_a_decoded_first_block_sees_all_media():
+    both = media("first", 0, 1), media("last", 1, 1)
+    assert decoded("vllm-0.29", 3, *both) == decoded("vllm-0.29", 8, *both)
+
+
+def test_up_to_0_18_a_decoded_block_sees_media_that_ended_where_it_begins():
+    ended = media("image", 2, 2)
+    assert decoded("vllm-0.11.1", 6, ended) == decoded("vllm-0.11.1", 8, media("image", 2, 3))
+    assert decoded("vllm-0.19", 6, ended) == decoded("vllm-0.19", 8, ended)
+
+
+def test_a_block_waits_for_its_lookahead_tokens():
+    spec = "vllm-0.31:lookahead=2"
+    assert get_scheme(spec).reach == 2
+    assert [len(keys(spec, tokens=[1] * n)) for n in (1, 5, 6, 9, 10)] == [0, 0, 1, 1, 2]
+
+
+def test_untagged_shows_the_three_faults():
+    root = sha256(struct.pack("<2Q", 7, 9)).digest()
+    expected = [sha256(root + struct.pack("<4Q", 1, 2, 3, 4)).digest()]
+    assert keys("untagged", lora_id=7) == keys("untagged", salt=7)
+    assert keys("untagged", lora_id=7, salt=9) == keys("untagged", salt=7, lora_id=9) == expected
+    assert keys("untagged", salt=9, lora_id=7) != expected
+
+
+def test_v1_hashes_media_in_the_blocks_that_they_overlap():
+    tokens = list(range(8))
+    plain = keys("trtllm-v1", tokens=tokens)
+    one, other = (keys("trtllm-v1", tokens=tokens, mm=[media(x * 64, 4, 2)]) for x in "ab")
+    assert plain[0] == one[0] == other[0]
+    assert len({plain[1], one[1], other[1]}) == 3
+
+
+@pytest.mark.parametrize(
+    ("spec", "record", "field"),
+    [
+        ("trtllm-v2-scope", {"lora_name": "a"}, "lora_id"),
+        ("trtllm-v1", {"lora_path": "a"}, "lora_id"),
+        ("untagged", {"lora_name": "a"}, "lora_id"),
+        ("vllm-0.10:algo=sha256,seed=0", {"lora_name": "a"}, "lora_id"),
+        ("vllm-0.11.1:seed=0", {"lora_id": 0}, "lora_name"),
+        ("vllm-0.31", {"lora_name": "a", "lora_id": 1}, "lora_path"),
+        ("vllm-0.31", {"lora_path": "a"}, "lora_name"),
+    ],
+)
+def test_an_adapter_is_never_hashed_as_the_base_model(spec, record, field):
+    with pytest.raises(MissingField) as raised:
+        keys(spec, **record)
+    assert raised.value.field == field
+
+
+@pytest.mark.parametrize(
+    ("spec", "record"),
+    [
+        ("trtllm-v2-scope", {"salt": -31337}),
+        ("trtllm-v2-taskid", {"salt": 31337 * 10**20}),
+        ("trtllm-v2-scope", {"lora_id": "31337"}),
+        ("trtllm-v2-scope", {"salt": "31337\ud800"}),
+        ("trtllm-v2-scope", {"mm": [media("31337", 0, 1)]}),
+        ("trtllm-v2-scope-u32", {"tokens": [3133700000]}),
+        ("trtllm-v1", {"tokens": [DIGEST]}),
+        ("trtllm-v1", {"mm": [media("31337", 0, 1)]}),
+        ("vllm-0.31", {"salt": 31337}),
+        ("vllm-0.31", {"salt": "31337\ud800"}),
+        ("vllm-0.31:algo=sha256_cbor", {"salt": "31337\ud800"}),
+        ("vllm-0.31", {"tokens": [DIGEST]}),
+        ("vllm-0.10.2:seed=0", {"lora_id": "31337"}),
+    ],
+)
+def test_refusals_quote_no_value(spec, record):
+    with pytest.raises(ValueError, match=r"TensorRT-LLM|vLLM|Unicode") as raised:
+        keys(spec, **record)
+    assert "31337" not in repr(raised.value)
+
+
+def test_an_empty_request_has_no_keys():
+    for scheme in (scheme for engine in ENGINES for scheme in candidates(engine)):
+        assert keys(str(scheme), tokens=[]) == []
+
+
+def test_a_random_root_holds_for_one_process():
+    program = (
+        "from kvaudit.core.request import Request; from kvaudit.schemes import get_scheme;"
+        "print(get_scheme('vllm-0.19').keys(Request.of({'tokens': [1, 2, 3, 4]}), 4)[0].hex())"
+    )
+    elsewhere = bytes.fromhex(subprocess.check_output([sys.executable, "-c", program], text=True))
+    assert "seed=" in get_scheme("vllm-0.19").unstable
+    assert keys("vllm-0.19") == keys("vllm-0.19") != [elsewhere]
