@@ -129,7 +129,9 @@ def hex_bytes(text: str, what: str, size: int | None = None) -> bytes:
 
 def refuse_repeats(text: bytes, record: Mapping[str, object]) -> None:
     """Refuses JSON that gives a field of `record` two values: parsers differ on which counts."""
-    suspects = [name for name in record if text.count(f'"{name}"'.encode()) > 1]
+    # A line is mostly lists of numbers, and no name starts between a bracket and the next quote.
+    names = b"".join(part[part.find(b'"') :] for part in text.split(b"["))
+    suspects = [name for name in record if names.count(f'"{name}"'.encode()) > 1]
     if not suspects:
         return
     seen: dict[str, Any] = {}
