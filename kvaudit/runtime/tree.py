@@ -1,0 +1,126 @@
+"""The radix tree of reusable blocks. It holds page numbers, never tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from kvaudit.core.scope import Namespace, Scope
+
+Token = int | bytes
+"""A token id, or the 32-byte digest that stands for an image."""
+
+DEFAULT_PRIORITY = 35
+PARTIAL_MATCH_FANOUT = 32
+"""With this many siblings or more, only a key can match: comparing tokens would cost too much."""
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """A root, or the part of a block that has children."""
+
+    key: bytes
+    children: dict[bytes, Block] = field(default_factory=dict, init=False)
+
+    def descendants(self) -> Iterator[Block]:
+        """Each block comes before its children."""
+        stack = list(reversed(self.children.values()))
+        while stack:
+            yield (block := stack.pop())
+            stack.extend(reversed(block.children.values()))
+
+    def closest_child(self, tokens: Sequence[Token]) -> tuple[Block | None, int]:
+        """The first child with the longest prefix in common with `tokens`, and that length."""
+        closest, longest = None, 0
+        for child in self.children.values():
+            if (length := _common_prefix(child.tokens, tokens)) > longest:
+                closest, longest = child, length
+        return closest, longest
+
+
+@dataclass(eq=False, repr=False)
+class Block(Node):
+    parent: Node
+    tokens: tuple[Token, ...]
+    page: int
+    writer: Scope
+    foreign: bool
+    """Whether the page was computed or copied from KV that is not purely the writer's."""
+    priority: int = DEFAULT_PRIORITY
+    last_used: int = 0
+
+    def is_foreign_to(self, namespace: Namespace) -> bool:
+        return self.foreign or self.writer.namespace != namespace
+
+
+@dataclass(frozen=True, repr=False)
+class Match:
+    blocks: Sequence[Block] = ()
+    """The last one may be matched only in part."""
+    length: int = 0
+
+
+class RadixTree:
+    def __init__(self, block_size: int) -> None:
+        self.block_size = block_size
+        self.roots: dict[bytes, Node] = {}
+
+    def __iter__(self) -> Iterator[Block]:
+        for root in self.roots.values():
+            yield from root.descendants()
+
+    def root(self, key: bytes) -> Node:
+        """The root of that key. A new one joins the tree with its first child."""
+        return self.roots.get(key) or Node(key)
+
+    def match(
+        self, root: bytes, keys: Sequence[bytes], tokens: Sequence[Token], *, partial: bool
+    ) -> Match:
+        """Follows `keys` to the first miss. As in the engines, an equal key is trusted."""
+        node = self.root(root)
+        blocks: list[Block] = []
+        for key in keys:
+            if key not in node.children:
+                break
+            blocks.append(node := node.children[key])
+        length = min(len(blocks) * self.block_size, len(tokens))
+        if partial and len(node.children) < PARTIAL_MATCH_FANOUT:
+            closest, common = node.closest_child(tokens[length : length + self.block_size])
+            if closest:
+                return Match([*blocks, closest], length + common)
+        return Match(blocks, length)
+
+    def covers(self, parent: Node, key: bytes, tokens: Sequence[Token]) -> bool:
+        """Whether `parent` has this block, or one that starts with all of a short one."""
+        is_short = len(tokens) < self.block_size
+        return key in parent.children or (
+            is_short and parent.closest_child(tokens)[1] == len(tokens)
+        )
+
+    def insert(self, block: Block) -> list[Block]:
+        """Adds a block that is not covered. Returns the shorter siblings that it replaces."""
+        parent = block.parent
+        replaced = [
+            sibling
+            for sibling in parent.children.values()
+            if _common_prefix(sibling.tokens, block.tokens) == len(sibling.tokens) < self.block_size
+        ]
+        for sibling in replaced:
+            del parent.children[sibling.key]
+        parent.children[block.key] = block
+        if not isinstance(parent, Block):
+            self.roots[parent.key] = parent
+        return replaced
+
+    def remove(self, block: Block) -> list[Block]:
+        """Removes a block with all that was built on it, and returns them."""
+        parent = block.parent
+        del parent.children[block.key]
+        if not isinstance(parent, Block) and not parent.children:
+            del self.roots[parent.key]
+        return [block, *block.descendants()]
+
+
+def _common_prefix(left: Sequence[Token], right: Sequence[Token]) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)
+    return next(differences, min(len(left), len(right)))
