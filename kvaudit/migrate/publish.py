@@ -66,6 +66,10 @@ def publish_changes(changes: Changes, destination: Path) -> Published:
                 tree.write(file)
         except FileExistsError:
             raise OperationFailed(f"{destination}: two files would get the same name") from None
+        except PermissionError as error:
+            if not str(error.filename).startswith(os.path.join(changes.root, "")):
+                raise
+            raise OperationFailed(f"{changes.root}: could not be read: {error.strerror}") from None
         tree.finish()
         disk.sync_filesystem(stage.folder, stage.descriptor)
     return Published(**outcomes)

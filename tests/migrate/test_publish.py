@@ -161,6 +161,16 @@ def test_a_read_only_source_needs_no_privilege(ordinary_users_folder, monkeypatc
     assert state(source) == before
 
 
+def test_an_unreadable_file_is_blamed_on_the_source(ordinary_users_folder, monkeypatch):
+    source = fill(ordinary_users_folder / "source", FILES)
+    changes = changes_to(source)
+    (source / "config").chmod(0)
+    refuse(monkeypatch, "link", errno.EXDEV)
+    with pytest.raises(OperationFailed) as failure:
+        publish_changes(changes, ordinary_users_folder / "out")
+    assert str(failure.value) == f"{source}: could not be read: Permission denied"
+
+
 def test_what_changed_since_the_audit_is_left_behind(source, out, way):
     fill(source, {"rewritten": b"1", "replaced": b"1", "evicted": b"1"})
     changes = changes_to(source)
