@@ -1,1 +1,48 @@
 """Audit, migrate and gate the keys of an LLM server's KV cache."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kvaudit.api import migrate, scan
+    from kvaudit.core.errors import InputError, KvauditError, NotEnoughEvidence, OperationFailed
+    from kvaudit.core.findings import Finding
+    from kvaudit.core.request import Request
+    from kvaudit.core.result import ScanResult
+    from kvaudit.core.scheme import Scheme
+    from kvaudit.schemes import get_scheme
+    from kvaudit.stores.snapshot import write_snapshot
+
+__all__ = [
+    "Finding",
+    "InputError",
+    "KvauditError",
+    "NotEnoughEvidence",
+    "OperationFailed",
+    "Request",
+    "ScanResult",
+    "Scheme",
+    "get_scheme",
+    "migrate",
+    "scan",
+    "write_snapshot",
+]
+
+# Names are imported on first use, so that `kvaudit --help` does not wait for NumPy.
+_HOMES = (
+    "core.errors",
+    "core.findings",
+    "core.scheme",
+    "core.result",
+    "schemes",
+    "stores.snapshot",
+    "api",
+)
+
+
+def __getattr__(name: str) -> object:
+    for home in _HOMES if name in __all__ else ():
+        module = import_module(f"{__name__}.{home}")
+        if hasattr(module, name):
+            return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ NONE = -1
 """In a column of ids: no parent, no key, no row."""
 
 T = TypeVar("T", bound=Hashable)
+Number = TypeVar("Number", bound=np.generic)
 
 
 def key_bytes(keys: Iterable[bytes], width: int) -> KeyBytes:
@@ -41,3 +42,31 @@ class Table(Generic[T]):
 
     def ids(self, values: Iterable[T]) -> Ids:
         return np.fromiter(map(self.id, values), np.int32)
+
+
+class Column(Generic[Number]):
+    """An array that grows at its end."""
+
+    def __init__(self, dtype: type[Number], *row_shape: int) -> None:
+        self._data: NDArray[Number] = np.empty((1024, *row_shape), dtype)
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def values(self) -> NDArray[Number]:
+        return self._data[: self._length]
+
+    def extend(self, rows: NDArray[Any]) -> None:
+        end = self._length + len(rows)
+        if end > len(self._data):
+            # Pages that are never written cost no memory, so spare room is free.
+            grown = np.empty((4 * end, *self._data.shape[1:]), self._data.dtype)
+            grown[: self._length] = self.values
+            self._data = grown
+        self._data[self._length : end] = rows
+        self._length = end
+
+    def truncate(self, length: int) -> None:
+        self._length = length

@@ -9,7 +9,7 @@ import pytest
 
 from tests.engines.install import REPOSITORY
 from tests.engines.launch import serve_with_vllm
-from tests.migrate.folders import contents
+from tests.migration.folders import contents
 
 pytestmark = pytest.mark.engines
 

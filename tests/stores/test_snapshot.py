@@ -15,7 +15,7 @@ from kvaudit.core.columns import NONE
 from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.core.records import LOST
 from kvaudit.core.request import Media
-from kvaudit.migrate.publish import publish_changes
+from kvaudit.migration.publish import publish_changes
 from kvaudit.stores.snapshot import Snapshot, is_snapshot, shard, write_snapshot
 
 POOL = np.random.default_rng(0).normal(size=(9, 2, 2, 3, 4, 5)).astype(np.float16)

@@ -5,7 +5,7 @@ import stat
 from pathlib import Path
 
 from kvaudit.core.changes import Changes, Move, file_stamp
-from kvaudit.migrate import disk
+from kvaudit.migration import disk
 
 
 def fill(root, files):

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvaudit.core.errors import InputError, OperationFailed
-from kvaudit.migrate import disk
+from kvaudit.migration import disk
 
 _LONGEST_STEM = 200  # Bytes. Leaves room for the suffix in a name of 255.
 

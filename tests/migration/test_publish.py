@@ -8,9 +8,9 @@ import pytest
 
 from kvaudit.core.changes import Changes, Move, NewFile
 from kvaudit.core.errors import InputError, OperationFailed
-from kvaudit.migrate import disk
-from kvaudit.migrate.publish import Published, check_destination, publish_changes, publish_files
-from tests.migrate.folders import attributes, changes_to, contents, fill, refuse, state
+from kvaudit.migration import disk
+from kvaudit.migration.publish import Published, check_destination, publish_changes, publish_files
+from tests.migration.folders import attributes, changes_to, contents, fill, refuse, state
 
 FILES = {"config": b"{}", "a/b/kept": b"1", "a/b/moved": b"2", "c/dropped": b"3"}
 NEW_NAMES = {"a/b/moved": "x/y/moved", "c/dropped": None}

@@ -13,8 +13,8 @@ from typing import Literal
 
 from kvaudit.core.changes import Changes, NewFile, file_stamp
 from kvaudit.core.errors import InputError, OperationFailed
-from kvaudit.migrate import disk
-from kvaudit.migrate.staging import check_vacant, stage_path, staged
+from kvaudit.migration import disk
+from kvaudit.migration.staging import check_vacant, stage_path, staged
 
 _Outcome = Literal["linked", "cloned", "copied", "changed"]
 

@@ -10,10 +10,10 @@ import pytest
 
 from kvaudit.core.changes import NewFile
 from kvaudit.core.errors import InputError, OperationFailed
-from kvaudit.migrate import disk
-from kvaudit.migrate.publish import publish_changes, publish_files
-from kvaudit.migrate.staging import stage_path
-from tests.migrate.folders import before_each_write, changes_to, contents, fill, refuse, state
+from kvaudit.migration import disk
+from kvaudit.migration.publish import publish_changes, publish_files
+from kvaudit.migration.staging import stage_path
+from tests.migration.folders import before_each_write, changes_to, contents, fill, refuse, state
 
 SALT = "hunter2"
 RESULT = {f"{SALT}/page": b"1", "index": b"new"}

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from kvaudit.migrate import disk
-from tests.migrate.folders import before_each_write, contents, fill
+from kvaudit.migration import disk
+from tests.migration.folders import before_each_write, contents, fill
 
 
 @pytest.fixture(params=["native", "portable"])

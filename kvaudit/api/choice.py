@@ -1,0 +1,122 @@
+"""Settles which schemes and block size to hash the evidence with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvaudit.api.evidence import Evidence
+from kvaudit.api.options import Options
+from kvaudit.audit.detection import BLOCK_SIZES, Fit, best_fit
+from kvaudit.audit.keys import Numbering
+from kvaudit.core.errors import InputError
+from kvaudit.core.scheme import Scheme
+from kvaudit.schemes import candidates, get_scheme, lineage, newest
+from kvaudit.schemes.shortened import in_full, shortened
+from kvaudit.stores.target import Target
+
+SAMPLES = ((48, 8), (256, 48))
+"""Requests to try and blocks of each: a quick look, then a deeper one if nothing fits."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    line: list[Scheme]
+    """Every generation that may have written the cache, oldest first, and then the new scheme."""
+    stated: Scheme | None
+    """The oldest writer, if the user or the target says so."""
+    new: Scheme
+    block_size: int
+
+    def since(self, old: Scheme) -> list[Scheme]:
+        return self.line[self.line.index(old) :]
+
+
+class Chooser:
+    def __init__(
+        self, target: Target, options: Options, evidence: Evidence, stored: Numbering
+    ) -> None:
+        self._target, self._options = target, options
+        self._evidence, self._stored = evidence, stored
+        self.recorded = self._recorded_scheme()
+        self.stated = self._parse(options.from_scheme, "--from") or self.recorded
+        self.asked = self._parse(options.to_scheme, "--to", self.stated)
+        self.block_size = self._block_size()
+
+    def choose(self) -> Choice | None:
+        """None if no scheme fits."""
+        if self.stated and self.stated.unstable:
+            return None
+        if self.stated and self.block_size:
+            return self._around(Fit(self.stated, self.block_size))
+        if self.stated:
+            fit = self._detect(self._viewed(lineage(self.stated)), self.block_size)
+            return self._around(Fit(self.stated, fit.block_size)) if fit else None
+        fit = self.detect(self.block_size)
+        return self._around(fit) if fit else None
+
+    def detect(self, block_size: int | None) -> Fit | None:
+        target = self._target
+        engines = target.engines or ([self.recorded.engine] if self.recorded else [])
+        known = [scheme for engine in engines for scheme in candidates(engine, target.key_kind)]
+        return self._detect(self._viewed(known), block_size)
+
+    def _detect(self, schemes: Sequence[Scheme], block_size: int | None) -> Fit | None:
+        forms = self._target.entries.forms
+        allowed = [scheme for scheme in schemes if any(form.allows(scheme) for form in forms)]
+        sizes = [block_size] if block_size else BLOCK_SIZES
+        for requests, depth in SAMPLES if len(self._stored) else ():
+            sample = self._evidence.sample(requests)
+            if fit := best_fit(self._stored, sample, allowed, sizes, depth):
+                return fit
+        return None
+
+    def _around(self, fit: Fit) -> Choice:
+        old = in_full(fit.scheme)
+        new = in_full(self._parse(self._options.to_scheme, "--to", old) or newest(old))
+        if new.unstable:
+            raise InputError(f"--to {new}: {new.unstable}")
+        line = lineage(old)
+        names = [scheme.name for scheme in line]
+        if new.name in names:
+            start, end = names.index(old.name), names.index(new.name)
+            if self.recorded and self.recorded.name in names:
+                start = max(start, names.index(self.recorded.name))
+            line = line[: max(end, start if self.stated else 0) + 1]
+        if self.recorded:
+            line = line[line.index(old) :]
+        line = self._viewed([*(new if s == new else s for s in line), *([new] * (new not in line))])
+        stated, new = self._viewed([old, new])
+        return Choice(line, stated if self.stated else None, new, fit.block_size)
+
+    def _viewed(self, schemes: Sequence[Scheme]) -> list[Scheme]:
+        return [shortened(scheme) if self._target.short_keys else scheme for scheme in schemes]
+
+    def _recorded_scheme(self) -> Scheme | None:
+        if self._target.scheme is None:
+            return None
+        try:
+            return get_scheme(self._target.scheme)
+        except InputError as error:
+            raise InputError(f"{self._target.path / 'manifest.json'}: {error}") from None
+
+    def _parse(self, spec: str | None, flag: str, inherit: Scheme | None = None) -> Scheme | None:
+        if spec is None:
+            return None
+        try:
+            scheme = get_scheme(spec, inherit=inherit, kind=self._target.key_kind)
+        except InputError as error:
+            raise InputError(f"{flag}: {error}") from None
+        engines = self._target.engines
+        if engines and scheme.engine not in engines and len(self._target.entries):
+            raise InputError(
+                f"{flag} {scheme.name} is for {scheme.engine}, and {self._target.path} was "
+                f"written by {' or '.join(engines)}"
+            )
+        return scheme
+
+    def _block_size(self) -> int | None:
+        given, recorded = self._options.block_size, self._target.block_size
+        if given and recorded and given != recorded:
+            raise InputError(f"--block-size is {given}, and {self._target.path} says {recorded}")
+        return given or recorded or self._evidence.block_size

@@ -1,0 +1,87 @@
+"""From a survey to a plan, and from a plan to a new cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvaudit.api.options import Options
+from kvaudit.api.survey import Survey
+from kvaudit.core.errors import InputError, NotEnoughEvidence
+from kvaudit.core.result import ScanResult
+from kvaudit.migration.plan import UNHASHABLE, Plan, carry_nothing, plan_migration
+from kvaudit.stores.target import Destination, Renaming, Upgrade
+
+FLUSH = "or empty the cache and start cold, which is always safe"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Migration:
+    plan: Plan
+    destination: Destination | None = None
+    renaming: Renaming | None = None
+    """None if no scheme fits, or if the new keys were not kept."""
+
+
+def prepare(found: Survey, options: Options) -> Migration:
+    explanation = found.explanation
+    if explanation is None:
+        return Migration(carry_nothing(len(found.target.entries)))
+    old, new, facts = explanation.old, explanation.new, explanation.facts
+    if old.reach != new.reach:
+        raise InputError(
+            f"--to {new}: its pages depend on other tokens than those of {old}, so none can be "
+            "carried. Start that release on an empty cache"
+        )
+    like = Path(options.like) if options.like else None
+    destination = found.target.destination(Upgrade(old, new, like))
+    if options.to_scheme:
+        found.notes += (*destination.warnings, *destination.refusals)
+    writers = [scheme for scheme in explanation.generations if scheme != new] or [new]
+    plan = plan_migration(facts, explanation.judgement, writers, new, destination.reform)
+    keys = facts.blocks.new_keys
+    if keys is None:
+        return Migration(plan, destination)
+    keys = keys.take(plan.block, axis=0) if len(keys) else found.target.entries.keys
+    return Migration(plan, destination, Renaming(new, plan.carried, keys, plan.form, plan.forms))
+
+
+def require_evidence(
+    found: Survey, migration: Migration, result: ScanResult, *, trust_log: bool
+) -> None:
+    """Refuses a migration that could carry a poisoned page, or lose sound ones for no reason."""
+    if migration.destination and migration.destination.refusals:
+        raise InputError(" ".join(migration.destination.refusals))
+    if reasons := list(_objections(found, migration.plan, result, trust_log)):
+        raise NotEnoughEvidence("\n".join(["nothing was migrated.", *reasons]))
+
+
+def _objections(found: Survey, plan: Plan, result: ScanResult, trust_log: bool) -> Iterator[str]:
+    if found.explanation and not result.entries["total"] and not found.doubts:
+        return
+    yield from result.doubts
+    if found.explanation is None:
+        return
+    if len(result.doubts) > len(found.doubts):
+        yield f"You can also lower --min-coverage, which drops the unknown entries, {FLUSH}."
+    if found.ambiguity:
+        yield found.ambiguity
+    refusal = found.explanation.facts.blocks.refusals.get((found.explanation.new, "lora_path"))
+    if refusal and UNHASHABLE in plan.dropped:
+        yield (
+            f"{refusal.location}: {refusal.reason} under {result.to_scheme}, so the adapter's "
+            "pages would be lost. Pass --adapter-path NAME=PATH, as the engine is given it."
+        )
+    if result.needs_trust and not (trust_log and found.evidence.has_history):
+        remedy = (
+            "Pass --trust-log if the evidence holds every request since the cache was empty"
+            if found.evidence.has_history
+            else "An index holds only what was not evicted. Pass every request since the cache "
+            "was empty with --requests, and --trust-log"
+        )
+        yield (
+            f"{result.from_scheme} can give two namespaces one key, and nothing records who wrote "
+            "each page, so a request that is missing from the evidence may have written any of "
+            f"them. {remedy}; {FLUSH}."
+        )

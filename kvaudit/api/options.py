@@ -1,0 +1,55 @@
+"""What `scan`, `verify`, `migrate` and `invalidate` are all told."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypedDict
+
+from kvaudit.core.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+MAX_BLOCK_SIZE = 1 << 20
+
+
+class AuditOptions(TypedDict, total=False):
+    """Keyword arguments, one for each command-line option of the same name."""
+
+    requests: PathLike | Sequence[PathLike]
+    from_scheme: str | None
+    block_size: int | None
+    adapter_paths: Mapping[str, str]
+    only: str | None
+    min_coverage: float
+    entries: PathLike | None
+    """A file to write one line an entry to."""
+    reveal: bool
+
+
+@dataclass(frozen=True)
+class Options:
+    """`AuditOptions` with their defaults."""
+
+    requests: PathLike | Sequence[PathLike] = ()
+    from_scheme: str | None = None
+    to_scheme: str | None = None
+    block_size: int | None = None
+    adapter_paths: Mapping[str, str] = field(default_factory=dict)
+    only: str | None = None
+    min_coverage: float = 0.95
+    entries: PathLike | None = None
+    reveal: bool = False
+    like: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        if self.block_size is not None and not 1 <= self.block_size <= MAX_BLOCK_SIZE:
+            raise InputError(f"--block-size must be between 1 and {MAX_BLOCK_SIZE:,}")
+        if not 0 <= self.min_coverage <= 1:
+            raise InputError("--min-coverage is a share of the entries, between 0 and 1")
+
+
+def paths(given: PathLike | Sequence[PathLike]) -> list[Path]:
+    return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))

@@ -1,0 +1,112 @@
+"""Turns a survey and its plan into the result that reports show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from kvaudit.api.options import Options
+from kvaudit.api.survey import Explanation, Survey
+from kvaudit.audit import rules
+from kvaudit.audit.labels import Labels
+from kvaudit.core.entries import Action, Status, tally
+from kvaudit.core.findings import SEVERITIES, Finding
+from kvaudit.core.request import Location
+from kvaudit.core.result import ScanResult, SchemeSummary
+from kvaudit.core.scope import Scope
+from kvaudit.migration.plan import Plan
+from kvaudit.schemes.shortened import in_full
+
+STATUS_ORDER = ("sound", "shared", "tainted", "unknown", "damaged")
+
+
+def summarise(command: str, found: Survey, plan: Plan, options: Options) -> ScanResult:
+    explanation, status = found.explanation, found.status
+    seen = list(_scopes_seen(found))
+    label = Labels(seen, options.reveal)
+    scheme = str(explanation.old) if explanation else None
+    summaries, findings = _by_scheme(found, explanation, label) if explanation else ([], [])
+    collides = any(finding.rule == "namespace-collision" for finding in findings)
+    for observed in found.evidence.observed:
+        findings += rules.observed_findings(observed, scheme, label)
+        findings += rules.flagged_findings(observed, scheme, label)
+    index = explanation.facts.index if explanation else None
+    findings += rules.damage_findings(found.target.entries, index, scheme)
+    findings.sort(key=lambda finding: (-SEVERITIES.index(finding.severity), -finding.entries))
+
+    counts = tally(status, Status)
+    dropped = (f"Sound entries not carried, as {why}: {n:,}." for why, n in plan.dropped.items())
+    result = ScanResult(
+        command=command,
+        target=str(found.target.path),
+        kind=found.target.kind,
+        from_scheme=scheme,
+        to_scheme=str(explanation.new) if explanation else None,
+        block_size=explanation.block_size if explanation else None,
+        entries={"total": len(status)} | {name: counts[name] for name in STATUS_ORDER},
+        actions=tally(plan.action, Action),
+        findings=tuple(findings),
+        requests=found.evidence.requests,
+        namespaces=len({scope.namespace for scope, _ in seen}),
+        schemes=tuple(summaries),
+        notes=(*found.notes, *filter(None, [found.ambiguity]), *dropped),
+        needs_trust=explanation is not None and _needs_trust(explanation, collides),
+    )
+    return replace(result, doubts=(*found.doubts, *_shortfall(result, found, options)))
+
+
+def _scopes_seen(found: Survey) -> Iterator[tuple[Scope, Location | None]]:
+    if found.explanation:
+        scopes = found.explanation.facts.blocks.scopes
+        for scope, sightings in zip(scopes.values, scopes.sightings, strict=True):
+            yield scope, next(iter(sightings), None)
+    for observed in found.evidence.observed:
+        records = observed.records
+        for scope_id, row in zip(*np.unique(records.scope, return_index=True), strict=True):
+            yield records.scopes[scope_id], records.location(row)
+
+
+def _by_scheme(
+    found: Survey, explanation: Explanation, label: Labels
+) -> tuple[list[SchemeSummary], list[Finding]]:
+    facts, old, new = explanation.facts, explanation.old, explanation.new
+    summaries: list[SchemeSummary] = []
+    findings: list[Finding] = []
+    for scheme in dict.fromkeys((old, new, *explanation.generations)):
+        trial = explanation.trials[scheme]
+        report = rules.scheme_report(facts, trial, label, is_target=scheme == new)
+        if scheme in (old, new):
+            summaries.append(report.summary)
+            findings += report.findings
+            if found.target.key_kind == "storage":
+                findings += rules.weak_key_findings(in_full(scheme))
+        else:
+            known = {(finding.rule, finding.namespaces) for finding in findings}
+            findings += (
+                finding
+                for finding in report.findings
+                if finding.entries and (finding.rule, finding.namespaces) not in known
+            )
+    if explanation.judgement.claims.shared.any() and not any(f.impact for f in findings):
+        trials = list(explanation.trials.values())
+        findings += rules.mixed_generation_findings(facts, explanation.judgement, trials, label)
+    return summaries, findings
+
+
+def _needs_trust(explanation: Explanation, collides: bool) -> bool:
+    if explanation.facts.records_writers:
+        return False
+    return collides or any(trial.can_merge() for trial in explanation.trials.values())
+
+
+def _shortfall(result: ScanResult, found: Survey, options: Options) -> Iterator[str]:
+    if not result.entries["total"]:
+        yield f"No entry was found in {result.target}."
+    elif found.explanation and result.coverage < options.min_coverage:
+        yield (
+            f"The evidence explains {result.entries['total'] - result.entries['unknown']:,} of "
+            f"{result.entries['total']:,} entries, under --min-coverage {options.min_coverage:g}. "
+            "Add the missing requests, with their output tokens."
+        )

@@ -1,0 +1,132 @@
+"""Every distinct block in the evidence, with the key that it claims under each scheme."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kvaudit.audit.hashing import Hashed, Hasher, Refusals, mix
+from kvaudit.audit.keys import Numbering
+from kvaudit.audit.scopes import Scopes
+from kvaudit.core.columns import NONE, Column, Ids, KeyBytes, Table, Words
+from kvaudit.core.request import Location
+from kvaudit.core.scheme import Scheme
+from kvaudit.core.scope import Scope
+
+SIGHTINGS_KEPT = 20
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Blocks:
+    """One row for each spelling of a block. A repeated request adds none."""
+
+    parent: Ids
+    scope: Ids
+    content: Words
+    keys: Mapping[Scheme, Ids]
+    """The number of the row's key, or NONE where the scheme gives it none."""
+    key_count: int
+    new_keys: KeyBytes | None
+    scopes: Scopes
+    refusals: Refusals
+    origins: Ids
+    """For each request that added rows: the first of them, its file and its line."""
+    files: list[str]
+
+    def __len__(self) -> int:
+        return len(self.parent)
+
+    def origin(self, rows: np.ndarray) -> np.ndarray:
+        """The request that first made each row, as a number for `location`."""
+        return np.searchsorted(self.origins[:, 0], rows, side="right") - 1
+
+    def location(self, origin: int) -> Location:
+        _, file, line = self.origins[origin].tolist()
+        return Location(self.files[file], line)
+
+
+class BlocksBuilder:
+    def __init__(self, hasher: Hasher, keys: Numbering) -> None:
+        self.hasher = hasher
+        self.keys = keys
+        self._rows = Numbering()
+        self._parent, self._scope = Column(np.int32), Column(np.int32)
+        self._claims = {scheme: Column(np.int32) for scheme in hasher.schemes}
+        self._new_keys = Column(np.uint8, hasher.keep.key_size) if hasher.keep else None
+        self._origins = Column(np.int32, 3)
+        self._files: Table[str] = Table()
+        self._scopes: Table[Scope] = Table()
+        self._sightings: list[list[Location]] = []
+        self._refusals: Refusals = {}
+
+    def see(self, scope: Scope, location: Location | None) -> int:
+        """Notes that a scope occurs, and returns its id."""
+        number = self._scopes.id(scope)
+        if number == len(self._sightings):
+            self._sightings.append([])
+        seen = self._sightings[number]
+        if location and len(seen) < SIGHTINGS_KEPT and location not in seen:
+            seen.append(location)
+        return number
+
+    def add(self, hashed: Hashed) -> Ids:
+        """Adds the blocks that are new, and returns the row of every block given."""
+        seen = zip(hashed.scope.tolist(), hashed.locations, strict=True)
+        scope_of_request = np.array([self.see(hashed.scopes[s], at) for s, at in seen], np.int32)
+        scope = np.repeat(scope_of_request, hashed.counts)
+        known = len(self._rows)
+        rows = self._rows.number(_identities(hashed, scope))
+        highest_before = np.maximum.accumulate(np.concatenate(([known - 1], rows)))[:-1]
+        new = np.flatnonzero(rows > highest_before)
+
+        ends = np.cumsum(hashed.counts)
+        request = np.searchsorted(ends, new, side="right")
+        is_first_block = new == (ends - hashed.counts)[request]
+        self._parent.extend(np.where(is_first_block, NONE, rows[new - 1]))
+        self._scope.extend(scope[new])
+        for claims, prints, has_key in zip(
+            self._claims.values(), hashed.prints, hashed.has_key, strict=True
+        ):
+            numbers = np.full(len(new), NONE, np.int32)
+            numbers[has_key[new]] = self.keys.number(prints.take(new[has_key[new]], axis=0))
+            claims.extend(numbers)
+        if self._new_keys is not None and hashed.new_keys is not None:
+            self._new_keys.extend(hashed.new_keys.take(new, axis=0))
+        self._note_origins(hashed, request, known)
+        for cause, refusal in hashed.refusals.items():
+            self._refusals.setdefault(cause, replace(refusal, count=0)).count += refusal.count
+        return rows
+
+    def _note_origins(self, hashed: Hashed, request_of_new_row: np.ndarray, known: int) -> None:
+        requests, firsts = np.unique(request_of_new_row, return_index=True)
+        places = (hashed.locations[request] or Location("", 0) for request in requests.tolist())
+        origins = [
+            (known + first, self._files.id(place.file), place.line)
+            for first, place in zip(firsts.tolist(), places, strict=True)
+        ]
+        self._origins.extend(np.array(origins, np.int32).reshape(-1, 3))
+
+    def build(self) -> Blocks:
+        """The blocks so far."""
+        return Blocks(
+            parent=self._parent.values,
+            scope=self._scope.values,
+            content=self._rows.values[:, 0],
+            keys={scheme: claims.values for scheme, claims in self._claims.items()},
+            key_count=len(self.keys),
+            new_keys=None if self._new_keys is None else self._new_keys.values,
+            scopes=Scopes(list(self._scopes.values), self._sightings),
+            refusals={cause: replace(refusal) for cause, refusal in self._refusals.items()},
+            origins=self._origins.values,
+            files=self._files.values,
+        )
+
+
+def _identities(hashed: Hashed, scope: Ids) -> Words:
+    # Keys count too: one block can have several, by the tokens after it or by how it was decoded.
+    rest = scope.astype(np.uint64)
+    for prints in hashed.prints:
+        rest = mix(rest) + prints[:, 0]
+    return np.stack((hashed.content, rest), axis=1)

@@ -1,0 +1,80 @@
+"""Which scheme and block size wrote a cache, found by recomputing keys."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvaudit.audit.keys import Numbering, fingerprints, marked, suffix_marks
+from kvaudit.audit.statuses import Facts
+from kvaudit.core.columns import NONE, key_bytes
+from kvaudit.core.request import Request
+from kvaudit.core.scheme import Scheme
+
+BLOCK_SIZES = tuple(2**power for power in range(11))
+
+
+@dataclass(frozen=True)
+class Fit:
+    scheme: Scheme
+    block_size: int
+
+
+def best_fit(
+    stored: Numbering,
+    sample: Sequence[Request],
+    schemes: Sequence[Scheme],
+    block_sizes: Iterable[int],
+    depth: int,
+) -> Fit | None:
+    """The first of the pairs that explain most stored keys, from `depth` blocks a request."""
+    best, most = None, 0
+    for size in block_sizes:
+        heads = [request.head(size * depth) for request in sample]
+        for scheme, hits in zip(schemes, _hits(stored, heads, schemes, size), strict=True):
+            if hits > most:
+                best, most = Fit(scheme, size), hits
+    return best
+
+
+def _hits(
+    stored: Numbering, requests: Sequence[Request], schemes: Sequence[Scheme], block_size: int
+) -> Iterable[int]:
+    found: list[dict[tuple[bytes, str], None]] = [{} for _ in schemes]
+    for request in requests:
+        for scheme, keys in zip(schemes, found, strict=True):
+            try:
+                suffix = scheme.suffix(request.scope)
+                keys.update({(key, suffix): None for key in scheme.keys(request, block_size)})
+            except ValueError:
+                continue
+    for scheme, keys in zip(schemes, found, strict=True):
+        prints = fingerprints(key_bytes((key for key, _ in keys), scheme.key_size), scheme.key_size)
+        prints ^= suffix_marks([suffix for _, suffix in keys])
+        yield int(np.count_nonzero(stored.find(prints) != NONE))
+
+
+@dataclass(frozen=True)
+class Generations:
+    """What the entries show of a line of generations."""
+
+    oldest: Scheme | None
+    """The oldest that explains an entry which no newer one does; None if none explains any."""
+    fitting: tuple[Scheme, ...]
+    """All that explain any entry, oldest first."""
+
+
+def generations_shown(facts: Facts, line: Sequence[Scheme]) -> Generations:
+    explained = np.zeros(len(facts.entries), np.bool_)
+    oldest, fitting = None, []
+    for scheme in reversed(line):
+        explains = marked(facts.blocks.keys[scheme], facts.blocks.key_count)[facts.key]
+        explains &= facts.entries.allowed_by(scheme)
+        if explains.any():
+            fitting.append(scheme)
+        if (explains & ~explained).any():
+            oldest = scheme
+        explained |= explains
+    return Generations(oldest, tuple(reversed(fitting)))

@@ -1,0 +1,137 @@
+"""Keys as small integers, so that the rule is arithmetic on columns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import xxhash
+
+from kvaudit.core.columns import NONE, Column, Ids, KeyBytes, Mask, Words
+from kvaudit.core.entries import Entries
+
+_SPREAD = np.uint64(0x9E3779B97F4A7C15)
+_SLICE = 1 << 16
+"""Rows handled at a time, so that temporary arrays stay small."""
+
+
+def fingerprints(keys: KeyBytes, key_size: int) -> Words:
+    """Each key's first and last 8 bytes. Engines that publish a short hash use one of the two."""
+    ends = np.concatenate((keys[:, :8], keys[:, key_size - 8 : key_size]), axis=1)
+    return ends.view(np.uint64)
+
+
+def suffix_marks(suffixes: Sequence[str]) -> Words:
+    """What to XOR into a fingerprint so that it covers the key's suffix too."""
+    marks = (
+        xxhash.xxh3_128_digest(suffix.encode(errors="surrogatepass")) if suffix else bytes(16)
+        for suffix in suffixes
+    )
+    return np.frombuffer(b"".join(marks), np.uint64).reshape(-1, 2)
+
+
+class Numbering:
+    """Numbers 128-bit values in the order met: a hash table with linear probing, in NumPy."""
+
+    def __init__(self) -> None:
+        self._values = Column(np.uint64, 2)
+        self._slots = np.full(1 << 10, NONE, np.int32)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    @property
+    def values(self) -> Words:
+        return self._values.values
+
+    def number(self, values: Words) -> Ids:
+        """The number of each value. New ones get the next numbers."""
+        numbers = np.empty(len(values), np.int32)
+        for start in range(0, len(values), _SLICE):
+            numbers[start : start + _SLICE] = self._number(values[start : start + _SLICE])
+        return numbers
+
+    def find(self, values: Words) -> Ids:
+        """The number of each value, or NONE."""
+        numbers = np.full(len(values), NONE, np.int32)
+        pending, slot = np.arange(len(values)), self._home(values)
+        while len(pending):
+            held = self._slots[slot]
+            pending, slot, held = (column[held != NONE] for column in (pending, slot, held))
+            hit = self._equal(held, values[pending])
+            numbers[pending[hit]] = held[hit]
+            pending, slot = pending[~hit], self._next(slot[~hit])
+        return numbers
+
+    def _number(self, values: Words) -> Ids:
+        known = len(self)
+        self.reserve(known + len(values))
+        # Every value enters under a provisional number; those that win a slot are the new ones.
+        self._values.extend(values)
+        provisional = np.arange(known, known + len(values), dtype=np.int32)
+        slots = self._place(provisional, values)
+        is_new = self._slots[slots] == provisional
+        self._values.truncate(known)
+        self._values.extend(values[is_new])
+        self._slots[slots[is_new]] = np.arange(known, len(self), dtype=np.int32)
+        return self._slots.take(slots)
+
+    def reserve(self, count: int) -> None:
+        """Makes room for `count` values."""
+        if count * 3 <= len(self._slots) * 2:
+            return
+        self._slots = np.full(1 << (count * 3 // 2).bit_length(), NONE, np.int32)
+        for start in range(0, len(self), _SLICE):
+            values = self.values[start : start + _SLICE]
+            self._place(np.arange(start, start + len(values), dtype=np.int32), values)
+
+    def _place(self, numbers: Ids, values: Words) -> np.ndarray:
+        """The slot of each value: where an equal one is, or a free one, which it takes."""
+        slots = self._home(values)
+        pending = np.arange(len(values))
+        while len(pending):
+            slot, number = slots[pending], numbers[pending]
+            free = np.flatnonzero(self._slots[slot] == NONE)[::-1]  # so that the first one wins
+            self._slots[slot[free]] = number[free]
+            held = self._slots[slot]
+            beaten = held != number
+            pending = pending[beaten]
+            pending = pending[~self._equal(held[beaten], values.take(pending, axis=0))]
+            slots[pending] = self._next(slots[pending])
+        return slots
+
+    def _equal(self, numbers: Ids, values: Words) -> Mask:
+        held = self.values.take(numbers, axis=0)
+        equal: Mask = (held[:, 0] == values[:, 0]) & (held[:, 1] == values[:, 1])
+        return equal
+
+    def _home(self, values: Words) -> np.ndarray:
+        unused_bits = np.uint64(65 - len(self._slots).bit_length())
+        return (((values[:, 0] * _SPREAD + values[:, 1]) * _SPREAD) >> unused_bits).view(np.int64)
+
+    def _next(self, slots: np.ndarray) -> np.ndarray:
+        return np.asarray((slots + 1) & (len(self._slots) - 1))
+
+
+def number_entries(entries: Entries, keys: Numbering) -> Ids:
+    """The key number of each entry."""
+    sizes = np.array([form.key_size for form in entries.forms])
+    marks = suffix_marks([form.suffix for form in entries.forms])
+    numbers = np.empty(len(entries), np.int32)
+    keys.reserve(len(keys) + len(entries))
+    for start in range(0, len(entries), _SLICE):
+        part = slice(start, start + _SLICE)
+        form = entries.form[part]
+        prints = marks.take(form, axis=0)
+        for size in set(sizes.tolist()):
+            prints ^= fingerprints(entries.keys[part], size) * (sizes[form] == size)[:, None]
+        numbers[part] = keys.number(prints)
+    return numbers
+
+
+def marked(numbers: Ids, count: int) -> Mask:
+    """A column over keys, with a spare last row so that indexing it with NONE gives False."""
+    column = np.zeros(count + 1, np.bool_)
+    column[numbers] = True
+    column[NONE] = False
+    return column

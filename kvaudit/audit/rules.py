@@ -1,0 +1,166 @@
+"""The findings of a scan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvaudit.audit.collisions import (
+    CONSEQUENCES,
+    MOST_LOCATIONS,
+    Contests,
+    collision_findings,
+    content_findings,
+    groups,
+    impact,
+)
+from kvaudit.audit.labels import Labels, listing
+from kvaudit.audit.observed import Observed
+from kvaudit.audit.scopes import Scopes, distinct_pairs
+from kvaudit.audit.statuses import Facts, Index, Judgement
+from kvaudit.audit.trials import STRONG_KEY_BYTES, Trial, fields_reversed, tags_reversed
+from kvaudit.core.columns import NONE, Ids, Mask
+from kvaudit.core.entries import Entries
+from kvaudit.core.findings import Finding
+from kvaudit.core.result import SchemeSummary
+from kvaudit.core.scheme import Scheme
+from kvaudit.core.scope import Scope
+
+
+@dataclass(frozen=True)
+class SchemeReport:
+    summary: SchemeSummary
+    findings: list[Finding]
+
+
+def scheme_report(facts: Facts, trial: Trial, label: Labels, *, is_target: bool) -> SchemeReport:
+    """What is wrong with one scheme, for the scopes and prompts in the evidence."""
+    scopes, scheme = facts.blocks.scopes, trial.scheme
+    contests = (
+        Contests.under(facts, scheme) if scheme in facts.blocks.keys else Contests.none(scheme)
+    )
+    meeting = groups(facts, contests, trial)
+    findings = [
+        finding
+        for group in meeting
+        for finding in collision_findings(facts, group, trial, label, is_target=is_target)
+    ]
+    findings += content_findings(facts, contests)
+    sensitive = _order_sensitive(scopes, trial)
+    for cause, members in sensitive.items():
+        names = tuple(dict.fromkeys(label(scopes.values[member]) for member in members))
+        seen = [at for member in members for at in scopes.sightings[member]][:MOST_LOCATIONS]
+        message = f"The keys of {listing(names)} depend on {cause}, so equal requests miss."
+        findings.append(Finding("order-sensitive", str(scheme), message, tuple(seen), names))
+
+    def count(members: Sequence[Sequence[int]]) -> int:
+        return len({scopes.namespace[member] for each in members for member in each})
+
+    colliding = count([group.members for group in meeting])
+    return SchemeReport(
+        SchemeSummary(str(scheme), colliding, count(list(sensitive.values()))), findings
+    )
+
+
+def _order_sensitive(scopes: Scopes, trial: Trial) -> dict[str, list[int]]:
+    """By cause, the scopes whose keys change with an order that means nothing."""
+    found: dict[str, list[int]] = {}
+    for number, scope in enumerate(scopes.values):
+        first = scopes.spellings[scope.namespace][0]
+        loaded_otherwise = Scope(
+            tuple(
+                (name, first.get(name) or value if name == "lora_id" else value)
+                for name, value in scope.fields
+            )
+        )
+        for cause, variant in (
+            ("the order of the request's fields", fields_reversed(scope)),
+            ("the order of the request's tags", tags_reversed(scope)),
+            ("the order in which adapters were loaded", loaded_otherwise),
+        ):
+            if trial.keys(scope) and trial.keys(variant) and not trial.meet(scope, variant):
+                found.setdefault(cause, []).append(number)
+    return found
+
+
+def mixed_generation_findings(
+    facts: Facts, judgement: Judgement, trials: Sequence[Trial], label: Labels
+) -> Iterator[Finding]:
+    """Collisions that no single scheme has: one block's old key is another's new key."""
+    for trial in trials:
+        contests = Contests.under(facts, trial.scheme, judgement.claims.owner)
+        yield from content_findings(facts, contests)
+        for group in groups(facts, contests, trial):
+            yield from collision_findings(facts, group, trial, label, is_target=False)
+
+
+def weak_key_findings(scheme: Scheme) -> Iterator[Finding]:
+    if scheme.key_size < STRONG_KEY_BYTES:
+        message = f"Keys have {8 * scheme.key_size} bits, so a tenant can construct a collision."
+        yield Finding("weak-key", str(scheme), message)
+
+
+def observed_findings(observed: Observed, scheme: str | None, label: Labels) -> Iterator[Finding]:
+    """What records show with no scheme: a block on another's prefix, or under another's key."""
+    records = observed.records
+    yield from _pair_findings(
+        observed,
+        observed.crossed,
+        records.parent,
+        ("foreign-prefix", scheme, "A block of {} was stored on top of a block of {}."),
+        label,
+    )
+    yield from _pair_findings(
+        observed,
+        observed.twin != NONE,
+        observed.twin,
+        ("namespace-collision", scheme, "{} and {} each stored a block under one key."),
+        label,
+    )
+
+
+def _pair_findings(
+    observed: Observed, chosen: Mask, other: Ids, kind: tuple[str, str | None, str], label: Labels
+) -> Iterator[Finding]:
+    records = observed.records
+    rule, scheme, template = kind
+    rows = np.flatnonzero(chosen)
+    pairs, pair_of_row = distinct_pairs(records.scope[rows], records.scope[other[rows]])
+    by_pair = np.split(
+        rows[np.argsort(pair_of_row, kind="stable")], np.cumsum(np.bincount(pair_of_row))[:-1]
+    )
+    for (ours, theirs), found in zip(pairs, by_pair, strict=False):
+        scopes = records.scopes[ours], records.scopes[theirs]
+        names, effect = tuple(map(label, scopes)), impact([scopes])
+        locations = dict.fromkeys(map(records.location, found[:MOST_LOCATIONS].tolist()))
+        message = f"{template.format(*names)} {CONSEQUENCES[effect]}"
+        yield Finding(rule, scheme, message, tuple(locations), names, effect, len(found))
+
+
+def flagged_findings(observed: Observed, scheme: str | None, label: Labels) -> Iterator[Finding]:
+    """Pages that their writer marked foreign, though their whole chain is its own."""
+    records = observed.records
+    if records.foreign is None:
+        return
+    rows = np.flatnonzero(records.foreign & ~observed.on_foreign_chain)
+    if len(rows):
+        scopes = np.unique(records.scope[rows]).tolist()
+        names = tuple(dict.fromkeys(label(records.scopes[scope]) for scope in scopes))
+        message = f"Pages of {listing(names)} were built from KV of another namespace."
+        locations = tuple(map(records.location, rows[:MOST_LOCATIONS].tolist()))
+        yield Finding("foreign-prefix", scheme, message, locations, names, entries=len(rows))
+
+
+def damage_findings(entries: Entries, index: Index | None, scheme: str | None) -> Iterator[Finding]:
+    causes = [("bytes are missing, short or wrong", entries.damaged)]
+    if index is not None:
+        causes.append(("recorded key is not what their record hashes to", index.miskeyed))
+    for cause, damaged in causes:
+        rows = np.flatnonzero(damaged)
+        if len(rows):
+            lines = rows[:MOST_LOCATIONS].tolist()
+            locations = map(index.observed.records.location, lines) if index else ()
+            message = f"Entries whose {cause}: {len(rows):,}."
+            yield Finding("damaged-entry", scheme, message, tuple(locations), entries=len(rows))

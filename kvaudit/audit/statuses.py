@@ -1,0 +1,122 @@
+"""The rule: one status for every entry."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvaudit.audit.blocks import Blocks
+from kvaudit.audit.claims import Claims, claims, descendants
+from kvaudit.audit.keys import marked
+from kvaudit.audit.observed import Observed
+from kvaudit.core.columns import NONE, Ids, Mask
+from kvaudit.core.entries import Codes, Entries, Status
+from kvaudit.core.scheme import Scheme
+from kvaudit.core.trees import at_or_below, below
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """An event stream's observations, and the key that each of its records names."""
+
+    observed: Observed
+    key: Ids
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    """A snapshot's index. Its records are the entries, in order."""
+
+    observed: Observed
+    row: Ids
+    """The block that each line describes, as its writer spelled it."""
+    miskeyed: Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Facts:
+    """All that the rule reads."""
+
+    entries: Entries
+    key: Ids
+    """By entry."""
+    blocks: Blocks
+    streams: Sequence[Stream] = ()
+    index: Index | None = None
+
+    @property
+    def records_writers(self) -> bool:
+        return self.index is not None and self.index.observed.records.foreign is not None
+
+
+@dataclass(frozen=True, eq=False)
+class Judgement:
+    status: Codes
+    block: Ids
+    """By entry: the row whose page it holds, if it is sound."""
+    claims: Claims
+
+
+def judge(facts: Facts, schemes: Sequence[Scheme]) -> Judgement:
+    """Statuses, given that any of `schemes` may have written the cache."""
+    blocks, key, index = facts.blocks, facts.key, facts.index
+    claimed = claims(blocks, schemes)
+    broken = facts.entries.damaged if index is None else facts.entries.damaged | index.miskeyed
+    damaged = marked(key[broken], blocks.key_count)
+    if index is not None and facts.records_writers:
+        shared = np.zeros(len(key), np.bool_)
+        tainted = _tainted_by_record(facts, index, damaged[key])
+    else:
+        shared, tainted = _spread_by_claims(facts, schemes, claimed, damaged)
+
+    block = claimed.owner[key]
+    unknown = (block == NONE) & ~shared & ~tainted
+    if index is not None:
+        block = index.row
+        unknown |= ~index.observed.whole | ((block == NONE) & ~shared & ~tainted)
+    status = np.zeros(len(key), np.int8)
+    for code, fits in (
+        (Status.TAINTED, tainted),
+        (Status.SHARED, shared),
+        (Status.UNKNOWN, unknown),
+        (Status.DAMAGED, damaged[key]),
+    ):
+        status[fits] = code
+    return Judgement(status, block, claimed)
+
+
+def _spread_by_claims(
+    facts: Facts, schemes: Sequence[Scheme], claimed: Claims, damaged: Mask
+) -> tuple[Mask, Mask]:
+    """Shared and tainted entries, where nothing proves who wrote a page."""
+    count = facts.blocks.key_count
+    shared, tainted = claimed.shared.copy(), np.zeros(count + 1, np.bool_)
+    recorded = [(stream.observed, stream.key) for stream in facts.streams]
+    if facts.index is not None:
+        recorded.append((facts.index.observed, facts.key))
+    for observed, key in recorded:
+        shared |= marked(key[observed.shared], count)
+    for observed, key in recorded:
+        on_bad_key = below(observed.records.parent, (shared | damaged)[key])
+        tainted |= marked(key[on_bad_key & observed.whole], count)
+    tainted |= descendants(facts.blocks, schemes, shared | damaged | tainted, shared_roots=True)
+    return shared[facts.key], tainted[facts.key]
+
+
+def _tainted_by_record(facts: Facts, index: Index, damaged: Mask) -> Mask:
+    """Tainted entries, where the index says who wrote each page and from what."""
+    observed, records = index.observed, index.observed.records
+    assert records.foreign is not None
+    # Lines with one key share one fate, and a child may rest on either of them.
+    content = np.append(facts.blocks.content, np.uint64(0))[index.row]
+    some_line = np.zeros(facts.blocks.key_count, np.int32)
+    some_line[facts.key] = np.arange(len(facts.key))
+    ambiguous = (observed.twin != NONE) | (content != content[some_line[facts.key]])
+    tainted = records.foreign | observed.crossed | ambiguous | below(records.parent, damaged)
+    while True:
+        spread = at_or_below(records.parent, tainted)
+        tainted = marked(facts.key[spread], facts.blocks.key_count)[facts.key]
+        if np.array_equal(tainted, spread):
+            return tainted

@@ -1,0 +1,144 @@
+"""Scopes tried against each other on a made-up prompt: a collision shows before it happens."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+import numpy as np
+
+from kvaudit.audit.labels import NOUNS, listing
+from kvaudit.core.request import Request
+from kvaudit.core.scheme import Scheme
+from kvaudit.core.scope import ADAPTER_FIELDS, FIELDS, SECRET_FIELDS, Namespace, Scope, Value
+
+Key = tuple[bytes, str]
+
+STRONG_KEY_BYTES = 16
+
+_LOOKALIKES: dict[str, tuple[Value, ...]] = {
+    "int": (1, 2),
+    "str": ("a", "b", "ab"),
+    "tags": ((("a", "b"),), (("a", "b"), ("b", "a")), (("a", "b@b%a"),)),
+}
+
+
+class Trial:
+    """One scheme, asked for the keys of one prompt under many scopes."""
+
+    def __init__(self, scheme: Scheme, block_size: int) -> None:
+        self.scheme = scheme
+        self._block_size = block_size
+        self._tokens = np.arange(1000, 1002 + 2 * block_size + scheme.reach, dtype=np.uint32)
+        self._keys: dict[Scope, frozenset[Key]] = {}
+        declared = (field.partition(":") for field in scheme.fields.split(","))
+        self._types = {
+            name: "tags" if name == "tags" else kind or "str"
+            for name, _, kind in declared
+            if name in FIELDS
+        }
+
+    def keys(self, scope: Scope) -> frozenset[Key]:
+        """Empty if the scheme refuses the scope."""
+        if scope not in self._keys:
+            try:
+                keys = self.scheme.keys(Request(self._tokens, scope), self._block_size)
+                self._keys[scope] = frozenset(product(keys, [self.scheme.suffix(scope)]))
+            except ValueError:
+                self._keys[scope] = frozenset()
+        return self._keys[scope]
+
+    def meet(self, first: Scope, second: Scope) -> bool:
+        return not self.keys(first).isdisjoint(self.keys(second))
+
+    def meetings(self, scopes: Sequence[Scope]) -> Iterator[tuple[int, int]]:
+        """Pairs of positions whose scopes share a key, in some order of their fields and tags."""
+        first: dict[Key, int] = {}
+        for position in sorted(range(len(scopes)), key=lambda i: len(scopes[i].unknown)):
+            scope = scopes[position]
+            for spelling in {scope, fields_reversed(scope), tags_reversed(scope)}:
+                for key in self.keys(spelling):
+                    if first.setdefault(key, position) != position:
+                        yield first[key], position
+
+    def can_merge(self) -> bool:
+        """Whether any two namespaces, seen or not, can get one key."""
+        if self.scheme.key_size < STRONG_KEY_BYTES:
+            return True
+        choices = [
+            [(), *(((name, value),) for value in _LOOKALIKES[kind])]
+            for name, kind in self._types.items()
+        ]
+        adapter = self._types.keys() & set(ADAPTER_FIELDS)
+        owner: dict[Key, Namespace] = {}
+        for fields in product(*choices):
+            scope = Scope(sum(fields, ()))
+            if len({scope.get(name) is None for name in adapter}) > 1:
+                continue  # an adapter has all of its fields
+            for key in self.keys(scope):
+                if owner.setdefault(key, scope.namespace) != scope.namespace:
+                    return True
+        return False
+
+    def why(self, first: Scope, second: Scope) -> str:
+        """Why two scopes meet, found by changing one field at a time."""
+        differing = [name for name in FIELDS if first.get(name) != second.get(name)]
+        hashed = [n for n in differing if self._hashes(first, n) or self._hashes(second, n)]
+        if not hashed:
+            return f"the key leaves out the {listing(_left_out(first, second, differing))}"
+        if self.swapped(first, second):
+            return f"the key does not say which value is the {NOUNS[hashed[0]]}"
+        for ours, theirs in product(hashed, repeat=2):
+            value = first.get(ours)
+            if ours != theirs and value is not None and value == second.get(theirs):
+                one, other = sorted((NOUNS[ours], NOUNS[theirs]))
+                return f"the key does not tell an {one} from an equal {other}"
+        return f"different values of {listing(NOUNS[name] for name in hashed)} give the same bytes"
+
+    @staticmethod
+    def swapped(first: Scope, second: Scope) -> bool:
+        differing = [name for name in FIELDS if first.get(name) != second.get(name)]
+        ours, theirs = ([scope.get(name) for name in differing] for scope in (first, second))
+        return len(differing) == 2 and None not in ours and ours == theirs[::-1]
+
+    def separator(self, first: Scope, second: Scope) -> str | None:
+        """A field that keeps two scopes apart once each has a value of its own there."""
+        for name in SECRET_FIELDS:
+            if name in self._types:
+                ours, theirs = _LOOKALIKES[self._types[name]][:2]
+                pair = _with(first, name, ours), _with(second, name, theirs)
+                if all(map(self.keys, pair)) and not self.meet(*pair):
+                    return name
+        return None
+
+    def _hashes(self, scope: Scope, name: str) -> bool:
+        value = scope.get(name)
+        if value is None:
+            return False
+        other: Value
+        if isinstance(value, tuple):
+            other = (*value, ("x", "x"))
+        else:
+            other = value ^ 1 if isinstance(value, int) else value + "x"
+        return not self.meet(scope, _with(scope, name, other))
+
+
+def fields_reversed(scope: Scope) -> Scope:
+    return Scope(scope.fields[::-1], scope.unknown)
+
+
+def tags_reversed(scope: Scope) -> Scope:
+    return _with(scope, "tags", scope.tags[::-1]) if scope.tags else scope
+
+
+def _with(scope: Scope, name: str, value: Value) -> Scope:
+    return Scope(tuple({**dict(scope.fields), name: value}.items()), scope.unknown)
+
+
+def _left_out(first: Scope, second: Scope, differing: list[str]) -> list[str]:
+    nouns = [NOUNS[name] for name in differing if name in SECRET_FIELDS]
+    if not first.may_share_adapter_with(second):
+        name = first.get("lora_name")
+        same_name = name is not None and name == second.get("lora_name")
+        nouns.insert(0, "adapter's path" if same_name else "adapter")
+    return nouns or ["fields that differ"]

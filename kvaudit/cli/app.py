@@ -1,0 +1,58 @@
+"""The `kvaudit` program: its commands, and how a failure reaches the user."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+
+import typer
+
+from kvaudit.cli.demo import demo_command
+from kvaudit.cli.hash import hash_command
+from kvaudit.cli.migrate import migrate_command
+from kvaudit.cli.scan import scan_command
+from kvaudit.cli.schemes import schemes_command
+from kvaudit.core.errors import KvauditError, OperationFailed
+
+app = typer.Typer(
+    help="Audit an LLM server's KV cache for keys shared across tenants and adapters, and "
+    "migrate it when an upgrade changes the hash.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "scan": scan_command,
+    "migrate": migrate_command,
+    "hash": hash_command,
+    "schemes": schemes_command,
+    "demo": demo_command,
+}
+for _name, _command in COMMANDS.items():
+    app.command(_name)(_command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="kvaudit")
+    except KvauditError as error:
+        _complain(str(error))
+        sys.exit(error.exit_code)
+    except OSError as error:
+        _complain(error.strerror or type(error).__name__)  # its file name may hold a salt
+        sys.exit(OperationFailed.exit_code)
+    except Exception as error:
+        # A message can quote input, and exit code 1 would pass for findings.
+        frames = traceback.extract_tb(error.__traceback__)
+        places = (f"  {os.path.basename(f.filename)}:{f.lineno} in {f.name}" for f in frames)
+        _complain("\n".join([f"internal error ({type(error).__name__}); please report:", *places]))
+        sys.exit(OperationFailed.exit_code)
+
+
+def _complain(message: str) -> None:
+    from kvaudit.report.terminal import printable
+
+    print("kvaudit:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)

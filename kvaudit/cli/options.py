@@ -1,0 +1,169 @@
+"""Groups of options that several commands take."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kvaudit.core.errors import InputError
+
+if TYPE_CHECKING:
+    from kvaudit.api.options import AuditOptions
+
+
+def option(panel: str, *flags: str, help: str, metavar: str | None = None) -> Any:
+    return typer.Option(*flags, help=help, metavar=metavar, rich_help_panel=panel)
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Lets a command take a dataclass of options, whose fields Typer sees one by one."""
+    parameters: list[inspect.Parameter] = []
+    groups: dict[str, Any] = {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        if isinstance(parameter.annotation, type) and dataclasses.is_dataclass(
+            parameter.annotation
+        ):
+            groups[name] = parameter.annotation
+            parameters += inspect.signature(parameter.annotation).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def flattened(**given: Any) -> None:
+        for name, group in groups.items():
+            fields = [field.name for field in dataclasses.fields(group)]
+            given[name] = group(**{field: given.pop(field) for field in fields})
+        command(**given)
+
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    flattened.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    flattened.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return flattened
+
+
+class Format(str, Enum):
+    text = "text"
+    json = "json"
+
+
+class Threshold(str, Enum):
+    low = "low"
+    medium = "medium"
+    high = "high"
+
+
+TargetArgument = Annotated[
+    Path, typer.Argument(metavar="TARGET", help="A snapshot or an engine's store folder.")
+]
+FailOn = Annotated[
+    Threshold, option("Output", "--fail-on", help="Exit 1 on a finding this severe, or more.")
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class ReportFlags:
+    format: Annotated[Format, option("Output", "--format", help="Form of the report.")] = (
+        Format.text
+    )
+    output: Annotated[
+        Path | None,
+        option("Output", "--output", "-o", metavar="FILE", help="Write the report here."),
+    ] = None
+
+
+@dataclasses.dataclass(frozen=True)
+class AuditFlags:
+    requests: Annotated[
+        list[Path] | None,
+        option(
+            "Evidence",
+            "--requests",
+            metavar="FILE",
+            help="A request log, or - for standard input. Repeatable.",
+        ),
+    ] = None
+    adapter_path: Annotated[
+        list[str] | None,
+        option(
+            "Evidence",
+            "--adapter-path",
+            metavar="NAME=PATH",
+            help="An adapter's path, as the engine is given it. Repeatable.",
+        ),
+    ] = None
+    only: Annotated[
+        str | None,
+        option("Evidence", "--only", metavar="TEXT", help="Only names that contain TEXT."),
+    ] = None
+    min_coverage: Annotated[
+        float,
+        option(
+            "Evidence",
+            "--min-coverage",
+            metavar="SHARE",
+            help="How much of the cache the evidence must explain.",
+        ),
+    ] = 0.95
+    from_scheme: Annotated[
+        str | None,
+        option(
+            "Schemes",
+            "--from",
+            metavar="SCHEME",
+            help="The oldest scheme that wrote here. Detected if left out.",
+        ),
+    ] = None
+    block_size: Annotated[
+        int | None,
+        option(
+            "Schemes", "--block-size", metavar="N", help="Tokens a block. Detected if left out."
+        ),
+    ] = None
+    entries: Annotated[
+        Path | None,
+        option("Output", "--entries", metavar="FILE", help="Write one JSON line an entry."),
+    ] = None
+    reveal: Annotated[bool, option("Output", "--reveal", help="Print salts in the report.")] = False
+
+    def keywords(self) -> "AuditOptions":
+        return {
+            "requests": self.requests or [],
+            "adapter_paths": assignments("--adapter-path", "NAME=PATH", self.adapter_path),
+            "only": self.only,
+            "min_coverage": self.min_coverage,
+            "from_scheme": self.from_scheme,
+            "block_size": self.block_size,
+            "entries": self.entries,
+            "reveal": self.reveal,
+        }
+
+    def repeated(self) -> list[str]:
+        """The words that give a following command the same evidence."""
+        words: list[str] = []
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            declared = field.type.__metadata__[0]  # type: ignore[union-attr]
+            if value != field.default and declared.rich_help_panel != "Output":
+                for each in value if isinstance(value, list) else [value]:
+                    words += [declared.default] if each is True else [declared.default, str(each)]
+        return words
+
+    @property
+    def inputs(self) -> list[Path]:
+        return self.requests or []
+
+
+def assignments(flag: str, shape: str, given: list[str] | None) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for item in given or ():
+        name, _, value = item.partition("=")
+        if not (name and value):
+            raise InputError(f"{flag} takes {shape}")
+        if found.setdefault(name, value) != value:
+            raise InputError(f"{flag} gives {name} twice, with different values")
+    return found

@@ -1,0 +1,76 @@
+"""Stored objects, as columns, and the forms that spell their names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvaudit.core.columns import Ids, KeyBytes, Mask
+from kvaudit.core.scheme import Scheme
+
+Codes = NDArray[np.int8]
+
+
+class Status(IntEnum):
+    """An entry gets the last of these that fits."""
+
+    SOUND = 0
+    TAINTED = 1
+    SHARED = 2
+    UNKNOWN = 3
+    DAMAGED = 4
+
+
+class Action(IntEnum):
+    KEEP = 0
+    REKEY = 1
+    INVALIDATE = 2
+
+
+def tally(codes: Codes, kinds: type[IntEnum]) -> dict[str, int]:
+    return {kind.name.lower(): int(np.count_nonzero(codes == kind.value)) for kind in kinds}
+
+
+@dataclass(frozen=True, repr=False)
+class Form:
+    """All of a name but its hash. This base form is the bare hash; stores extend it."""
+
+    key_size: int
+    suffix: str = ""
+    """The salt or tags that are spelled beside the hash, as `Scheme.suffix` gives them."""
+
+    def name(self, key: bytes) -> str:
+        return key.hex()
+
+    def allows(self, scheme: Scheme) -> bool:
+        """Whether that generation writes names like this."""
+        return scheme.key_size == self.key_size
+
+    def under(self, scheme: Scheme, suffix: str) -> Form:
+        """The form that the same page has under another scheme."""
+        return Form(scheme.key_size, suffix)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Entries:
+    keys: KeyBytes
+    form: Ids
+    forms: Sequence[Form]
+    damaged: Mask
+    """Entries whose bytes are known to be missing, short or wrong."""
+
+    def __len__(self) -> int:
+        return len(self.form)
+
+    def key(self, entry: int) -> bytes:
+        return self.keys[entry, : self.forms[int(self.form[entry])].key_size].tobytes()
+
+    def name(self, entry: int) -> str:
+        return self.forms[int(self.form[entry])].name(self.key(entry))
+
+    def allowed_by(self, scheme: Scheme) -> Mask:
+        return np.array([form.allows(scheme) for form in self.forms], np.bool_)[self.form]

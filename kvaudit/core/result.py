@@ -1,0 +1,65 @@
+"""What a command on a cache found and did. It holds no secret unless `reveal` was asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from kvaudit.core.findings import Finding, Severity, Verdict
+
+TargetKind = Literal["snapshot", "store", "listing", "events"]
+
+
+@dataclass(frozen=True)
+class SchemeSummary:
+    """How one scheme treats the namespaces in the evidence."""
+
+    scheme: str
+    colliding: int
+    """Namespaces that get another namespace's keys."""
+    order_sensitive: int
+    """Namespaces whose keys depend on an order that means nothing."""
+
+
+@dataclass(frozen=True)
+class ScanResult:
+    command: str
+    target: str
+    kind: TargetKind
+    from_scheme: str | None
+    to_scheme: str | None
+    block_size: int | None
+    entries: Mapping[str, int]
+    """`total`, and the count of each status."""
+    actions: Mapping[str, int]
+    findings: tuple[Finding, ...]
+    requests: int
+    namespaces: int
+    schemes: tuple[SchemeSummary, ...] = ()
+    """The old scheme and, if it is another, the new one."""
+    doubts: tuple[str, ...] = ()
+    """Why the evidence cannot show that the cache is clean."""
+    notes: tuple[str, ...] = ()
+    needs_trust: bool = False
+    """Whether a migration needs the operator's word that the evidence is complete."""
+    written: str | None = None
+    """Where the result now is, if the command wrote one."""
+
+    @property
+    def coverage(self) -> float:
+        """The share of the entries that are not unknown."""
+        total = self.entries["total"]
+        return (total - self.entries["unknown"]) / total if total else 0.0
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.findings:
+            return "findings"
+        return "inconclusive" if self.doubts else "clean"
+
+    def exit_code(self, fail_on: Severity = "medium") -> int:
+        """What `scan` returns: findings outrank a lack of evidence."""
+        if any(finding.reaches(fail_on) for finding in self.findings):
+            return 1
+        return 3 if self.doubts else 0

@@ -1,0 +1,1 @@
+"""`kvaudit demo`: one cache from a wrong answer to a repaired one."""

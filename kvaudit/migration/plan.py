@@ -1,0 +1,123 @@
+"""What becomes of each entry. A plan is data: a dry run shows the very plan that a run applies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvaudit.audit.claims import claims
+from kvaudit.audit.keys import marked
+from kvaudit.audit.scopes import distinct_pairs
+from kvaudit.audit.statuses import Facts, Judgement
+from kvaudit.core.columns import NONE, Ids, Mask, Table
+from kvaudit.core.entries import Action, Codes, Form, Status
+from kvaudit.core.scheme import Scheme
+from kvaudit.core.trees import at_or_below
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Plan:
+    """Columns over entries. `block` and `form` mean nothing where the entry is invalidated."""
+
+    action: Codes
+    block: Ids
+    """The row whose new key the entry gets."""
+    form: Ids
+    forms: Sequence[Form]
+    dropped: dict[str, int]
+    """Sound entries that are invalidated all the same, by reason."""
+
+    @property
+    def carried(self) -> Mask:
+        return np.not_equal(self.action, Action.INVALIDATE)
+
+
+UNCHAINED = "the old keys leave out the prefix, so no page can be placed"
+PARTIAL = "only events claim them, and events do not show every field"
+UNHASHABLE = "the new scheme cannot give them a key"
+CONTESTED = "two blocks claim their new key"
+ORPHANED = "their parent is not carried"
+DUPLICATE = "another entry gets the same new name"
+
+
+def carry_nothing(entries: int) -> Plan:
+    nothing = np.zeros(entries, np.int32)
+    return Plan(np.full(entries, Action.INVALIDATE, np.int8), nothing, nothing, (), {})
+
+
+def plan_migration(
+    facts: Facts,
+    judgement: Judgement,
+    writers: Sequence[Scheme],
+    new: Scheme,
+    reform: Callable[[Form, str], Form],
+) -> Plan:
+    """`writers` are the generations that the entries may be from."""
+    blocks = facts.blocks
+    carried = judgement.status == Status.SOUND
+    if not carried.any():
+        return carry_nothing(len(carried))
+    block = judgement.block.clip(0)
+    new_key = blocks.keys[new][block]
+    contested = claims(blocks, [new]).shared if facts.records_writers else judgement.claims.shared
+    dropped: dict[str, int] = {}
+
+    def drop(reason: str, entries: Mask | bool) -> None:
+        if count := int(np.count_nonzero(carried & entries)):
+            dropped[reason] = count
+            carried[entries] = False
+
+    drop(UNCHAINED, not all(scheme.chained for scheme in writers))
+    drop(PARTIAL, blocks.scopes.partial[blocks.scope[block]])
+    drop(UNHASHABLE, new_key == NONE)
+    drop(CONTESTED, contested[new_key])
+    if facts.index is not None:
+        drop(ORPHANED, _orphans(facts, block, new, carried))
+
+    form, forms = _new_forms(facts, block, carried, new, reform)
+    keep = carried & (new_key == facts.key) & (form == facts.entries.form)
+    drop(DUPLICATE, _repeats(new_key, form, carried, keep))
+    action = np.full(len(carried), Action.INVALIDATE, np.int8)
+    action[carried] = Action.REKEY
+    action[carried & keep] = Action.KEEP
+    return Plan(action, block, form, forms, dropped)
+
+
+def _orphans(facts: Facts, block: Ids, new: Scheme, carried: Mask) -> Mask:
+    """Index lines whose chain would not be whole in the new index."""
+    assert facts.index is not None
+    parent, new_keys = facts.index.observed.records.parent, facts.blocks.keys[new]
+    parent_gets = new_keys[block[parent.clip(0)]]
+    child_needs = new_keys[facts.blocks.parent[block]]
+    return at_or_below(parent, ~carried | ((parent >= 0) & (parent_gets != child_needs)))
+
+
+def _new_forms(
+    facts: Facts, block: Ids, carried: Mask, new: Scheme, reform: Callable[[Form, str], Form]
+) -> tuple[Ids, list[Form]]:
+    """Forms keep their ids, so an unchanged id is an unchanged form."""
+    entries, scopes = facts.entries, facts.blocks.scopes.values
+    forms: Table[Form] = Table()
+    forms.ids(entries.forms)
+    scope = facts.blocks.scope[block[carried]]
+    suffixes: Table[str] = Table()
+    used = marked(scope, len(scopes)).tolist()
+    suffix = suffixes.ids(new.suffix(s) if u else "" for s, u in zip(scopes, used, strict=False))
+    pairs, pair_of_entry = distinct_pairs(entries.form[carried], suffix[scope])
+    form = entries.form.copy()
+    form[carried] = forms.ids(reform(entries.forms[f], suffixes.values[s]) for f, s in pairs)[
+        pair_of_entry
+    ]
+    return form, forms.values
+
+
+def _repeats(new_key: Ids, form: Ids, carried: Mask, keep: Mask) -> Mask:
+    """All but one of the entries that get one new name. One that has it already stays."""
+    crowded = np.bincount(new_key[carried], minlength=1) > 1
+    rivals: Mask = carried & np.append(crowded, False)[new_key.clip(NONE, len(crowded))]
+    entries = np.concatenate((np.flatnonzero(rivals & keep), np.flatnonzero(rivals & ~keep)))
+    names = new_key[entries].astype(np.int64) << 32 | form[entries]
+    rivals[entries[np.unique(names, return_index=True)[1]]] = False
+    return rivals

@@ -1,0 +1,159 @@
+"""The text report on a cache: the verdict, its causes and the next step, on one screen."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kvaudit.core.findings import Finding
+from kvaudit.core.result import ScanResult
+from kvaudit.report.terminal import SEVERITY_STYLES, VERDICT_STYLES, counted, plain, show
+
+FINDINGS_SHOWN = 5
+LOCATIONS_SHOWN = 4
+
+MEANINGS = {
+    "sound": "one block claims the key, and its whole prefix is sound",
+    "shared": "two blocks claim the key",
+    "tainted": "built on a shared, foreign or damaged block",
+    "unknown": "no evidence explains the key",
+    "damaged": "missing, short or wrong",
+}
+STATUS_STYLES = {"sound": "green", "unknown": "yellow"}
+KINDS = {"snapshot": "snapshot", "store": "store", "listing": "listing", "events": "event stream"}
+
+
+def render(result: ScanResult, console: Console, evidence: Sequence[str] | None = None) -> None:
+    """`evidence` is the options that the next command has to repeat; without it none is shown."""
+    show(console, Text.assemble(*_headline(result)))
+    show(console, plain(_subject(result), "dim"))
+    if result.entries["total"]:
+        console.line()
+        show(console, _statuses(result), 2)
+    if result.schemes:
+        console.line()
+        show(console, _side_by_side(result), 2)
+    if not result.written:
+        _findings(result.findings, console)
+    for title, style, lines in (("Doubt", "yellow", result.doubts), ("Note", "", result.notes)):
+        if lines:
+            console.line()
+            table = Table.grid(padding=(0, 1))
+            for line in lines:
+                table.add_row(plain(f"{title}:", f"bold {style}"), plain(line))
+            show(console, table)
+    if result.from_scheme:
+        console.line()
+        show(console, plain(_plan(result)))
+    if evidence is not None and (command := _next_command(result, evidence)):
+        show(console, plain(_next_step(result)))
+        console.print(plain(f"  {shlex.join(command)}", "bold"), soft_wrap=True)
+
+
+def _headline(result: ScanResult) -> tuple[Text, Text]:
+    entries = result.entries
+    total = counted(entries["total"], "entry", "entries")
+    if result.written:
+        carried = entries["total"] - result.actions["invalidate"]
+        return plain("DONE", "bold green"), plain(f"  {carried:,} of {total} in {result.written}")
+    unsafe = entries["shared"] + entries["tainted"] + entries["damaged"]
+    if unsafe:
+        summary = f"{unsafe:,} of {total} must not be served"
+    elif result.verdict == "inconclusive":
+        summary = "the evidence does not show that this cache is clean"
+    elif result.findings:
+        summary = f"none of {total} is known to be affected yet"
+    else:
+        summary = f"no namespace in the evidence shares any of {total}"
+    return plain(result.verdict.upper(), VERDICT_STYLES[result.verdict]), plain(f"  {summary}")
+
+
+def _subject(result: ScanResult) -> str:
+    parts = [f"{KINDS[result.kind]} {result.target}"]
+    if result.from_scheme:
+        parts += [result.from_scheme, f"blocks of {result.block_size}"]
+    if result.requests:
+        parts.append(counted(result.requests, "request"))
+    if result.namespaces:
+        parts.append(counted(result.namespaces, "namespace"))
+    return ", ".join(parts)
+
+
+def _statuses(result: ScanResult) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column()
+    table.add_column(justify="right")
+    for status, meaning in MEANINGS.items():
+        if count := result.entries[status]:
+            style = STATUS_STYLES.get(status, "red")
+            table.add_row(plain(status, style), f"{count:,}", plain(meaning, "dim"))
+    # Rounded down, so that 100% means every entry.
+    percent = math.floor(result.coverage * 1000 + 1e-9) / 10
+    table.add_row("explained", f"{percent:g}%", plain("of the entries, by the evidence", "dim"))
+    return table
+
+
+def _side_by_side(result: ScanResult) -> Table:
+    table = Table.grid(padding=(0, 3))
+    table.add_column()
+    for _ in result.schemes:
+        table.add_column(justify="right")
+    table.add_row("Namespaces that", *(plain(each.scheme, "bold") for each in result.schemes))
+    table.add_row("  get another's keys", *(f"{each.colliding:,}" for each in result.schemes))
+    table.add_row("  miss by order", *(f"{each.order_sensitive:,}" for each in result.schemes))
+    return table
+
+
+def _findings(findings: Sequence[Finding], console: Console) -> None:
+    for finding in findings[:FINDINGS_SHOWN]:
+        console.line()
+        stored = finding.entries and counted(finding.entries, "entry", "entries")
+        facts = ", ".join(map(str, filter(None, (finding.scheme, finding.impact, stored))))
+        rule = plain(f"{finding.severity} {finding.rule}", SEVERITY_STYLES[finding.severity])
+        show(console, Text.assemble(rule, plain(f"  {facts}")))
+        show(console, plain(finding.message), 2)
+        if finding.locations:
+            show(console, plain(_places(finding), "dim"), 2)
+    if len(findings) > FINDINGS_SHOWN:
+        console.line()
+        more = counted(len(findings) - FINDINGS_SHOWN, "more finding")
+        show(console, plain(f"{more}: --format json lists them all."))
+
+
+def _places(finding: Finding) -> str:
+    file = finding.locations[0].file
+    lines = [place.line for place in finding.locations if place.file == file][:LOCATIONS_SHOWN]
+    more = ", ..." if len(finding.locations) > len(lines) else ""
+    return f"{file}:{', '.join(map(str, sorted(lines)))}{more}"
+
+
+def _plan(result: ScanResult) -> str:
+    keep, rekey, invalidate = (f"{count:,}" for count in result.actions.values())
+    if result.written:
+        return f"Under {result.to_scheme}: {keep} kept, {rekey} rekeyed, {invalidate} left behind."
+    return (
+        f"Migrating to {result.to_scheme} keeps {keep}, rekeys {rekey}, invalidates {invalidate}."
+    )
+
+
+def _next_step(result: ScanResult) -> str:
+    if result.kind in ("listing", "events"):
+        return "For the plan, entry by entry:"
+    if result.needs_trust:
+        return "Stop every writer. Then, if the evidence holds every request since it was empty:"
+    return "Stop every writer. Then:"
+
+
+def _next_command(result: ScanResult, evidence: Sequence[str]) -> list[str] | None:
+    unchanged = result.actions["keep"] == result.entries["total"]
+    if result.written or result.doubts or unchanged or not result.to_scheme:
+        return None
+    command = ["kvaudit", "migrate", result.target, *evidence, "--to", result.to_scheme]
+    if result.kind in ("listing", "events"):
+        return [*command, "--dry-run", "--entries", "plan.jsonl"]
+    return [*command, *["--trust-log"][: result.needs_trust], "--out", "migrated"]

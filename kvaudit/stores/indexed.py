@@ -1,0 +1,43 @@
+"""A snapshot as a target: its index lines are the entries."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from kvaudit.core.changes import Changes
+from kvaudit.core.entries import Entries, Form
+from kvaudit.stores.snapshot import Snapshot
+from kvaudit.stores.target import Destination, Renaming, Target
+
+
+@dataclass(repr=False, eq=False, kw_only=True)
+class Indexed(Target):
+    snapshot: Snapshot
+
+    def changes(self, renaming: Renaming, destination: Destination) -> Changes:
+        assert self.index is not None
+        parents = renaming.keys[self.index.parent.clip(0)]
+        return self.snapshot.rewrite(renaming.carried, renaming.keys, parents, str(renaming.scheme))
+
+
+def read_snapshot(path: Path, *, read_pages: bool) -> Indexed:
+    snapshot = Snapshot.open(path)
+    index = snapshot.records()
+    entries = Entries(
+        keys=index.keys,
+        form=np.zeros(len(index), np.int32),
+        forms=[Form(index.keys.shape[1])],
+        damaged=snapshot.damaged(read_pages),
+    )
+    return Indexed(
+        path=path,
+        kind="snapshot",
+        entries=entries,
+        scheme=snapshot.scheme,
+        block_size=snapshot.block_size,
+        index=index,
+        snapshot=snapshot,
+    )

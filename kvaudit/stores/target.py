@@ -1,0 +1,84 @@
+"""What every kind of target offers the audit and the migration."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvaudit.core.changes import Changes
+from kvaudit.core.columns import Ids, KeyBytes, Mask
+from kvaudit.core.entries import Entries, Form
+from kvaudit.core.errors import InputError
+from kvaudit.core.records import Records
+from kvaudit.core.result import TargetKind
+from kvaudit.core.scheme import Kind, Scheme
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Renaming:
+    """What a plan makes of each entry. New keys and forms mean nothing where it is not carried."""
+
+    scheme: Scheme
+    carried: Mask
+    keys: KeyBytes
+    form: Ids
+    forms: Sequence[Form]
+
+    def key(self, entry: int) -> bytes:
+        return self.keys[entry, : self.forms[int(self.form[entry])].key_size].tobytes()
+
+    def name(self, entry: int) -> str:
+        return self.forms[int(self.form[entry])].name(self.key(entry))
+
+    def names(self) -> Iterator[str | None]:
+        for entry, carried in enumerate(self.carried.tolist()):
+            yield self.name(entry) if carried else None
+
+
+@dataclass(frozen=True)
+class Destination:
+    """How names change, apart from their keys, on the way to a scheme."""
+
+    reform: Callable[[Form, str], Form]
+    """The new form of an entry, given its old one and the suffix of its new key."""
+    warnings: tuple[str, ...] = ()
+    refusals: tuple[str, ...] = ()
+    """Why the new release could not use the pages."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    """What the new release expects to find beside its entries."""
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    old: Scheme
+    new: Scheme
+    like: Path | None = None
+    """The configuration of a store that the new release has begun."""
+
+
+@dataclass(repr=False, eq=False)
+class Target:
+    path: Path
+    kind: TargetKind
+    entries: Entries
+    engines: tuple[str, ...] = ()
+    """The engines that can have written it."""
+    key_kind: Kind = "storage"
+    short_keys: bool = False
+    """Whether it shows only the last 8 bytes of each key."""
+    scheme: str | None = None
+    block_size: int | None = None
+    index: Records | None = None
+    """A record for each entry, in order, if the target has them."""
+    notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    """Why it may hold entries that are not listed."""
+
+    def destination(self, upgrade: Upgrade) -> Destination:
+        if upgrade.like:
+            raise InputError(f"--like is for vLLM's filesystem store, which {self.path} is not")
+        return Destination(lambda form, suffix: form.under(upgrade.new, suffix))
+
+    def changes(self, renaming: Renaming, destination: Destination) -> Changes:
+        raise InputError(f"{self.path} is read-only: --dry-run --entries FILE gives its plan")

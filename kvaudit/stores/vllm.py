@@ -1,0 +1,109 @@
+"""vLLM's filesystem tier: `<model>_<digest>_r<rank>/<hhh>/<hh>_g<group>/<hash>.bin`."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from kvaudit.core.entries import Form
+from kvaudit.core.errors import InputError
+from kvaudit.core.scheme import Scheme
+from kvaudit.stores.layout import Layout, Site
+from kvaudit.stores.target import Destination, Upgrade
+from kvaudit.stores.vllm_config import CONFIG, StoreConfig
+
+# Older llm-d backends have no group, and name a file by the last 8 bytes of its hash.
+_NAME = re.compile(
+    r"(.*/|)([0-9a-f]{3})/([0-9a-f]{2})(_g\d+|)/(\2\3(?:[0-9a-f]{59}|[0-9a-f]{27}|[0-9a-f]{11}))"
+    r"\.bin",
+    re.DOTALL,
+)
+_RANK_FOLDER = re.compile(r"(?P<above>.*/|)(?P<store>[^/]+_[0-9a-f]{12})(?P<rank>_r\d+/)")
+
+
+@dataclass(frozen=True, repr=False)
+class FannedOut(Form):
+    folder: str = ""
+    group: str = ""
+
+    def name(self, key: bytes) -> str:
+        digits = key.hex()
+        return f"{self.folder}{digits[:3]}/{digits[3:5]}{self.group}/{digits}.bin"
+
+    def under(self, scheme: Scheme, suffix: str) -> FannedOut:
+        return replace(self, key_size=scheme.key_size)
+
+
+_form = lru_cache(maxsize=4096)(FannedOut)
+
+
+class VllmLayout(Layout):
+    title = "vLLM's filesystem store"
+    engines = ("vllm",)
+
+    def parse(self, name: str) -> tuple[Form, bytes] | None:
+        match = _NAME.fullmatch(name)
+        if match is None:
+            return None
+        folder, _, _, group, digits = match.groups()
+        return _form(len(digits) // 2, "", folder, group), bytes.fromhex(digits)
+
+    def is_metadata(self, name: str) -> bool:
+        return name.rpartition("/")[2] == CONFIG
+
+    def size_class(self, form: Form) -> object:
+        return replace(form, key_size=0)
+
+    def has_short_keys(self, site: Site) -> bool:
+        return all(form.key_size == 8 for form in site.forms)
+
+    def block_size(self, site: Site) -> int | None:
+        sizes = {config.block_size for config in _configs(site).values() if config}
+        if len(sizes) > 1:
+            raise InputError(
+                f"{site.root} holds stores with block sizes {sorted(sizes)}: "
+                "choose one store's folder name with --only"
+            )
+        return sizes.pop() if sizes else None
+
+    def destination(self, site: Site, upgrade: Upgrade) -> Destination:
+        configs = _configs(site)
+        if upgrade.like is None:
+            moves = any(not config or config.may_move(upgrade.new) for config in configs.values())
+            warnings = (_MAY_NEED_LIKE,) if moves and upgrade.old != upgrade.new else ()
+            return replace(super().destination(site, upgrade), warnings=warnings)
+
+        like = StoreConfig.read(upgrade.like)
+        folders, files, cautions = {}, {}, []
+        for folder, config in configs.items():
+            match = _RANK_FOLDER.fullmatch(folder)
+            if config is None or match is None:
+                raise InputError(f"--like: no {CONFIG} says how the pages in {folder} are laid out")
+            cautions += config.check_same_pages(like)
+            folders[folder] = match["above"] + like.folder + match["rank"]
+            files[f"{match['above']}{like.folder}/{CONFIG}"] = like.text
+
+        def reform(form: Form, suffix: str) -> Form:
+            assert isinstance(form, FannedOut)
+            return replace(form.under(upgrade.new, suffix), folder=folders[form.folder])
+
+        return Destination(reform, tuple(dict.fromkeys(cautions)), files=files)
+
+
+_MAY_NEED_LIKE = (
+    "vLLM names a store's folder after its configuration, and the new release may choose another "
+    f"name and miss these pages. Start it once on an empty folder and pass its {CONFIG} as --like."
+)
+
+
+def _configs(site: Site) -> dict[str, StoreConfig | None]:
+    """By rank folder, the configuration that vLLM wrote beside it."""
+    configs: dict[str, StoreConfig | None] = {}
+    for folder in {form.folder for form in site.forms if isinstance(form, FannedOut)}:
+        configs[folder] = None
+        if site.root and (match := _RANK_FOLDER.fullmatch(folder)):
+            path = site.root / match["above"] / match["store"] / CONFIG
+            if path.is_file() and not path.is_symlink():
+                configs[folder] = StoreConfig.read(path)
+    return configs
