@@ -125,15 +125,24 @@ def collision_findings(
     names = tuple(dict.fromkeys(label(values[member]) for member in group.members))
     causes = dict.fromkeys(trial.why(*pair) for pair in pairs[:PAIRS_EXPLAINED])
     effect = impact(pairs)
-    message = f"{listing(names)} get one key for the same tokens: {'; '.join(list(causes)[:3])}."
-    message += f" {CONSEQUENCES[effect]}"
+    fault = f"get one key for the same tokens: {'; '.join(list(causes)[:3])}."
+    fault += f" {CONSEQUENCES[effect]}"
     if is_target:
-        message += f" Upgrading to {trial.scheme.name} does not fix it"
+        fault += f" Upgrading to {trial.scheme.name} does not fix it"
         separator = trial.separator(*pairs[0])
-        message += f": give each its own {NOUNS[separator]}." if separator else "."
+        fault += f": give each its own {NOUNS[separator]}." if separator else "."
     locations = tuple(dict.fromkeys(group.locations))[:MOST_LOCATIONS]
     scheme = str(trial.scheme)
-    yield Finding("namespace-collision", scheme, message, locations, names, effect, group.entries)
+    yield Finding(
+        "namespace-collision",
+        scheme,
+        f"{listing(names)} {fault}",
+        locations,
+        names,
+        effect,
+        group.entries,
+        pattern=f"The namespaces on each line {fault}",
+    )
 
     swapped = [pair for pair in pairs if trial.swapped(*pair) and _told_apart(trial, *pair)]
     if swapped:

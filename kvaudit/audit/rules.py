@@ -136,7 +136,9 @@ def _pair_findings(
         names, effect = tuple(map(label, scopes)), impact([scopes])
         locations = dict.fromkeys(map(records.location, found[:MOST_LOCATIONS].tolist()))
         message = f"{template.format(*names)} {CONSEQUENCES[effect]}"
-        yield Finding(rule, scheme, message, tuple(locations), names, effect, len(found))
+        pattern = f"{template.format('the first', 'the second')} {CONSEQUENCES[effect]}"
+        pattern = f"On each line: {pattern[0].lower()}{pattern[1:]}"
+        yield Finding(rule, scheme, message, tuple(locations), names, effect, len(found), pattern)
 
 
 def flagged_findings(observed: Observed, scheme: str | None, label: Labels) -> Iterator[Finding]:

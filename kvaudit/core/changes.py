@@ -32,6 +32,8 @@ class Changes:
     """One for every file and symbolic link under `root`, entry or not. May be called again."""
     new_files: Sequence[NewFile] = ()
     """In the order that they should appear. A file that one replaces is left behind by its move."""
+    indivisible: bool = False
+    """Whether the files make sense only together, so that one that has changed fails the whole."""
 
 
 def file_stamp(inode: int, size: int, mtime_ns: int) -> int:

@@ -40,6 +40,8 @@ class Finding:
     impact: Literal["wrong output", "leak"] | None = None
     entries: int = 0
     """Stored entries that the cause touches directly."""
+    pattern: str | None = None
+    """The message without its namespaces. A short report gathers findings that share one."""
 
     @property
     def severity(self) -> Severity:

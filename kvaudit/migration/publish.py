@@ -70,6 +70,8 @@ def publish_changes(changes: Changes, destination: Path) -> Published:
             if not str(error.filename).startswith(os.path.join(changes.root, "")):
                 raise
             raise OperationFailed(f"{changes.root}: could not be read: {error.strerror}") from None
+        if changes.indivisible and outcomes["changed"]:
+            raise OperationFailed(f"{changes.root}: changed while in use; stop what writes to it")
         tree.finish()
         disk.sync_filesystem(stage.folder, stage.descriptor)
     return Published(**outcomes)

@@ -10,12 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kvaudit.core.findings import Finding
 from kvaudit.core.result import ScanResult
-from kvaudit.report.terminal import SEVERITY_STYLES, VERDICT_STYLES, counted, plain, show
-
-FINDINGS_SHOWN = 5
-LOCATIONS_SHOWN = 4
+from kvaudit.report.digest import show_findings
+from kvaudit.report.terminal import VERDICT_STYLES, counted, plain, show
 
 MEANINGS = {
     "sound": "one block claims the key, and its whole prefix is sound",
@@ -39,7 +36,7 @@ def render(result: ScanResult, console: Console, evidence: Sequence[str] | None 
         console.line()
         show(console, _side_by_side(result), 2)
     if not result.written:
-        _findings(result.findings, console)
+        show_findings(result.findings, console)
     for title, style, lines in (("Doubt", "yellow", result.doubts), ("Note", "", result.notes)):
         if lines:
             console.line()
@@ -107,29 +104,6 @@ def _side_by_side(result: ScanResult) -> Table:
     table.add_row("  get another's keys", *(f"{each.colliding:,}" for each in result.schemes))
     table.add_row("  miss by order", *(f"{each.order_sensitive:,}" for each in result.schemes))
     return table
-
-
-def _findings(findings: Sequence[Finding], console: Console) -> None:
-    for finding in findings[:FINDINGS_SHOWN]:
-        console.line()
-        stored = finding.entries and counted(finding.entries, "entry", "entries")
-        facts = ", ".join(map(str, filter(None, (finding.scheme, finding.impact, stored))))
-        rule = plain(f"{finding.severity} {finding.rule}", SEVERITY_STYLES[finding.severity])
-        show(console, Text.assemble(rule, plain(f"  {facts}")))
-        show(console, plain(finding.message), 2)
-        if finding.locations:
-            show(console, plain(_places(finding), "dim"), 2)
-    if len(findings) > FINDINGS_SHOWN:
-        console.line()
-        more = counted(len(findings) - FINDINGS_SHOWN, "more finding")
-        show(console, plain(f"{more}: --format json lists them all."))
-
-
-def _places(finding: Finding) -> str:
-    file = finding.locations[0].file
-    lines = [place.line for place in finding.locations if place.file == file][:LOCATIONS_SHOWN]
-    more = ", ..." if len(finding.locations) > len(lines) else ""
-    return f"{file}:{', '.join(map(str, sorted(lines)))}{more}"
 
 
 def _plan(result: ScanResult) -> str:

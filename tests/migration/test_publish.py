@@ -2,6 +2,7 @@ import errno
 import os
 import stat
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -264,3 +265,12 @@ def test_an_unusual_destination_is_accepted(source, tmp_path, monkeypatch, name)
     monkeypatch.chdir(tmp_path)
     publish_changes(changes_to(Path("source")), Path(name))
     assert contents(tmp_path / name) == FILES
+
+
+def test_files_that_belong_together_are_not_published_in_part(tmp_path):
+    source = fill(tmp_path / "source", {"index": b"1", "shard": b"2"})
+    changes = replace(changes_to(source), indivisible=True)
+    (source / "shard").write_bytes(b"rewritten")
+    with pytest.raises(OperationFailed, match="changed while in use"):
+        publish_changes(changes, tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [source]

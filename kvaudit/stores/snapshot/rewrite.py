@@ -57,7 +57,7 @@ class Rewrite:
             Move(name, None if name in dropped else name, stamp)
             for name, stamp in self.folder.stamps().items()
         ]
-        return Changes(self.folder.path, lambda: moves, new_files)
+        return Changes(self.folder.path, lambda: moves, new_files, indivisible=True)
 
     def _kept_pages(self) -> Pages:
         """Ascending, so that a page's place here is its new number."""
