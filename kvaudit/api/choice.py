@@ -39,13 +39,13 @@ class Chooser:
         self._target, self._options = target, options
         self._evidence, self._stored = evidence, stored
         self.recorded = self._recorded_scheme()
-        self.stated = self._parse(options.from_scheme, "--from") or self.recorded
+        self.stated = self._parse(options.from_scheme, "--from", self.recorded) or self.recorded
         self.asked = self._parse(options.to_scheme, "--to", self.stated)
         self.block_size = self._block_size()
 
     def choose(self) -> Choice | None:
         """None if no scheme fits."""
-        if self.stated and self.stated.unstable:
+        if self.stated and (self.stated.unstable or self.contradicts_manifest()):
             return None
         if self.stated and self.block_size:
             return self._around(Fit(self.stated, self.block_size))
@@ -54,6 +54,13 @@ class Chooser:
             return self._around(Fit(self.stated, fit.block_size)) if fit else None
         fit = self.detect(self.block_size)
         return self._around(fit) if fit else None
+
+    def contradicts_manifest(self) -> bool:
+        """Whether the manifest's scheme is neither the stated one nor a later generation."""
+        if self.stated is None or self.recorded is None:
+            return False
+        line = lineage(self.stated)
+        return all(later.name != self.recorded.name for later in line[line.index(self.stated) :])
 
     def detect(self, block_size: int | None) -> Fit | None:
         target = self._target

@@ -24,15 +24,17 @@ from kvaudit.stores.target import Target
 
 class Evidence:
     def __init__(self, target: Target, options: Options) -> None:
-        logs = paths(options.requests)
         self._target = target
         self._adapter_paths = options.adapter_paths
-        self._log = RequestLog(logs, adapter_paths=options.adapter_paths)
+        self._log = RequestLog(paths(options.requests), adapter_paths=options.adapter_paths)
         self._index = None if target.index is None else observe(target.index)
-        self.has_history = bool(logs)
-        """Whether there is more than an index, which holds only what was not evicted."""
         self.block_size: int | None = None
         self.requests = 0
+
+    @property
+    def has_history(self) -> bool:
+        """Whether more was read than an index, which holds only what was not evicted."""
+        return self.requests > 0
 
     @property
     def observed(self) -> list[Observed]:

@@ -10,7 +10,7 @@ import numpy as np
 from kvaudit.api.choice import Choice, Chooser
 from kvaudit.api.evidence import Evidence
 from kvaudit.api.options import Options
-from kvaudit.audit.detection import generations_shown
+from kvaudit.audit.detection import fit_miskeyed, generations_shown
 from kvaudit.audit.hashing import Hasher
 from kvaudit.audit.keys import Numbering, number_entries
 from kvaudit.audit.statuses import Facts, Judgement, judge
@@ -18,6 +18,7 @@ from kvaudit.audit.trials import Trial
 from kvaudit.core.entries import Codes, Status
 from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Scheme
+from kvaudit.schemes import lineage
 from kvaudit.stores.target import Target
 
 
@@ -101,10 +102,12 @@ def _explain(found: Survey, choice: Choice, facts: Facts) -> Explanation | None:
     else:
         old = choice.stated or shown.oldest
         if shown.oldest not in choice.since(old):
-            found.doubts.append(
-                f"Some entries were written under {shown.oldest}, which is older than "
-                f"--from {old}. Pass --from {shown.oldest}."
-            )
+            found.doubts.append(_older_writer(shown.oldest, old))
+    if facts.index is not None:
+        # An index is hashed from its stated scheme on, so only a failed line can show an older one.
+        line = lineage(old)
+        if fit := fit_miskeyed(facts.index, line[: line.index(old)][::-1], choice.block_size):
+            found.doubts.append(_older_writer(fit.scheme, old))
     generations = list(dict.fromkeys([*choice.since(old), choice.new]))
     judgement = judge(facts, generations)
 
@@ -120,11 +123,21 @@ def _explain(found: Survey, choice: Choice, facts: Facts) -> Explanation | None:
     return Explanation(old, choice.new, generations, choice.block_size, facts, judgement)
 
 
+def _older_writer(shown: Scheme, stated: Scheme) -> str:
+    return (
+        f"Some entries were written under {shown}, which is older than {stated}. "
+        f"Pass --from {shown}."
+    )
+
+
 def _account_for_refusals(found: Survey, explanation: Explanation) -> None:
     """A request that cannot be hashed claims nothing, so it may hide a collision."""
     index = found.target.index
     for (scheme, missing), refusal in explanation.facts.blocks.refusals.items():
-        if scheme not in (explanation.old, explanation.new):
+        # The engine had the field that the record lacks, and its value may have met another's.
+        trial = explanation.trials.get(scheme)
+        may_have_met = missing is not None and trial is not None and trial.can_merge()
+        if not (may_have_met or scheme in (explanation.old, explanation.new)):
             continue
         cause = f"{refusal.location}: {refusal.reason}"
         is_logged = not (index and refusal.location and refusal.location.file == index.file)
@@ -132,7 +145,7 @@ def _account_for_refusals(found: Survey, explanation: Explanation) -> None:
             raise InputError(f"{cause} ({scheme.name})")
         advice = " Pass --adapter-path NAME=PATH." if missing == "lora_path" else ""
         message = f"Requests that {scheme.name} cannot hash: {refusal.count:,} ({cause}).{advice}"
-        (found.doubts if scheme == explanation.old else found.notes).append(message)
+        (found.doubts if may_have_met or scheme == explanation.old else found.notes).append(message)
 
 
 def _why_nothing_fits(chooser: Chooser, evidence: Evidence) -> str:
@@ -141,6 +154,11 @@ def _why_nothing_fits(chooser: Chooser, evidence: Evidence) -> str:
         return (
             "A stored key says nothing of its owner, and there is no evidence. "
             "Pass the request log with --requests."
+        )
+    if chooser.contradicts_manifest():
+        return (
+            f"The manifest says that {chooser.recorded} wrote here, and {stated} is not an older "
+            f"generation of it. Pass --from {chooser.recorded}, or leave --from out."
         )
     if stated and stated.unstable:
         return f"{stated}: {stated.unstable}. Give that in --from."

@@ -51,7 +51,7 @@ class BlocksBuilder:
     def __init__(self, hasher: Hasher, keys: Numbering) -> None:
         self.hasher = hasher
         self.keys = keys
-        self._rows = Numbering()
+        self._rows = Numbering(words=2)
         self._parent, self._scope = Column(np.int32), Column(np.int32)
         self._claims = {scheme: Column(np.int32) for scheme in hasher.schemes}
         self._new_keys = Column(np.uint8, hasher.keep.key_size) if hasher.keep else None

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from kvaudit.audit.keys import Numbering, fingerprints, marked, suffix_marks
-from kvaudit.audit.statuses import Facts
+from kvaudit.audit.statuses import Facts, Index
 from kvaudit.core.columns import NONE, key_bytes
 from kvaudit.core.request import Request
 from kvaudit.core.scheme import Scheme
 
 BLOCK_SIZES = tuple(2**power for power in range(11))
+LINES_RETRIED = 256
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,18 @@ def _hits(
         prints = fingerprints(key_bytes((key for key, _ in keys), scheme.key_size), scheme.key_size)
         prints ^= suffix_marks([suffix for _, suffix in keys])
         yield int(np.count_nonzero(stored.find(prints) != NONE))
+
+
+def fit_miskeyed(index: Index, schemes: Sequence[Scheme], block_size: int) -> Fit | None:
+    """The first of `schemes` that best explains the lines that did not hash to their key."""
+    observed, records = index.observed, index.observed.records
+    lines = index.miskeyed & observed.whole
+    if not (schemes and lines.any()):
+        return None
+    stored = Numbering()
+    stored.number(observed.prints[lines])
+    sample = [records.request(path) for path in islice(records.paths(lines), LINES_RETRIED)]
+    return best_fit(stored, sample, schemes, [block_size], depth=len(records))
 
 
 @dataclass(frozen=True)

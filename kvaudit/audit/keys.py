@@ -3,38 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import xxhash
 
-from kvaudit.core.columns import NONE, Column, Ids, KeyBytes, Mask, Words
+from kvaudit.core.columns import NONE, Column, Ids, KeyBytes, Mask, Words, key_bytes
 from kvaudit.core.entries import Entries
 
+PRINT_WORDS = 3
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 _SLICE = 1 << 16
 """Rows handled at a time, so that temporary arrays stay small."""
 
 
 def fingerprints(keys: KeyBytes, key_size: int) -> Words:
-    """Each key's first and last 8 bytes. Engines that publish a short hash use one of the two."""
-    ends = np.concatenate((keys[:, :8], keys[:, key_size - 8 : key_size]), axis=1)
-    return ends.view(np.uint64)
+    """Each key's first 8 bytes, its last 8, and a checksum of what lies between.
+
+    The ends stay as they are, because engines that publish a short hash use one of the two.
+    """
+    whole, end = keys[:, :key_size], min(key_size, 8)
+    prints = np.zeros((len(keys), 8 * PRINT_WORDS), np.uint8)
+    prints[:, :end], prints[:, 8 : 8 + end] = whole[:, :end], whole[:, -end:]
+    words = prints.view(np.uint64)
+    for start in range(8, key_size - 8, 8):
+        middle = np.ascontiguousarray(whole[:, start : start + 8]).view(np.uint64)
+        words[:, 2] = words[:, 2] * _SPREAD + middle[:, 0]
+    return words
 
 
 def suffix_marks(suffixes: Sequence[str]) -> Words:
     """What to XOR into a fingerprint so that it covers the key's suffix too."""
     marks = (
-        xxhash.xxh3_128_digest(suffix.encode(errors="surrogatepass")) if suffix else bytes(16)
+        xxhash.xxh3_128_digest(suffix.encode(errors="surrogatepass")) if suffix else b""
         for suffix in suffixes
     )
-    return np.frombuffer(b"".join(marks), np.uint64).reshape(-1, 2)
+    return key_bytes(marks, 8 * PRINT_WORDS).view(np.uint64)
 
 
 class Numbering:
-    """Numbers 128-bit values in the order met: a hash table with linear probing, in NumPy."""
+    """Numbers rows of words in the order met: a hash table with linear probing, in NumPy."""
 
-    def __init__(self) -> None:
-        self._values = Column(np.uint64, 2)
+    def __init__(self, words: int = PRINT_WORDS) -> None:
+        self._values = Column(np.uint64, words)
         self._slots = np.full(1 << 10, NONE, np.int32)
 
     def __len__(self) -> int:
@@ -102,12 +113,13 @@ class Numbering:
 
     def _equal(self, numbers: Ids, values: Words) -> Mask:
         held = self.values.take(numbers, axis=0)
-        equal: Mask = (held[:, 0] == values[:, 0]) & (held[:, 1] == values[:, 1])
+        equal: Mask = reduce(np.logical_and, (held == values).T)
         return equal
 
     def _home(self, values: Words) -> np.ndarray:
         unused_bits = np.uint64(65 - len(self._slots).bit_length())
-        return (((values[:, 0] * _SPREAD + values[:, 1]) * _SPREAD) >> unused_bits).view(np.int64)
+        mixed = reduce(lambda total, word: total * _SPREAD + word, values.T)
+        return np.asarray((mixed * _SPREAD) >> unused_bits).view(np.int64)
 
     def _next(self, slots: np.ndarray) -> np.ndarray:
         return np.asarray((slots + 1) & (len(self._slots) - 1))

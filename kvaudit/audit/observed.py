@@ -67,7 +67,7 @@ def match_keys(observed: Observed, keys: Numbering) -> Ids:
     numbers = keys.find(observed.prints)
     if observed.records.keys.shape[1] > 8 or not len(keys):
         return numbers
-    for end in keys.values.T:
+    for end in keys.values.T[:2]:
         unmatched = np.flatnonzero(numbers == NONE)
         if len(unmatched):
             short = observed.prints[unmatched, 0]
