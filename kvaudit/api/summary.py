@@ -12,7 +12,7 @@ from kvaudit.api.survey import Explanation, Survey
 from kvaudit.audit import rules
 from kvaudit.audit.labels import Labels
 from kvaudit.core.entries import Action, Status, tally
-from kvaudit.core.findings import SEVERITIES, Finding
+from kvaudit.core.findings import Finding, worst_first
 from kvaudit.core.request import Location
 from kvaudit.core.result import ScanResult, SchemeSummary
 from kvaudit.core.scope import Scope
@@ -34,7 +34,6 @@ def summarise(command: str, found: Survey, plan: Plan, options: Options) -> Scan
         findings += rules.flagged_findings(observed, scheme, label)
     index = explanation.facts.index if explanation else None
     findings += rules.damage_findings(found.target.entries, index, scheme)
-    findings.sort(key=lambda finding: (-SEVERITIES.index(finding.severity), -finding.entries))
 
     counts = tally(status, Status)
     dropped = (f"Sound entries not carried, as {why}: {n:,}." for why, n in plan.dropped.items())
@@ -47,7 +46,7 @@ def summarise(command: str, found: Survey, plan: Plan, options: Options) -> Scan
         block_size=explanation.block_size if explanation else None,
         entries={"total": len(status)} | {name: counts[name] for name in STATUS_ORDER},
         actions=tally(plan.action, Action),
-        findings=tuple(findings),
+        findings=worst_first(findings),
         requests=found.evidence.requests,
         namespaces=len({scope.namespace for scope, _ in seen}),
         schemes=tuple(summaries),

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from kvaudit.core.request import Location
 
@@ -27,6 +28,18 @@ RULES: dict[str, Severity] = {
 
 
 @dataclass(frozen=True)
+class Example:
+    """Two synthetic request-log records that show a fault."""
+
+    requests: tuple[dict[str, Any], dict[str, Any]]
+    block_size: int
+    blocks: tuple[int, int]
+    """Of each request, counted from 0: the block whose key shows it."""
+    equal: bool
+    """Whether those two keys are equal, and should not be; else they differ, and should not."""
+
+
+@dataclass(frozen=True)
 class Finding:
     """One cause, such as a pair of namespaces or a field, however many blocks it touches."""
 
@@ -42,6 +55,9 @@ class Finding:
     """Stored entries that the cause touches directly."""
     pattern: str | None = None
     """The message without its namespaces. A short report gathers findings that share one."""
+    fields: tuple[str, ...] = ()
+    """From `check`: the request fields at fault, `tokens` among them."""
+    example: Example | None = None
 
     @property
     def severity(self) -> Severity:
@@ -49,3 +65,25 @@ class Finding:
 
     def reaches(self, threshold: Severity) -> bool:
         return SEVERITIES.index(self.severity) >= SEVERITIES.index(threshold)
+
+
+class Judged:
+    """A result that has a verdict. Findings outrank a lack of evidence."""
+
+    findings: tuple[Finding, ...]
+    doubts: tuple[str, ...]
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.findings:
+            return "findings"
+        return "inconclusive" if self.doubts else "clean"
+
+    def exit_code(self, fail_on: Severity = "medium") -> int:
+        if any(finding.reaches(fail_on) for finding in self.findings):
+            return 1
+        return 3 if self.doubts else 0
+
+
+def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda f: (-SEVERITIES.index(f.severity), -f.entries)))

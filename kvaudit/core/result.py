@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from kvaudit.core.findings import Finding, Severity, Verdict
+from kvaudit.core.findings import Finding, Judged
 
 TargetKind = Literal["snapshot", "store", "listing", "events"]
 
@@ -23,7 +23,7 @@ class SchemeSummary:
 
 
 @dataclass(frozen=True)
-class ScanResult:
+class ScanResult(Judged):
     command: str
     target: str
     kind: TargetKind
@@ -51,15 +51,3 @@ class ScanResult:
         """The share of the entries that are not unknown."""
         total = self.entries["total"]
         return (total - self.entries["unknown"]) / total if total else 0.0
-
-    @property
-    def verdict(self) -> Verdict:
-        if self.findings:
-            return "findings"
-        return "inconclusive" if self.doubts else "clean"
-
-    def exit_code(self, fail_on: Severity = "medium") -> int:
-        """What `scan` returns: findings outrank a lack of evidence."""
-        if any(finding.reaches(fail_on) for finding in self.findings):
-            return 1
-        return 3 if self.doubts else 0

@@ -1,0 +1,87 @@
+"""The key function under test, wherever it runs."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any, NamedTuple
+
+from kvaudit.core.errors import InputError
+from kvaudit.core.request import Location
+from kvaudit.probes.fields import Fields, Record
+from kvaudit.probes.process import Process, Program
+from kvaudit.probes.worker import answer
+
+Question = tuple[Record, int]
+"""A request and a block size."""
+Exchange = Callable[[Sequence[Question]], list[dict[str, Any]]]
+
+FEWEST_RESTARTS, MOST_RESTARTS = 2, 12
+"""A set of two names comes out in the same order in half of all processes, so more is better."""
+RESTART_SECONDS = 1.5
+ORDINARY_LIMIT = 2**31
+
+
+class Answer(NamedTuple):
+    keys: Sequence[str]
+    refusal: str | None = None
+
+
+@dataclass
+class Subject:
+    name: str
+    fields: Fields
+    exchange: Exchange
+    program: Program | None = None
+    """How to start it afresh, if that can be done."""
+    reach: int = 0
+    """Tokens that must follow a block before it gets a key."""
+    source: Location | None = None
+    literals: Sequence[str | int] = ()
+    """Constants of its source code, to try as separators, tags and multipliers."""
+    asked: int = field(default=0, init=False)
+
+    def ask(self, questions: Sequence[Question], exchange: Exchange | None = None) -> list[Answer]:
+        """Raises InputError if the subject crashes on any of them."""
+        self.asked += len(questions)
+        replies = (exchange or self.exchange)(questions) if questions else []
+        return [self._read(q[0], reply) for q, reply in zip(questions, replies, strict=True)]
+
+    def restarts(self) -> Iterator[Exchange]:
+        """The subject in one fresh process after another, for as long as that is quick."""
+        deadline = monotonic() + RESTART_SECONDS
+        for count in range(MOST_RESTARTS):
+            if self.program is None or (count >= FEWEST_RESTARTS and monotonic() > deadline):
+                return
+            with closing(Process(self.program)) as process:
+                yield process.exchange
+
+    def _read(self, request: Record, reply: dict[str, Any]) -> Answer:
+        if "keys" in reply:
+            return Answer(reply["keys"])
+        ((failure, cause),) = reply.items()
+        if failure == "refused" or (failure == "overflowed" and _is_extreme(request)):
+            return Answer((), cause)
+        shown = {name: value for name, value in request.items() if name != "tokens"}
+        raise InputError(
+            f"{self.name} crashed on {len(request['tokens'])} tokens with "
+            f"{json.dumps(shown) if shown else 'no other field':.200}: {cause}"
+        )
+
+
+def _is_extreme(request: Record) -> bool:
+    """Whether a fixed-width integer or length may rightly have no room for it."""
+    values = [*request["tokens"], *request.values(), *request.get("tags", {}).values()]
+    return any(
+        value >= ORDINARY_LIMIT if isinstance(value, int) else len(value) > 255 for value in values
+    )
+
+
+def in_this_process(function: Callable[[Record, int], object]) -> Exchange:
+    """Each call gets a request of its own, as one decoded from the wire is."""
+    return lambda questions: [
+        answer(function, json.loads(json.dumps(request)), size) for request, size in questions
+    ]
