@@ -10,6 +10,7 @@ from collections.abc import Callable
 import typer
 
 from kvaudit.cli.demo import demo_command
+from kvaudit.cli.explain import explain_command
 from kvaudit.cli.hash import hash_command
 from kvaudit.cli.migrate import migrate_command
 from kvaudit.cli.scan import scan_command
@@ -29,6 +30,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "migrate": migrate_command,
     "hash": hash_command,
     "schemes": schemes_command,
+    "explain": explain_command,
     "demo": demo_command,
 }
 for _name, _command in COMMANDS.items():

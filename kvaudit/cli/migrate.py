@@ -51,4 +51,4 @@ def migrate_command(
         **audit.keywords(),
     )
     repeated = [*audit.repeated(), *(["--like", str(like)] if like else [])]
-    emit(result, report, repeated, private=audit.reveal)
+    emit(result, report, evidence=repeated, private=audit.reveal)

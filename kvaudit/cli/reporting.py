@@ -10,6 +10,8 @@ from pathlib import Path
 from rich.console import Console
 
 from kvaudit.cli.options import Format, ReportFlags
+from kvaudit.core.findings import Severity
+from kvaudit.core.gate import CheckResult
 from kvaudit.core.result import ScanResult
 from kvaudit.migration.output import check_output, write_output
 from kvaudit.report import json, text
@@ -24,9 +26,19 @@ def check_report(report: ReportFlags, inputs: Sequence[Path]) -> None:
 
 
 def emit(
-    result: ScanResult, report: ReportFlags, evidence: Sequence[str], *, private: bool
+    result: ScanResult | CheckResult,
+    report: ReportFlags,
+    *,
+    evidence: Sequence[str] | None = None,
+    private: bool = False,
+    fail_on: Severity | None = None,
 ) -> None:
-    if report.format is not Format.text:
+    """`fail_on` is None for a command whose exit code does not depend on its findings."""
+    if isinstance(result, CheckResult):
+        document = f"{result.verdict}: {result.subject}\n" + "".join(
+            f"{finding.rule}: {printable(finding.message)}\n" for finding in result.findings
+        )
+    elif report.format is not Format.text:
         document = json.dumps(result)
     elif report.output:
         page = io.StringIO()

@@ -34,5 +34,5 @@ def scan_command(
 
     check_report(report, [target, *audit.inputs])
     result = scan(target, to_scheme=to_scheme, **audit.keywords())
-    emit(result, report, audit.repeated(), private=audit.reveal)
+    emit(result, report, evidence=audit.repeated(), private=audit.reveal, fail_on=fail_on.value)
     raise typer.Exit(result.exit_code(fail_on.value))
