@@ -45,7 +45,7 @@ class Program:
 class Process:
     def __init__(self, program: Program) -> None:
         self._program = program
-        environment = {**os.environ, **program.environment, "PYTHONDONTWRITEBYTECODE": "1"}
+        environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", **program.environment}
         environment.pop("PYTHONHASHSEED", None)
         if program.seed is not None:
             environment["PYTHONHASHSEED"] = program.seed

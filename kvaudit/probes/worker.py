@@ -5,7 +5,7 @@ environment need not have kvaudit. It reads one JSON line and writes one, again 
 line says what to load; each later one is `[request, block_size]`.
 
 A file that has `setup(options)` is called with the first line's options, and what it returns is
-passed on. The modules in `installed/` use that.
+passed on. The modules in `installed/` use that, and give up with `SystemExit(reason)`.
 """
 
 from __future__ import annotations
@@ -83,10 +83,10 @@ def _load(job: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
         module, facts = _import(job["file"]), {}
     else:
         # Ours: its folder stays off the path, or it would hide the engine that it is named after.
-        module = ModuleType("kvaudit_installed")
-        module.__file__, sys.modules[module.__name__] = job["file"], module
-        with open(job["file"], "rb") as source:
-            exec(compile(source.read(), job["file"], "exec"), vars(module))
+        folder, name = os.path.split(os.path.splitext(job["file"])[0])
+        package = sys.modules["kvaudit_installed"] = ModuleType("kvaudit_installed")
+        package.__path__ = [folder]
+        module = importlib.import_module(f"{package.__name__}.{name}")
         facts = module.setup(job["options"])
     function: Any = reduce(getattr, job["function"].split("."), module)
     if not callable(function):
@@ -109,7 +109,8 @@ def serve() -> None:
     try:
         function, loaded = _load(json.loads(questions.readline()))
     except (Exception, SystemExit) as error:
-        send({"crashed": _describe(error)})
+        explained = isinstance(error, SystemExit) and isinstance(error.code, str)
+        send({"crashed": " ".join(str(error).split()) if explained else _describe(error)})
         return
     send(loaded)
     for line in questions:
