@@ -83,7 +83,7 @@ def _as_text(engine: Engine) -> Iterator[str]:
 
 
 def _describe(row: Generation) -> Iterator[str]:
-    yield f"  {row.name:<26}{row.kind:<10}releases: {row.releases}"
+    yield f"  {row.name:<29}{row.kind:<10}releases: {row.releases}"
     yield _wrap(row.summary, 4)
     if row.options:
         yield _wrap(f"Options: {', '.join(map(_spell, row.options))}", 4, hang=2)

@@ -9,11 +9,12 @@ from itertools import product
 
 from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Kind, Scheme
-from kvaudit.schemes import trtllm, vllm
+from kvaudit.schemes import lmcache, lmcache_mp, sglang, trtllm, vllm
 from kvaudit.schemes.releases import Release
 from kvaudit.schemes.table import BuiltIn, Engine, Generation, Option, Setup
 
-CATALOG = {engine.name: engine for engine in (trtllm.ENGINE, vllm.ENGINE)}
+_TABLES = (trtllm.ENGINE, vllm.ENGINE, sglang.ENGINE, lmcache.ENGINE, lmcache_mp.ENGINE)
+CATALOG = {engine.name: engine for engine in _TABLES}
 ENGINES = tuple(CATALOG)
 
 _ROWS = {row.name: (engine, row) for engine in CATALOG.values() for row in engine.generations}
@@ -84,13 +85,14 @@ def newest(scheme: Scheme) -> Scheme:
 
 
 def candidates(engine: str, kind: Kind | None = None) -> list[Scheme]:
-    """What detection tries: the newest generation first, and its default options first."""
-    found: list[Scheme] = []
-    for row in reversed(_of_kind(get_engine(engine), kind)):
-        names = [option.name for option in row.options]
-        for values in product(*map(_guesses, row.options)):
-            settings = {n: v for n, v in zip(names, values, strict=True) if v is not None}
-            found.append(row.build(Setup(engine, row, settings)))
+    """What detection tries. Of two that can give the same keys, the likelier comes first."""
+    table = get_engine(engine)
+    rows = _of_kind(table, kind)[::-1]
+    if table.guesses:
+        tries = [(row, guess) for guess in table.guesses for row in rows if _takes(row, guess)]
+    else:
+        tries = [(row, guess) for row in rows for guess in _combinations(row)]
+    found = (row.build(Setup(engine, row, _defaults(row) | dict(guess))) for row, guess in tries)
     return [scheme for scheme in found if not scheme.unstable]
 
 
@@ -175,6 +177,16 @@ def _objection(option: Option, value: str, release: Release | None = None) -> st
 
 def _defaults(row: Generation) -> dict[str, str]:
     return {option.name: option.default for option in row.options if option.default is not None}
+
+
+def _takes(row: Generation, settings: Mapping[str, str]) -> bool:
+    options = {option.name: option for option in row.options}
+    return all(name in options and not _objection(options[name], v) for name, v in settings.items())
+
+
+def _combinations(row: Generation) -> Iterable[Mapping[str, str]]:
+    for values in product(*map(_guesses, row.options)):
+        yield {o.name: v for o, v in zip(row.options, values, strict=True) if v is not None}
 
 
 def _guesses(option: Option) -> list[str | None]:

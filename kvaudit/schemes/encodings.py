@@ -47,8 +47,12 @@ class Encoding(ABC):
         """What precedes a parent key, and what follows it, before `rest` bytes of run and tail."""
 
     @abstractmethod
-    def tail(self, block_size: int, extra: object) -> bytes:
-        """What follows a block's last token."""
+    def integer_head(self, parent: int, block_size: int, rest: int) -> bytes:
+        """What precedes `rest` bytes of run and tail, where the parent is an integer."""
+
+    @abstractmethod
+    def tail(self, block_size: int, extra: object, *, integer: bool) -> bytes:
+        """What follows a block's last token. `integer` says whether its parent is one."""
 
     @abstractmethod
     def cells(self, tokens: Tokens) -> tuple[Cells, Sizes]:
@@ -80,14 +84,22 @@ class Pickle(Encoding):
     def head(self, key_size: int, block_size: int, rest: int) -> tuple[bytes, bytes]:
         before = pickle.SHORT_BINBYTES + bytes([key_size])
         after = pickle.MEMOIZE + (pickle.MARK if block_size > 3 else b"")
-        body = len(before) + key_size + len(after) + rest
-        return pickle.PROTO + b"\5" + pickle.FRAME + struct.pack("<Q", body) + before, after
+        return _frame(len(before) + key_size + len(after) + rest) + before, after
 
-    def tail(self, block_size: int, extra: object) -> bytes:
+    def integer_head(self, parent: int, block_size: int, rest: int) -> bytes:
+        # Protocol 2 spells integers alike, and has no frame to strip.
+        start = pickle.dumps(parent, 2)[2:-1] + (pickle.MARK if block_size > 3 else b"")
+        return _frame(len(start) + rest) + start
+
+    def tail(self, block_size: int, extra: object, *, integer: bool) -> bytes:
         # Back-references count what came before, so cut the tail from a message of the same shape.
         zeros = (0,) * min(block_size, 4)
-        before, after = self.head(0, block_size, 0)
-        return self.dumps((b"", zeros, extra))[len(before) + len(after) + 2 * len(zeros) :]
+        head = (
+            self.integer_head(0, block_size, 0)
+            if integer
+            else b"".join(self.head(0, block_size, 0))
+        )
+        return self.dumps((0 if integer else b"", zeros, extra))[len(head) + 2 * len(zeros) :]
 
     def cells(self, tokens: Tokens) -> tuple[Cells, Sizes]:
         sizes = _above(tokens, 0xFF) + _above(tokens, 0xFFFF) * 2 + 2
@@ -109,13 +121,20 @@ class Cbor(Encoding):
     def head(self, key_size: int, block_size: int, rest: int) -> tuple[bytes, bytes]:
         return _cbor_head(4, 3) + _cbor_head(2, key_size), _cbor_head(4, block_size)
 
-    def tail(self, block_size: int, extra: object) -> bytes:
+    def integer_head(self, parent: int, block_size: int, rest: int) -> bytes:
+        return _cbor_head(4, 3) + cbor2.dumps(parent) + _cbor_head(4, block_size)
+
+    def tail(self, block_size: int, extra: object, *, integer: bool) -> bytes:
         return self.dumps(extra)
 
     def cells(self, tokens: Tokens) -> tuple[Cells, Sizes]:
         sizes = _above(tokens, 23) + _above(tokens, 0xFF) + _above(tokens, 0xFFFF) * 2 + 1
         big_endian = tokens.astype(np.uint64).byteswap() >> self._UNUSED_BITS.take(sizes)
         return big_endian | self._HEADS.take(sizes), sizes
+
+
+def _frame(length: int) -> bytes:
+    return struct.pack("<cBcQ", pickle.PROTO, 5, pickle.FRAME, length)
 
 
 def _above(tokens: Tokens, limit: int) -> Sizes:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvaudit.core.scheme import Kind, MissingField, Scheme
 from kvaudit.core.scope import ADAPTER_FIELDS, Scope, Value
+
+PROCESS_ROOT = os.urandom(32)
+"""Stands in for a root that each of the engine's processes draws anew."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,8 @@ class Engine:
     generations: tuple[Generation, ...]
     caveats: tuple[Caveat, ...] = ()
     unconfirmed: tuple[str, ...] = ()
+    guesses: tuple[Mapping[str, str], ...] = ()
+    """The settings that detection tries, likeliest first, where not every combination occurs."""
 
 
 class Setup(NamedTuple):
@@ -100,6 +106,13 @@ def adapter_field(scope: Scope, name: str) -> Value | None:
     if value is None and any(scope.get(other) is not None for other in ADAPTER_FIELDS):
         raise MissingField(name)
     return value
+
+
+def string_field(scope: Scope, name: str, engine: str) -> str | None:
+    value = scope.get(name)
+    if value is None or isinstance(value, str):
+        return value
+    raise ValueError(f"{engine} takes only a string as {name}")
 
 
 def utf8(text: str) -> bytes:

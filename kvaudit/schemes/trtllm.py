@@ -9,7 +9,9 @@ from hashlib import sha256
 from kvaudit.core.request import Request, Tokens
 from kvaudit.core.scope import Scope
 from kvaudit.schemes import trtllm_roots as roots
+from kvaudit.schemes.cpython import tuple_hash
 from kvaudit.schemes.table import BuiltIn, Caveat, Engine, Generation, Option, Setup
+from kvaudit.schemes.text import whole_blocks
 from kvaudit.schemes.trtllm_mixers import SALT_IDS, v1_chain
 
 
@@ -102,16 +104,15 @@ class Collapsed(V1OfTree):
 
 
 class Connector(TrtllmScheme):
-    """CPython's hash of each full block's own tokens. That of integers needs no seed."""
+    """CPython's hash of each full block's own tokens."""
 
     chained = False
     short_blocks = False
 
     def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
         _refuse_digests(request)
-        whole = len(request.tokens) // block_size * block_size
-        blocks = request.tokens[:whole].reshape(-1, block_size).tolist()
-        return [abs(hash(tuple(block))).to_bytes(8, "big") for block in blocks]
+        blocks = whole_blocks(request.tokens, block_size).tolist()
+        return [abs(tuple_hash(tuple(block))).to_bytes(8, "big") for block in blocks]
 
 
 def _int32(tokens: Tokens) -> Tokens:

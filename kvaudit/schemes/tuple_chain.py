@@ -57,6 +57,17 @@ class Algorithm:
             return [key := link(key, index) for index in range(count)]
 
         runs = self.encoding.runs(tokens, block_size)
+        if self.integer:
+            head, end = self.encoding.integer_head, self.skip + self.key_size
+            for index, run in enumerate(runs):
+                if index in other_extras:
+                    key = link(key, index)
+                else:
+                    start = head(int.from_bytes(key, "big"), block_size, len(run) + len(tail))
+                    key = self.hasher(start + run + tail).digest()[self.skip : end]
+                keys.append(key)
+            return keys
+
         heads = {
             size: self.encoding.head(self.key_size, block_size, size + len(tail))
             for size in set(map(len, runs))
@@ -74,10 +85,10 @@ class Algorithm:
 
     def _tail(self, tokens: Tokens, block_size: int, extra: object) -> bytes | None:
         """The end of a regular block's message, or None if blocks are to be encoded one by one."""
-        if self.integer or len(tokens) <= _FEW_TOKENS or tokens.max() > MAX_TOKEN:
+        if len(tokens) <= _FEW_TOKENS or tokens.max() > MAX_TOKEN:
             return None
-        tail = self.encoding.tail(block_size, extra)
-        longest = 16 + self.key_size + 5 * block_size + len(tail)
+        tail = self.encoding.tail(block_size, extra, integer=self.integer)
+        longest = 48 + self.key_size + 5 * block_size + len(tail)
         return tail if longest <= MAX_MESSAGE else None
 
 

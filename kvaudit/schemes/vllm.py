@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,10 +11,19 @@ from operator import attrgetter
 from kvaudit.core.request import Request
 from kvaudit.core.scope import Scope
 from kvaudit.schemes.encodings import CBOR, PICKLE, Tag
-from kvaudit.schemes.table import BuiltIn, Engine, Generation, Option, Setup, adapter_field
+from kvaudit.schemes.table import (
+    PROCESS_ROOT,
+    BuiltIn,
+    Engine,
+    Generation,
+    Option,
+    Setup,
+    adapter_field,
+    string_field,
+)
 from kvaudit.schemes.tuple_chain import ALGORITHMS, Algorithm
+from kvaudit.schemes.vllm_example import ExampleConnector
 
-_PROCESS_ROOT = os.urandom(32)
 _DEFAULT_SEED = "vllm-none-hash"
 _LORA, _MM, _SALT = Tag("lora"), Tag("mm"), Tag("cache_salt")
 
@@ -80,9 +88,7 @@ class VllmScheme(BuiltIn):
         items: dict[int, list[object]] = {}
         for index, item in self._media(request, block_size, count, resumed=parent is not None):
             items.setdefault(index, []).append(item)
-        salt = request.scope.get("salt")
-        if salt is not None and not isinstance(salt, str):
-            raise ValueError("vLLM takes only a string as salt")
+        salt = string_field(request.scope, "salt", "vLLM")
         if salt is not None and parent is None:
             items.setdefault(0, []).append(self._rules.item(_SALT, salt))
 
@@ -91,7 +97,7 @@ class VllmScheme(BuiltIn):
             for index in range(count):
                 end = (index + 1) * block_size
                 extras[index] = (extras.get(index, adapter), *tokens[end:][: self.reach].tolist())
-        root = parent or self._root or _PROCESS_ROOT
+        root = parent or self._root or PROCESS_ROOT
         blocks = tokens[: count * block_size]
         return self._algorithm.chain(root, blocks, block_size, adapter, extras)
 
@@ -179,6 +185,13 @@ ENGINE = Engine(
     title="vLLM",
     newest_release="0.35.0",
     generations=(
+        Generation(
+            "vllm-example",
+            ExampleConnector,
+            "Folder names of the example connector: a whole prefix, with no adapter or salt.",
+            "all",
+            unconfirmed="Media ids are hashed as from 0.10.1. Lookahead tokens are not covered.",
+        ),
         _row("0.9", "0.9.x", _V0_9, "Integer keys. An adapter is hashed by its id."),
         _row("0.10", "0.10.0, 0.10.1", _V0_10, "Adds sha256_cbor_64bit."),
         _row("0.10.2", "0.10.2, 0.11.0", _V0_10_2, "Keys become bytes, and every key changes."),

@@ -148,7 +148,7 @@ def test_newest(spec, expected):
 
 def test_candidates_start_with_the_newest_and_its_defaults():
     assert list(map(str, candidates("vllm")[:2])) == ["vllm-0.31", "vllm-0.31:seed=0"]
-    assert str(candidates("vllm")[-1]) == "vllm-0.9:algo=sha256,seed=0"
+    assert str(candidates("vllm")[-2]) == "vllm-0.9:algo=sha256,seed=0"
     assert str(candidates("trtllm", "storage")[0]) == "trtllm-v2-scope-u32"
     assert {scheme.key_size for scheme in candidates("trtllm", "event")} == {8}
 

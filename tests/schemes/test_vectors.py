@@ -11,6 +11,7 @@ from kvaudit.core.request import Request
 from kvaudit.schemes import ENGINES, candidates, get_scheme, tuple_chain
 
 VECTORS = Path(__file__).parents[2] / "fixtures" / "vectors"
+KEYS = ("trtllm", "vllm", "sglang", "lmcache")
 
 
 def cases(*names):
@@ -26,11 +27,12 @@ def keys_of(case):
     return [key.hex() for key in keys]
 
 
-@pytest.mark.parametrize("case", cases("trtllm", "vllm"))
+@pytest.mark.parametrize("case", cases(*KEYS))
 def test_keys(case):
     scheme, request = get_scheme(case["scheme"]), Request.of(case["request"])
     assert keys_of(case) == case["keys"]
     assert all(len(key) == 2 * scheme.key_size for key in case["keys"])
+    assert scheme.suffix(request.scope) == case.get("suffix", "")
     assert get_scheme(str(scheme)) == scheme
     if root := scheme.reuse_root(request.scope):
         assert root.hex() == case["root"]
@@ -43,7 +45,7 @@ def test_vllm_keys_when_put_together_from_pieces(monkeypatch):
 
 
 def test_going_on_from_a_parent_gives_the_remaining_keys():
-    for (case,), *_ in cases("trtllm", "vllm"):
+    for (case,), *_ in cases(*KEYS):
         scheme, size, record = get_scheme(case["scheme"]), case["block_size"], case["request"]
         if not scheme.resumable or not case["keys"]:
             continue
@@ -70,6 +72,6 @@ def test_salt_ids(case, rule):
 
 
 def test_every_shipped_generation_has_vectors():
-    covered = {get_scheme(case["scheme"]).name for (case,), *_ in cases("trtllm", "vllm")}
+    covered = {get_scheme(case["scheme"]).name for (case,), *_ in cases(*KEYS)}
     known = {scheme.name for engine in ENGINES for scheme in candidates(engine)}
-    assert known - covered == {"untagged"}
+    assert known - covered == {"untagged", "vllm-example"}
