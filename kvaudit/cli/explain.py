@@ -1,9 +1,31 @@
 """`kvaudit explain`."""
 
+from difflib import get_close_matches
+from typing import Annotated
 
-def explain_command() -> None:
-    """List the rules."""
-    from kvaudit.core.findings import RULES
+import typer
 
-    for rule, severity in RULES.items():
-        print(f"{rule:<21}{severity}")
+from kvaudit.core.errors import InputError
+
+
+def explain_command(
+    rule: Annotated[
+        str | None,
+        typer.Argument(metavar="[RULE]", help="Such as weak-key. Leave it out to list them all."),
+    ] = None,
+) -> None:
+    """Say what a rule means, what is at risk, and how to fix it."""
+    from kvaudit.report import manual
+    from kvaudit.report.rules import GUIDES
+
+    if rule is not None and rule not in GUIDES:
+        raise InputError(f"there is no rule {rule!r}. {_suggestion(rule, list(GUIDES))}")
+    print(manual.index() if rule is None else manual.as_text(rule))
+
+
+def _suggestion(word: str, names: list[str]) -> str:
+    word = word.lower()
+    close = get_close_matches(word, names, n=1, cutoff=0.8)
+    close = close or [n for n in names if get_close_matches(word, n.split("-"), cutoff=0.8)]
+    close = close or get_close_matches(word, names, n=1)
+    return f"Did you mean {' or '.join(close)}?" if close else "`kvaudit explain` lists them."

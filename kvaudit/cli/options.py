@@ -47,8 +47,12 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 class Format(str, Enum):
+    """Each is the name of a module in `kvaudit.report`."""
+
     text = "text"
     json = "json"
+    sarif = "sarif"
+    junit = "junit"
 
 
 class Threshold(str, Enum):

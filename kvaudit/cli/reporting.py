@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import io
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
 from rich.console import Console
 
 from kvaudit.cli.options import Format, ReportFlags
 from kvaudit.core.findings import Severity
-from kvaudit.core.gate import CheckResult
-from kvaudit.core.result import ScanResult
 from kvaudit.migration.output import check_output, write_output
-from kvaudit.report import json, text
+from kvaudit.report import text
+from kvaudit.report.run import Result, Run, notes
 from kvaudit.report.terminal import printable
-
-FILE_WIDTH = 100
 
 
 def check_report(report: ReportFlags, inputs: Sequence[Path]) -> None:
@@ -26,7 +23,7 @@ def check_report(report: ReportFlags, inputs: Sequence[Path]) -> None:
 
 
 def emit(
-    result: ScanResult | CheckResult,
+    result: Result,
     report: ReportFlags,
     *,
     evidence: Sequence[str] | None = None,
@@ -34,22 +31,14 @@ def emit(
     fail_on: Severity | None = None,
 ) -> None:
     """`fail_on` is None for a command whose exit code does not depend on its findings."""
-    if isinstance(result, CheckResult):
-        document = f"{result.verdict}: {result.subject}\n" + "".join(
-            f"{finding.rule}: {printable(finding.message)}\n" for finding in result.findings
-        )
-    elif report.format is not Format.text:
-        document = json.dumps(result)
-    elif report.output:
-        page = io.StringIO()
-        text.render(result, Console(file=page, width=FILE_WIDTH, color_system=None), evidence)
-        document = page.getvalue()
-    else:
+    if report.format is Format.text and not report.output:
         text.render(result, Console(highlight=False), evidence)
         return
+    writer = import_module(f"kvaudit.report.{report.format.value}")
+    document: str = writer.dumps(result, Run(fail_on, evidence))
     if report.output:
         write_output(report.output, [document.encode()], private=private)
     else:
         sys.stdout.write(document)
-    for line in (*result.doubts, *result.notes):
+    for line in (*result.doubts, *notes(result)):
         print("kvaudit:", printable(line), file=sys.stderr)

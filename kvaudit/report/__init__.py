@@ -1,1 +1,1 @@
-"""One module a format."""
+"""One module a format. Each has `dumps(result, run)`, which returns the whole report."""

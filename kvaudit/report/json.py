@@ -6,17 +6,21 @@ import json
 from dataclasses import asdict
 from typing import Any
 
+from kvaudit.core.entries import Action, Status
 from kvaudit.core.findings import Finding
+from kvaudit.core.gate import CheckResult
 from kvaudit.core.result import ScanResult
+from kvaudit.report.run import Result, Run
 
 SCHEMA = 1
 
 
-def dumps(result: ScanResult) -> str:
-    return json.dumps(document(result), indent=2) + "\n"
+def dumps(result: Result, run: Run) -> str:
+    document = _check(result) if isinstance(result, CheckResult) else _scan(result)
+    return json.dumps(document, indent=2) + "\n"
 
 
-def document(result: ScanResult) -> dict[str, Any]:
+def _scan(result: ScanResult) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
         "command": result.command,
@@ -32,7 +36,7 @@ def document(result: ScanResult) -> dict[str, Any]:
         "requests": result.requests,
         "namespaces": result.namespaces,
         "schemes": [asdict(summary) for summary in result.schemes],
-        "findings": [finding_document(finding) for finding in result.findings],
+        "findings": [_finding(finding) for finding in result.findings],
         "doubts": list(result.doubts),
         "notes": list(result.notes),
         "needs_trust_log": result.needs_trust,
@@ -40,7 +44,30 @@ def document(result: ScanResult) -> dict[str, Any]:
     }
 
 
-def finding_document(finding: Finding) -> dict[str, Any]:
+def _check(result: CheckResult) -> dict[str, Any]:
+    return {
+        "schema": SCHEMA,
+        "command": "check",
+        "verdict": result.verdict,
+        "from": result.subject,
+        "to": None,
+        "block_size": result.block_size,
+        "entries": {"total": 0} | {status.name.lower(): 0 for status in Status},
+        "actions": {action.name.lower(): 0 for action in Action},
+        "source": str(result.source) if result.source else None,
+        "equals": result.equals,
+        "requests": result.requests,
+        "table": {field: dict(row) for field, row in result.table.items()},
+        "findings": [_finding(finding) for finding in result.findings],
+        "waived": [_finding(finding) for finding in result.waived],
+        "stale_waivers": list(result.stale_waivers),
+        "untested": list(result.untested),
+        "doubts": list(result.doubts),
+        "notes": list(result.notes),
+    }
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
     return {
         "rule": finding.rule,
         "severity": finding.severity,
@@ -50,4 +77,6 @@ def finding_document(finding: Finding) -> dict[str, Any]:
         "namespaces": list(finding.namespaces),
         "impact": finding.impact,
         "entries": finding.entries,
+        "fields": list(finding.fields),
+        "example": asdict(finding.example) if finding.example else None,
     }

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
 from rich.console import Console, RenderableType
 from rich.padding import Padding
+from rich.table import Table
 from rich.text import Text
+
+if TYPE_CHECKING:
+    from kvaudit.core.findings import Finding
 
 SEVERITY_STYLES = {"high": "bold red", "medium": "yellow", "low": "dim"}
 VERDICT_STYLES = {"clean": "bold green", "findings": "bold red", "inconclusive": "bold yellow"}
@@ -25,7 +32,27 @@ def show(console: Console, renderable: RenderableType, indent: int = 0) -> None:
     for segments in console.render_lines(padded, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()
-        console.print(line, soft_wrap=True)
+        show_whole(console, line)
+
+
+def show_whole(console: Console, line: Text) -> None:
+    """Neither wraps nor cuts the line, so that it can be copied."""
+    console.print(line, soft_wrap=True)
+
+
+def show_heading(console: Console, finding: Finding, facts: Iterable[str | None]) -> None:
+    rule = plain(f"{finding.severity} {finding.rule}", SEVERITY_STYLES[finding.severity])
+    console.line()
+    show(console, Text.assemble(rule, plain(f"  {', '.join(filter(None, facts))}")))
+
+
+def show_remarks(console: Console, title: str, lines: Iterable[str], colour: str = "") -> None:
+    table = Table.grid(padding=(0, 1))
+    for line in lines:
+        table.add_row(plain(f"{title}:", f"bold {colour}"), plain(line))
+    if table.rows:
+        console.line()
+        show(console, table)
 
 
 def counted(count: int, one: str, many: str | None = None) -> str:

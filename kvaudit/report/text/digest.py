@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from itertools import chain, zip_longest
 
 from rich.console import Console
-from rich.text import Text
 
 from kvaudit.audit.labels import listing
 from kvaudit.core.findings import Finding
-from kvaudit.report.terminal import SEVERITY_STYLES, counted, plain, show
+from kvaudit.report.terminal import counted, plain, show, show_heading
 
 CAUSES_SHOWN = 5
 EXAMPLES_SHOWN = 3
@@ -41,11 +40,8 @@ def show_findings(findings: Sequence[Finding], console: Console) -> None:
 def _show_cause(alike: Sequence[Finding], console: Console) -> int:
     """Returns how many of the findings it showed."""
     first, entries = alike[0], sum(finding.entries for finding in alike)
-    stored = entries and counted(entries, "entry", "entries")
-    facts = ", ".join(map(str, filter(None, (first.scheme, first.impact, stored))))
-    rule = plain(f"{first.severity} {first.rule}", SEVERITY_STYLES[first.severity])
-    console.line()
-    show(console, Text.assemble(rule, plain(f"  {facts}")))
+    stored = counted(entries, "entry", "entries") if entries else None
+    show_heading(console, first, [first.scheme, first.impact, stored])
     if len(alike) == 1 or not first.pattern:
         show(console, plain(first.message), 2)
         if first.locations:

@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from kvaudit.core.result import ScanResult
-from kvaudit.report.digest import show_findings
-from kvaudit.report.terminal import VERDICT_STYLES, counted, plain, show
+from kvaudit.report.terminal import VERDICT_STYLES, counted, plain, show, show_remarks, show_whole
+from kvaudit.report.text.digest import show_findings
 
 MEANINGS = {
     "sound": "one block claims the key, and its whole prefix is sound",
@@ -25,8 +25,7 @@ STATUS_STYLES = {"sound": "green", "unknown": "yellow"}
 KINDS = {"snapshot": "snapshot", "store": "store", "listing": "listing", "events": "event stream"}
 
 
-def render(result: ScanResult, console: Console, evidence: Sequence[str] | None = None) -> None:
-    """`evidence` is the options that the next command has to repeat; without it none is shown."""
+def render_scan(result: ScanResult, console: Console, evidence: Sequence[str] | None) -> None:
     show(console, Text.assemble(*_headline(result)))
     show(console, plain(_subject(result), "dim"))
     if result.entries["total"]:
@@ -37,19 +36,14 @@ def render(result: ScanResult, console: Console, evidence: Sequence[str] | None 
         show(console, _side_by_side(result), 2)
     if not result.written:
         show_findings(result.findings, console)
-    for title, style, lines in (("Doubt", "yellow", result.doubts), ("Note", "", result.notes)):
-        if lines:
-            console.line()
-            table = Table.grid(padding=(0, 1))
-            for line in lines:
-                table.add_row(plain(f"{title}:", f"bold {style}"), plain(line))
-            show(console, table)
+    show_remarks(console, "Doubt", result.doubts, "yellow")
+    show_remarks(console, "Note", result.notes)
     if result.from_scheme:
         console.line()
         show(console, plain(_plan(result)))
     if evidence is not None and (command := _next_command(result, evidence)):
         show(console, plain(_next_step(result)))
-        console.print(plain(f"  {shlex.join(command)}", "bold"), soft_wrap=True)
+        show_whole(console, plain(f"  {shlex.join(command)}", "bold"))
 
 
 def _headline(result: ScanResult) -> tuple[Text, Text]:

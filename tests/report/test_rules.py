@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import pytest
+
+from kvaudit.core.findings import RULES
+from kvaudit.report import manual
+from kvaudit.report.rules import GUIDES, INCONCLUSIVE
+
+
+def test_every_rule_has_a_guide():
+    assert list(GUIDES) == [*RULES, INCONCLUSIVE]
+
+
+def test_the_manual_page_is_current():
+    page = Path(__file__).parents[2] / "docs/rules.md"
+    advice = "run: python -m kvaudit.report.manual > docs/rules.md"
+    assert page.read_text() == manual.page() + "\n", advice
+
+
+def test_explain_lists_the_rules(kvaudit):
+    run = kvaudit("explain")
+    assert run.code == 0
+    assert all(f"{rule} {severity}" in run.words for rule, severity in RULES.items())
+
+
+@pytest.mark.parametrize("name", GUIDES)
+def test_explain_prints_a_whole_guide_in_80_columns(kvaudit, name):
+    run, guide = kvaudit("explain", name), GUIDES[name]
+    assert run.code == 0
+    assert max(map(len, run.out.splitlines())) <= 80
+    for part in (guide.meaning, guide.risk, guide.remedy, guide.before, guide.after):
+        assert " ".join(part.split()) in run.words
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("WEAK_KEY", "Did you mean weak-key?"),
+        ("colision", "Did you mean namespace-collision?"),
+        ("order", "Did you mean order-blind or order-sensitive?"),
+        ("", "`kvaudit explain` lists them."),
+        ("zzz\n", "`kvaudit explain` lists them."),
+    ],
+)
+def test_a_wrong_name_gets_a_suggestion(kvaudit, name, advice):
+    run = kvaudit("explain", name)
+    assert (run.code, run.out, len(run.err.splitlines())) == (2, "", 1)
+    assert advice in run.err
