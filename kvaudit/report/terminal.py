@@ -40,10 +40,10 @@ def show_whole(console: Console, line: Text) -> None:
     console.print(line, soft_wrap=True)
 
 
-def show_heading(console: Console, finding: Finding, facts: Iterable[str | None]) -> None:
+def show_heading(console: Console, finding: Finding, facts: str) -> None:
     rule = plain(f"{finding.severity} {finding.rule}", SEVERITY_STYLES[finding.severity])
     console.line()
-    show(console, Text.assemble(rule, plain(f"  {', '.join(filter(None, facts))}")))
+    show(console, Text.assemble(rule, plain(f"  {facts}")))
 
 
 def show_remarks(console: Console, title: str, lines: Iterable[str], colour: str = "") -> None:

@@ -75,9 +75,9 @@ def test_nothing_that_limits_the_verdict_is_left_out():
     text = words(checked(waived=(MEDIUM,), notes=("slow",), **limits))
     for part in (
         "1 waived finding, 1 stale waiver",
-        "Waived: weak-key (tokens): Keys have 64 bits.",
+        "Waived: - weak-key (tokens): Keys have 64 bits.",
         "The waiver key-drift is stale",
-        "Not tested: media",
+        "Not tested: - media",
         "Doubt: few keys",
         "Note: slow",
     ):

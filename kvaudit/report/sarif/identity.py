@@ -77,9 +77,8 @@ def fingerprints(findings: Iterable[Finding]) -> Iterator[str]:
 
 
 def _cause(finding: Finding) -> list[object]:
-    wording = re.sub(r"\d[\d,]*", "", finding.message)
     if finding.fields:
-        return [finding.rule, sorted(finding.fields), wording]
+        return [finding.rule, sorted(finding.fields)]
     # A secret's label holds its number and line, or the secret itself.
     namespaces = sorted({_SECRET.sub(r"\1\2", label) for label in finding.namespaces})
-    return [finding.rule, finding.scheme, namespaces or wording]
+    return [finding.rule, finding.scheme, namespaces or re.sub(r"\d[\d,]*", "", finding.message)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -14,6 +14,7 @@ from kvaudit.audit.labels import listing
 from kvaudit.core.errors import InputError
 from kvaudit.core.findings import Finding
 from kvaudit.core.gate import PROPERTIES, CheckResult, Outcome
+from kvaudit.core.scope import Scope
 from kvaudit.report.run import comparison, notes, pair
 from kvaudit.report.terminal import (
     VERDICT_STYLES,
@@ -56,8 +57,8 @@ def render_check(result: CheckResult, console: Console) -> None:
         _show_legend(result, console)
     for finding in result.findings:
         _show_finding(finding, console)
-    show_remarks(console, "Waived", map(_briefly, result.waived), "yellow")
-    show_remarks(console, "Not tested", result.untested)
+    _show_list("Waived", [_briefly(finding) for finding in result.waived], console)
+    _show_list("Not tested", result.untested, console)
     show_remarks(console, "Doubt", result.doubts, "yellow")
     show_remarks(console, "Note", notes(result))
     _show_next_steps(result, console)
@@ -116,7 +117,8 @@ def _show_legend(result: CheckResult, console: Console) -> None:
 
 
 def _show_finding(finding: Finding, console: Console) -> None:
-    show_heading(console, finding, [*finding.fields, finding.impact])
+    facts = [", ".join(finding.fields), finding.impact]
+    show_heading(console, finding, ": ".join(filter(None, facts)))
     show(console, plain(finding.message), 2)
     if finding.locations:
         show(console, plain(listing(map(str, finding.locations)), "dim"), 2)
@@ -124,6 +126,16 @@ def _show_finding(finding: Finding, console: Console) -> None:
         show(console, plain(comparison(finding.example)), 2)
         for request in pair(finding.example):
             show_whole(console, plain(f"    {request}"))
+
+
+def _show_list(title: str, items: Sequence[str], console: Console) -> None:
+    if items:
+        bullets = Table.grid(padding=(0, 1))
+        for item in items:
+            bullets.add_row("-", plain(item))
+        console.line()
+        show(console, plain(f"{title}:", "bold"))
+        show(console, bullets, 2)
 
 
 def _briefly(finding: Finding) -> str:
@@ -135,22 +147,26 @@ def _show_next_steps(result: CheckResult, console: Console) -> None:
     if not result.findings:
         return
     console.line()
-    sizes = {finding.example.block_size for finding in result.findings if finding.example}
-    if sizes and (scheme := _hashable(result)):
-        size = str(sizes.pop()) if len(sizes) == 1 else "N"
-        command = ["kvaudit", "hash", scheme, "--requests", "-", "--block-size", size]
-        show(console, plain("To see a pair's keys, paste its two lines into:"))
-        show_whole(console, plain(f"  {shlex.join(command)}", "bold"))
+    _show_hash_command(result, console)
     rules = {finding.rule for finding in result.findings}
     show(console, plain("For the risk and the remedy:"))
     rule = rules.pop() if len(rules) == 1 else "RULE"
     show_whole(console, plain(f"  kvaudit explain {rule}", "bold"))
 
 
-def _hashable(result: CheckResult) -> str | None:
-    """The name under which `kvaudit hash` prints this subject's keys, if there is one."""
+def _show_hash_command(result: CheckResult, console: Console) -> None:
+    """Only where `kvaudit hash` would print this subject's keys for the pairs."""
+    examples = [finding.example for finding in result.findings if finding.example]
     name = result.subject if result.equals is None else next(iter(result.equals), "")
     try:
-        return None if get_scheme(name).unstable else name
-    except InputError:
-        return None
+        scheme = get_scheme(name)
+        suffixes = [scheme.suffix(Scope.of(r)) for example in examples for r in example.requests]
+    except (InputError, ValueError):
+        return
+    if examples and not scheme.unstable:
+        sizes = {example.block_size for example in examples}
+        size = str(sizes.pop()) if len(sizes) == 1 else "N"
+        command = ["kvaudit", "hash", name, "--requests", "-", "--block-size", size]
+        whole = " (the suffix is part of each)" if any(suffixes) else ""
+        show(console, plain(f"To see a pair's keys{whole}, paste its two lines into:"))
+        show_whole(console, plain(f"  {shlex.join(command)}", "bold"))

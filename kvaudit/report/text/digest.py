@@ -41,7 +41,7 @@ def _show_cause(alike: Sequence[Finding], console: Console) -> int:
     """Returns how many of the findings it showed."""
     first, entries = alike[0], sum(finding.entries for finding in alike)
     stored = counted(entries, "entry", "entries") if entries else None
-    show_heading(console, first, [first.scheme, first.impact, stored])
+    show_heading(console, first, ", ".join(filter(None, (first.scheme, first.impact, stored))))
     if len(alike) == 1 or not first.pattern:
         show(console, plain(first.message), 2)
         if first.locations:
