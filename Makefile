@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 VLLM_FIXTURE := fixtures/captures/vllm-0.30-store
 
-.PHONY: demo engines test test-engines lint
+.PHONY: demo engines gate test test-engines lint
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -23,6 +23,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q -n auto
+
+gate: $(READY)
+	$(BIN)/kvaudit check trtllm-v2-scope --lock fixtures/locks/version-1.lock
 
 engines: $(READY)
 	$(BIN)/python -m tests.engines.install

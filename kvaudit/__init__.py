@@ -4,9 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kvaudit.api import migrate, scan
+    from kvaudit.api import check, migrate, scan
     from kvaudit.core.errors import InputError, KvauditError, NotEnoughEvidence, OperationFailed
     from kvaudit.core.findings import Finding
+    from kvaudit.core.gate import CheckResult
     from kvaudit.core.request import Request
     from kvaudit.core.result import ScanResult
     from kvaudit.core.scheme import Scheme
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from kvaudit.stores.snapshot import write_snapshot
 
 __all__ = [
+    "CheckResult",
     "Finding",
     "InputError",
     "KvauditError",
@@ -22,6 +24,7 @@ __all__ = [
     "Request",
     "ScanResult",
     "Scheme",
+    "check",
     "get_scheme",
     "migrate",
     "scan",
@@ -32,6 +35,7 @@ __all__ = [
 _HOMES = (
     "core.errors",
     "core.findings",
+    "core.gate",
     "core.scheme",
     "core.result",
     "schemes",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from kvaudit.audit.scopes import distinct_pairs
 from kvaudit.audit.statuses import Facts
 from kvaudit.audit.trials import Trial
 from kvaudit.core.columns import Ids, Mask
-from kvaudit.core.findings import Finding
+from kvaudit.core.findings import CONSEQUENCES, Finding, Impact
 from kvaudit.core.request import Location
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
@@ -107,14 +106,8 @@ def _connect(pairs: list[tuple[int, int]], namespace: list[int]) -> tuple[list[G
     return found, group_of
 
 
-def impact(pairs: Sequence[tuple[Scope, Scope]]) -> Literal["wrong output", "leak"]:
+def impact(pairs: Sequence[tuple[Scope, Scope]]) -> Impact:
     return "leak" if all(a.may_share_adapter_with(b) for a, b in pairs) else "wrong output"
-
-
-CONSEQUENCES = {
-    "wrong output": "Their adapters differ, so a hit gives wrong output.",
-    "leak": "Only tenants differ, so a hit is a leak.",
-}
 
 
 def collision_findings(

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvaudit.audit.collisions import (
-    CONSEQUENCES,
     MOST_LOCATIONS,
     Contests,
     collision_findings,
@@ -23,7 +22,7 @@ from kvaudit.audit.statuses import Facts, Index, Judgement
 from kvaudit.audit.trials import STRONG_KEY_BYTES, Trial, fields_reversed, tags_reversed
 from kvaudit.core.columns import NONE, Ids, Mask
 from kvaudit.core.entries import Entries
-from kvaudit.core.findings import Finding
+from kvaudit.core.findings import CONSEQUENCES, Finding
 from kvaudit.core.result import SchemeSummary
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope

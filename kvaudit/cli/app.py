@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import typer
 
+from kvaudit.cli.check import check_command
 from kvaudit.cli.demo import demo_command
 from kvaudit.cli.explain import explain_command
 from kvaudit.cli.hash import hash_command
@@ -28,6 +29,7 @@ app = typer.Typer(
 COMMANDS: dict[str, Callable[..., None]] = {
     "scan": scan_command,
     "migrate": migrate_command,
+    "check": check_command,
     "hash": hash_command,
     "schemes": schemes_command,
     "explain": explain_command,

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from kvaudit.core.request import Location
 
 Severity = Literal["low", "medium", "high"]
+Impact = Literal["wrong output", "leak"]
 Verdict = Literal["clean", "findings", "inconclusive"]
 
 SEVERITIES: tuple[Severity, ...] = ("low", "medium", "high")
@@ -24,6 +25,11 @@ RULES: dict[str, Severity] = {
     "key-drift": "medium",
     "damaged-entry": "high",
     "wrong-content": "high",
+}
+
+CONSEQUENCES: dict[Impact, str] = {
+    "wrong output": "Their adapters differ, so a hit gives wrong output.",
+    "leak": "Only tenants differ, so a hit is a leak.",
 }
 
 
@@ -50,7 +56,7 @@ class Finding:
     locations: tuple[Location, ...] = ()
     namespaces: tuple[str, ...] = ()
     """The namespaces involved, as reports show them."""
-    impact: Literal["wrong output", "leak"] | None = None
+    impact: Impact | None = None
     entries: int = 0
     """Stored entries that the cause touches directly."""
     pattern: str | None = None

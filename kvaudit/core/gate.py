@@ -16,7 +16,7 @@ Outcome = Literal["pass", "fail", "waived", "untested"]
 
 PROPERTIES: dict[Property, str] = {
     "hashed": "absent and other values get other keys, in every block",
-    "exact": "so do values that differ only late, in case or in high bits, and 0",
+    "exact": "0, and values that differ only late, in case or in high bits, get other keys",
     "tagged": "one field's value in another field gets other keys",
     "framed": "moving a boundary between fields, tags or tokens changes the key",
     "ordered": "swapping two values, tokens, blocks or media changes the key",

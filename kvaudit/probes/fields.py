@@ -29,7 +29,9 @@ class Fields:
         for item in filter(str.strip, items):
             name, _, mark = (part.strip() for part in item.partition(":"))
             if not name.replace("-", "_").replace(".", "_").isidentifier():
-                raise InputError(f"--fields: {name!r} is not a field's name; write lora_id:int,salt")
+                raise InputError(
+                    f"--fields: {name!r} is not a field's name; write lora_id:int,salt"
+                )
             if name in ("tokens", "output_tokens"):
                 raise InputError(f"--fields: leave out {name}; tokens are always probed")
             if name in kinds:
@@ -87,8 +89,10 @@ class Fields:
         )
 
 
-def content(request: Record, block: int, block_size: int) -> tuple[list[int], list[object]]:
+def content(
+    request: Record, block: int, block_size: int
+) -> tuple[list[int], list[tuple[int, str]]]:
     """The tokens and media up to the end of a block. One media id has one length."""
     end = (block + 1) * block_size
     media = [(item["offset"], item["id"]) for item in request.get("mm", ()) if item["offset"] < end]
-    return request["tokens"][:end], [*sorted(media)]
+    return request["tokens"][:end], sorted(media)

@@ -42,6 +42,7 @@ class Subject:
     source: Location | None = None
     literals: Sequence[str | int] = ()
     """Constants of its source code, to try as separators, tags and multipliers."""
+    most_restarts: int = MOST_RESTARTS
     asked: int = field(default=0, init=False)
 
     def ask(self, questions: Sequence[Question], exchange: Exchange | None = None) -> list[Answer]:
@@ -53,7 +54,7 @@ class Subject:
     def restarts(self) -> Iterator[Exchange]:
         """The subject in one fresh process after another, for as long as that is quick."""
         deadline = monotonic() + RESTART_SECONDS
-        for count in range(MOST_RESTARTS):
+        for count in range(self.most_restarts):
             if self.program is None or (count >= FEWEST_RESTARTS and monotonic() > deadline):
                 return
             with closing(Process(self.program)) as process:
@@ -63,7 +64,7 @@ class Subject:
         if "keys" in reply:
             return Answer(reply["keys"])
         ((failure, cause),) = reply.items()
-        if failure == "refused" or (failure == "overflowed" and _is_extreme(request)):
+        if failure == "refused" or (failure == "overflowed" and is_extreme(request)):
             return Answer((), cause)
         shown = {name: value for name, value in request.items() if name != "tokens"}
         raise InputError(
@@ -72,7 +73,7 @@ class Subject:
         )
 
 
-def _is_extreme(request: Record) -> bool:
+def is_extreme(request: Record) -> bool:
     """Whether a fixed-width integer or length may rightly have no room for it."""
     values = [*request["tokens"], *request.values(), *request.get("tags", {}).values()]
     return any(

@@ -1,0 +1,205 @@
+"""Puts every probe to a subject."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
+
+from kvaudit.core.errors import InputError
+from kvaudit.core.findings import CONSEQUENCES, Example, Finding, Impact
+from kvaudit.core.scope import SECRET_FIELDS
+from kvaudit.probes import strength
+from kvaudit.probes.contents import media_probes, token_probes
+from kvaudit.probes.fields import Record
+from kvaudit.probes.probe import TOKENS, Kit, MustDiffer, MustMatch, Pair
+from kvaudit.probes.sameness import sameness_probes
+from kvaudit.probes.scopes import chain_probes, presence_probes, scope_probes
+from kvaudit.probes.sheet import Sheet
+from kvaudit.probes.shrinking import shrink
+from kvaudit.probes.stability import Baseline
+from kvaudit.probes.subject import Answer, Subject, is_extreme
+from kvaudit.probes.verdicts import collisions, mismatch
+
+NOT_RESTARTED = "A fresh process: it can import only a function at the top of a module."
+
+
+class Examiner:
+    def __init__(self, subject: Subject, kit: Kit) -> None:
+        self._subject, self._kit = subject, kit
+        self._left_out: set[str] = set()
+        self.sheet = Sheet([*TOKENS, *kit.fields.kinds])
+
+    def run(self) -> Sheet:
+        """Raises InputError for a subject that cannot be probed."""
+        kit = self._kit
+        first_key = self._plain_keys()[0]
+        if not self._is_repeatable():
+            return self.sheet
+        for probe in presence_probes(kit):
+            self._presence(probe)
+        media = media_probes(kit) if "mm" in kit.fields.kinds else ()
+        for probe in chain(
+            scope_probes(kit), chain_probes(kit, first_key), token_probes(kit), media
+        ):
+            self._must_differ(probe)
+        self._strength()
+        for sameness in sameness_probes(kit):
+            self._must_match(sameness)
+        self.sheet.untested.update(_beyond_probes(kit))
+        return self.sheet
+
+    def _plain_keys(self) -> Sequence[str]:
+        name, size, request = (
+            self._subject.name,
+            self._kit.block_size,
+            self._kit.request({}, self._kit.prompt(4)),
+        )
+        (answer,) = self._subject.ask([(request, size)])
+        if answer.refusal:
+            raise InputError(f"{name} refuses a plain request: {answer.refusal}")
+        if miscount := self._miscount(request, answer, size):
+            raise InputError(f"{name} {miscount}. It must return one key a block")
+        return answer.keys
+
+    def _is_repeatable(self) -> bool:
+        sheet, baseline = self.sheet, Baseline(self._subject, self._kit)
+        erratic = baseline.repeated()
+        for finding in erratic or baseline.restarted():
+            sheet.fail("stable", finding)
+        sheet.mark("stable", sheet.rows, tested=self._subject.program is not None)
+        if self._subject.program is None:
+            sheet.untested["restart"] = NOT_RESTARTED
+        if erratic:
+            sheet.doubts["erratic"] = "Keys never repeat, so nothing else could be probed."
+        return not erratic
+
+    def _presence(self, probe: MustDiffer) -> None:
+        (name,) = probe.fields
+        answers = self._ask(probe.requests, probe.block_size, probe.fields)
+        if refusal := next((a.refusal for a in answers if a.refusal), None):
+            self.sheet.doubts[name] = f"An ordinary {name} was refused: {refusal}."
+        elif all(answer == answers[1] for answer in answers[1:]):
+            probe = replace(probe, difference=f"that differ in {name}, which the key leaves out,")
+            self._judge(probe, answers)
+            self._left_out.add(name)
+            self.sheet.untested[name] = f"Anything finer about {name}, until it is hashed."
+            return
+        self._judge(probe, answers)
+
+    def _must_differ(self, probe: MustDiffer) -> list[Answer]:
+        # Edits of a token that is not hashed would seem to cancel.
+        is_moot = probe.constructed and ("content-blind", frozenset(TOKENS)) in self.sheet.findings
+        if is_moot or not self._left_out.isdisjoint(probe.fields):
+            self.sheet.mark(probe.property, probe.fields, tested=False)
+            return []
+        answers = self._ask(probe.requests, probe.block_size, probe.fields)
+        self._judge(probe, answers)
+        return answers
+
+    def _judge(self, probe: MustDiffer, answers: Sequence[Answer]) -> None:
+        fields, size = self._kit.fields, probe.block_size
+        self.sheet.mark(probe.property, probe.fields, tested=sum(bool(a.keys) for a in answers) > 1)
+        for rule, found in collisions(fields, probe.requests, answers, size).items():
+
+            def fails(pair: Pair, rule: str = rule) -> Example | None:
+                return collisions(fields, pair, self._ask_pair(pair, size), size).get(rule)
+
+            finding = self._collision(rule, probe, shrink(self._kit, found, fails))
+            if not (probe.constructed and any(map(is_extreme, found.requests))):
+                self.sheet.fail(probe.property, finding)
+            if probe.constructed:
+                message = (
+                    f"A collision can be constructed: requests {probe.difference} get one key."
+                )
+                self.sheet.fail("strong", replace(finding, rule="weak-key", message=message))
+
+    def _collision(self, rule: str, probe: MustDiffer, example: Example) -> Finding:
+        first, second = example.requests
+        differing = [n for n in self._kit.fields.kinds if first.get(n) != second.get(n)]
+        # A fault of tokens shows in every probe, and is not the fault of that probe's fields.
+        fields = tuple(name for name in probe.fields if name in differing) or TOKENS
+        message = f"Requests {probe.difference} get one key."
+        if fields == TOKENS != probe.fields:
+            message = "Blocks with different tokens get one key."
+        impact: Impact = "wrong output"
+        if fields != TOKENS and set(SECRET_FIELDS).issuperset(differing):
+            impact = "leak"
+            message += f" {CONSEQUENCES[impact]}"
+        elif example.blocks[0] and fields == TOKENS and probe.property == "hashed":
+            message += " The key of a later block leaves out that earlier token."
+        name = self._subject.name
+        return Finding(rule, name, message, impact=impact, fields=fields, example=example)
+
+    def _strength(self) -> None:
+        drawn = [a.keys for a in self._must_differ(strength.random_prompts(self._kit)) if a.keys]
+        square = [a.keys for a in self._must_differ(strength.squares(self._kit))]
+        if len(drawn) < strength.ENOUGH_DRAWS:
+            self.sheet.doubts["strength"] = "Ordinary token ids were refused."
+            return
+        by_block = map(strength.varying_bits, list(zip(*drawn, strict=False))[:2])
+        bits = min(filter(None, by_block), default=0)  # a key that never varies is found elsewhere
+        if 0 < bits < strength.STRONG_BITS:
+            message = f"Keys have {bits} bits at most, so a tenant can construct a collision."
+        elif any(map(strength.is_linear, zip(*square, strict=False))) and _is_fixed_width(drawn):
+            message = "Keys are linear in the tokens, so a tenant can solve for a collision."
+        else:
+            return
+        self.sheet.fail("strong", Finding("weak-key", self._subject.name, message, fields=TOKENS))
+
+    def _must_match(self, probe: MustMatch) -> None:
+        size = self._kit.block_size
+
+        def fails(pair: Pair) -> Example | None:
+            return mismatch(pair, self._ask_pair(pair, size), size)
+
+        self.sheet.mark(probe.property, probe.fields, tested=True)
+        if found := next(filter(None, map(fails, probe.pairs)), None):
+            example = shrink(self._kit, found, fails)
+            fields = tuple(name for name in probe.fields if name in example.requests[0])
+            finding = Finding(
+                probe.rule, self._subject.name, probe.fault, fields=fields, example=example
+            )
+            self.sheet.fail(probe.property, finding, probe.fields)
+
+    def _ask_pair(self, pair: Pair, size: int) -> list[Answer]:
+        return self._subject.ask([(request, size) for request in pair])
+
+    def _ask(self, requests: Sequence[Record], size: int, fields: tuple[str, ...]) -> list[Answer]:
+        """Notes what the subject would not answer."""
+        answers = self._subject.ask([(request, size) for request in requests])
+        for number, (request, answer) in enumerate(zip(requests, answers, strict=True)):
+            problem = answer.refusal or self._miscount(request, answer, size)
+            if not problem:
+                continue
+            answers[number] = Answer((), problem)
+            if size != self._kit.block_size:
+                self.sheet.untested.setdefault("size", f"Blocks of {size}: {problem}.")
+            elif answer.refusal:
+                what = f"Refused values of {' or '.join(fields)}"
+                self.sheet.untested.setdefault(problem.rpartition("(")[2], f"{what}: {problem}.")
+            else:
+                self.sheet.doubts.setdefault("count", f"Probing {fields[0]}, it {problem}.")
+        return answers
+
+    def _miscount(self, request: Record, answer: Answer, size: int) -> str | None:
+        """A last block may have no key yet, and a short one may have a key."""
+        length, count = len(request["tokens"]), len(answer.keys)
+        if (length - self._kit.reach) // size - 1 <= count <= -(-length // size):
+            return None
+        return f"returned {count} keys for {length} tokens in blocks of {size}"
+
+
+def _beyond_probes(kit: Kit) -> dict[str, str]:
+    limits = {"inner": "A hash of 17 to 127 bits inside a longer one, unless it is a common one."}
+    if kit.fields.kinds.get("salt") == "int":
+        limits["salt id"] = "The step from a salt string to its integer id."
+    if "mm" not in kit.fields.kinds:
+        limits["digests"] = "Media, and so made-up media digests that spell ordinary tokens."
+    return limits
+
+
+def _is_fixed_width(chains: Sequence[Sequence[str]]) -> bool:
+    """A key that spells out its whole prefix is linear too, and can never collide."""
+    first, last = (max(len(keys[block]) for keys in chains) for block in (0, -1))
+    return last <= first + 2

@@ -1,0 +1,108 @@
+"""The lock file: a subject's keys for fixed requests, one case a line. See docs/formats.md."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from kvaudit.core.errors import InputError
+from kvaudit.core.findings import Finding
+from kvaudit.core.request import Location
+from kvaudit.files.errors import PARSE_ERRORS, Malformed, bad_input
+from kvaudit.files.fields import parse_tokens
+from kvaudit.files.text import TextInput
+from kvaudit.probes.cases import Case, by_kind, fields_of, fixed_cases
+from kvaudit.probes.probe import Kit
+from kvaudit.probes.subject import Subject
+
+FORMAT, VERSION = "kvaudit-lock", 1
+
+
+class _Header(msgspec.Struct):
+    format: str
+    version: int
+
+
+class _Locked(msgspec.Struct):
+    kind: str
+    keys: Annotated[list[str], msgspec.Meta(min_length=1)]
+    request: dict[str, Any]
+
+
+class _Document(msgspec.Struct):
+    block_size: Annotated[int, msgspec.Meta(ge=1)]
+    cases: Annotated[list[_Locked], msgspec.Meta(min_length=1)]
+
+
+@dataclass(frozen=True)
+class Lock:
+    """It holds its own requests, so a later kvaudit asks the very same ones."""
+
+    block_size: int
+    cases: list[Case]
+    keys: list[list[str]]
+
+    @classmethod
+    def of(cls, subject: Subject, kit: Kit) -> Lock:
+        cases = fixed_cases(kit)
+        answers = subject.ask([(case.request, kit.block_size) for case in cases])
+        kept = [(case, list(a.keys)) for case, a in zip(cases, answers, strict=True) if a.keys]
+        return cls(kit.block_size, [case for case, _ in kept], [keys for _, keys in kept])
+
+    @classmethod
+    def read(cls, path: Path) -> Lock:
+        if not path.exists():
+            raise InputError(f"{path}: no such file. Add --update-lock to create it")
+        text = b"".join(piece.data for piece in TextInput(path).pieces())
+        try:
+            header = msgspec.json.decode(text, type=_Header)
+            if (header.format, header.version) != (FORMAT, VERSION):
+                raise Malformed(f"not a {FORMAT} of version {VERSION}")
+            document = msgspec.json.decode(text, type=_Document)
+            for locked in document.cases:
+                parse_tokens(locked.request.get("tokens"))
+        except PARSE_ERRORS as error:
+            raise bad_input(path, error) from None
+        cases = [Case(locked.kind, locked.request) for locked in document.cases]
+        return cls(document.block_size, cases, [locked.keys for locked in document.cases])
+
+    @staticmethod
+    def is_meant(path: Path) -> bool:
+        """Whether a file is a lock, if perhaps one with a merge conflict in it."""
+        return FORMAT.encode() in next(TextInput(path).pieces()).data
+
+    def dumps(self) -> str:
+        header = json.dumps({"format": FORMAT, "version": VERSION, "block_size": self.block_size})
+        lines = (
+            json.dumps({"kind": case.kind, "keys": keys, "request": case.request})
+            for case, keys in zip(self.cases, self.keys, strict=True)
+        )
+        return f'{header[:-1]}, "cases": [\n' + ",\n".join(lines) + "\n]}\n"
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return fields_of(self.cases)
+
+    def drift(self, subject: Subject, path: Path) -> Iterator[Finding]:
+        """A case with a field that the subject no longer takes counts as changed."""
+        taken = {"tokens", *subject.fields.kinds}
+        changed = [
+            case
+            for case, keys in zip(self.cases, self.keys, strict=True)
+            if not taken.issuperset(case.request)
+            or subject.ask([(case.request, self.block_size)])[0].keys != keys
+        ]
+        for kind, cases in by_kind(changed, self.cases).items():
+            yield Finding(
+                "key-drift",
+                subject.name,
+                f"The keys of {kind} requests differ from {path}, so their stored pages go cold. "
+                "If that is meant, say so in the release notes and pass --update-lock.",
+                tuple(Location(str(path), self.cases.index(case) + 2) for case in cases),
+                fields=fields_of(cases),
+            )

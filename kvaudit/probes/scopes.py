@@ -1,0 +1,190 @@
+"""Requests with the same tokens in different namespaces. They must get different keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import combinations, permutations, product
+
+from kvaudit.core.gate import Property
+from kvaudit.probes.fields import Record
+from kvaudit.probes.lookalikes import (
+    ALIASES,
+    ASSIGNMENTS,
+    INTEGERS,
+    MULTIPLIERS,
+    SEPARATORS,
+    TAG_SEPARATORS,
+    TEXTS,
+)
+from kvaudit.probes.probe import LONG_PROMPT, Kit, MustDiffer
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A place in a request that holds one value: a field, a tag, or a media id."""
+
+    field: str
+    label: str
+    """What a key function might tag it with."""
+    wrap: Callable[[str], object]
+    is_integer: bool = False
+
+    def __call__(self, text: str) -> Record:
+        """Empty if the slot cannot hold the text."""
+        fits = text.isascii() and text.isdigit() if self.is_integer else bool(text)
+        return {self.field: self.wrap(text)} if fits else {}
+
+
+def slots(kit: Kit) -> list[Slot]:
+    made: dict[str, Callable[[str], Slot]] = {
+        "str": lambda name: Slot(name, name, str),
+        "int": lambda name: Slot(name, name, int, is_integer=True),
+        "tags": lambda name: Slot(name, "user", lambda text: {"user": text}),
+        "mm": lambda name: Slot(name, name, lambda id: [{"id": id, "offset": 0, "length": 1}]),
+    }
+    fields = kit.fields
+    return [made[kind](name) for name, kind in fields.kinds.items() if name != fields.load_order]
+
+
+def presence_probes(kit: Kit) -> Iterator[MustDiffer]:
+    """Absent and then three values. If the three meet, the field is not hashed at all."""
+    for slot in slots(kit):
+        name = slot.field
+        scopes = [{}, *({name: kit.fields.sample(name, number)} for number in range(3))]
+        yield kit.probe("hashed", [name], f"that differ in {name}", scopes)
+
+
+def scope_probes(kit: Kit) -> Iterator[MustDiffer]:
+    for slot in slots(kit):
+        yield from _in_company(kit, slot.field)
+        if slot.field != "mm":
+            yield from _lookalikes(kit, slot)
+            yield _beside_tokens(kit, slot)
+    for first, second in combinations(slots(kit), 2):
+        yield from _between(kit, first, second)
+    if "tags" in kit.fields.kinds:
+        yield from _among_tags(kit)
+
+
+def _in_company(kit: Kit, name: str) -> Iterator[MustDiffer]:
+    fields = kit.fields
+    values = [{}, {name: fields.sample(name)}, {name: fields.sample(name, 1)}]
+    others = [unit for unit in fields.units if name not in unit]
+    for company in dict.fromkeys([*others, sum(others, ())]):
+        if company:
+            scopes = (fields.samples(company) | value for value in values)
+            yield kit.probe("hashed", [name], f"with {company[0]} that differ in {name}", scopes)
+    long = {"tokens": kit.prompt(LONG_PROMPT)}
+    difference = f"that differ in {name}, in a later block,"
+    yield kit.probe("hashed", [name], difference, (long | value for value in values))
+
+
+def _lookalikes(kit: Kit, slot: Slot) -> Iterator[MustDiffer]:
+    name = slot.field
+    table = INTEGERS if slot.is_integer else TEXTS
+    for how, values in table.items():
+        scopes = [{} if value is None else slot(str(value)) for value in values]
+        if name == "tags":
+            scopes += ({name: {value: "x"}} for value in values if value)
+        yield kit.probe("exact", [name], f"whose {name} {how}", scopes)
+    stand_ins = [slot(str(literal)) for literal in kit.literals]
+    yield kit.probe("exact", [name], f"whose {name} is absent or its default", [{}, *stand_ins])
+
+
+def _beside_tokens(kit: Kit, slot: Slot) -> MustDiffer:
+    last = kit.block_size - 1
+    splits = [("12", 0, 3), ("1", 0, 23), ("23", last, 1), ("3", last, 12)]
+    scopes = ({"tokens": kit.prompt(2, [(at, token)])} | slot(text) for text, at, token in splits)
+    difference = f"that move a digit between {slot.field} and the tokens"
+    return kit.probe("framed", [slot.field, "tokens"], difference, scopes)
+
+
+def _between(kit: Kit, first: Slot, second: Slot) -> Iterator[MustDiffer]:
+    names = first.field, second.field
+    both = " and ".join(names)
+    either_way = list(permutations((first, second)))
+
+    moved = [slot(text) for text in ("acme", "7") for slot in (first, second)]
+    moved += (scope for one, other in either_way for scope in _posing_as(kit, one, other))
+    yield kit.probe("tagged", names, f"that move a value between {both}", filter(None, moved))
+
+    swapped = (one(a) | other(b) for one, other in either_way for a, b in permutations("35"))
+    yield kit.probe("ordered", names, f"that swap the values of {both}", swapped)
+
+    split = (scope for one, other in either_way for scope in _splits(kit, one, other))
+    yield kit.probe("framed", names, f"that move the boundary between {both}", split)
+
+    # Sums and XORs of the two, and of multiples of one.
+    grid = [*product(range(6), repeat=2)]
+    for step in (*range(6, 258), *MULTIPLIERS, 2**32, *kit.numbers):
+        grid += [(0, step), (step, 0)] if first.is_integer and second.is_integer else []
+    mixed = (first(str(a)) | second(str(b)) for a, b in grid)
+    yield kit.probe("framed", names, f"whose {both} cancel each other", mixed)
+
+
+def _posing_as(kit: Kit, genuine: Slot, impostor: Slot) -> Iterator[Record]:
+    """Values of one slot that spell what a key function might make of another."""
+    for tag in _tags(genuine):
+        yield from (impostor(f"{tag}{sign}7") for sign in ASSIGNMENTS)
+    for literal in kit.texts:
+        yield from (impostor(f"{literal}7"), impostor(f"7{literal}"))
+    if impostor.field == "tags":
+        yield {"tags": {genuine.field: "7"}}
+    if genuine.is_integer:
+        for width in (1, 4, 8):
+            yield from (genuine(str(int.from_bytes(b"a" * width, "big"))), impostor("a" * width))
+    adapter = kit.fields.completed(genuine("7"))
+    if len(adapter) > 1 and impostor.field not in adapter:
+        for a, b in permutations(map(str, adapter.values()), 2):
+            yield from (impostor(a + separator + b) for separator in (*SEPARATORS, *kit.texts))
+
+
+def _splits(kit: Kit, left: Slot, right: Slot) -> Iterator[Record]:
+    yield left("1") | right("2")
+    tagged = product(TAG_SEPARATORS, _tags(right), ASSIGNMENTS[:3])
+    literals = kit.texts
+    around = product([text for text in literals if not text.isidentifier()][:8], repeat=2)
+    for gap in (
+        *SEPARATORS,
+        *literals,
+        *map("".join, tagged),
+        *(before + right.label + after for before, after in around),
+    ):
+        yield from (left("1") | right(f"2{gap}3"), left(f"1{gap}2") | right("3"), left(f"1{gap}2"))
+    if left.is_integer and right.is_integer:  # the same, in bytes
+        for a, b in ((0x01, 0x0203), (0x0102, 0x03), (0x01, 0x0302), (0x0201, 0x03)):
+            yield left(str(a)) | right(str(b))
+
+
+def _among_tags(kit: Kit) -> Iterator[MustDiffer]:
+    def probe(property: Property, difference: str, tags: Iterable[dict[str, str]]) -> MustDiffer:
+        scopes = ({"tags": each} if each else {} for each in tags)
+        return kit.probe(property, ["tags"], difference, scopes)
+
+    several = dict(zip("abcde", "12345", strict=True))
+    changed = (several | {name: "0"} for name in several)
+    renamed = [{"a": "1"}, {"b": "1"}, {"a": "1", "b": "1"}, {"a": "2", "b": "2"}]
+    yield probe("hashed", "that differ in one tag", [{}, *renamed, several, *changed])
+    swapped = [{"a": "1", "b": "2"}, {"a": "2", "b": "1"}, {"b": "1", "a": "2"}]
+    yield probe("ordered", "that swap two tags' values", swapped)
+    yield probe("ordered", "that swap a tag's name and value", [{"a": "b"}, {"b": "a"}])
+    gaps = (*SEPARATORS, *kit.texts)
+    split = [{"a": "1", "b": "2"}]
+    split += (tags for gap in gaps for tags in ({f"a{gap}b": "c"}, {"a": f"b{gap}c"}))
+    split += ({"a": f"1{gap}b{sign}2"} for gap, sign in product(gaps, repeat=2))
+    yield probe("framed", "that move a boundary between tags", split)
+
+
+def chain_probes(kit: Kit, first_key: str) -> Iterator[MustDiffer]:
+    """A value that spells a key, in case a field is used as the first block's parent."""
+    rest = kit.prompt(3)[kit.block_size :]
+    for slot in slots(kit):
+        if slot.field != "mm" and slot(first_key):
+            scopes = [{"tokens": kit.prompt(3)}, {"tokens": rest} | slot(first_key)]
+            difference = f"of which one has the other's first key as its {slot.field}"
+            yield kit.probe("tagged", [slot.field], difference, scopes)
+
+
+def _tags(slot: Slot) -> tuple[str, ...]:
+    return slot.label, *ALIASES.get(slot.field, ())

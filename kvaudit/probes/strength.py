@@ -1,0 +1,74 @@
+"""Weakness that shows in the keys themselves, with no two of them equal."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import product
+from operator import sub, xor
+from random import Random
+
+from kvaudit.probes.lookalikes import DRAWS
+from kvaudit.probes.probe import TOKENS, Kit, MustDiffer
+
+STRONG_BITS = 128
+ENOUGH_DRAWS = 300
+
+_VOCABULARY = 32000
+_ROUNDS = 12
+_READINGS: tuple[Callable[[str], int], ...] = (
+    int,
+    lambda key: int(key, 16),
+    lambda key: int.from_bytes(bytes.fromhex(key), "little"),
+)
+
+
+def random_prompts(kit: Kit) -> MustDiffer:
+    """Only the first block varies, so a parent that is cut short shows in the second."""
+    random, size = Random(0), kit.block_size
+    prompts = (
+        {"tokens": random.choices(range(_VOCABULARY), k=size) + kit.prompt(3)[size:]}
+        for _ in range(DRAWS)
+    )
+    return kit.probe("strong", TOKENS, "with unrelated tokens", prompts)
+
+
+def varying_bits(keys: Sequence[str]) -> int:
+    """An upper bound on the bits in such keys. Padding, prefixes and repeats count for nothing."""
+    with suppress(ValueError):
+        keys = _in_hex(list(map(int, keys)))
+    width = max(map(len, keys))
+    columns = set(zip(*(key.rjust(width, "0") for key in keys), strict=True))
+    return round(sum(math.log2(len(set(column))) for column in columns))
+
+
+def _in_hex(numbers: Sequence[int]) -> list[str]:
+    lowest = min(numbers)
+    return [f"{number - lowest:x}" for number in numbers]
+
+
+def squares(kit: Kit) -> MustDiffer:
+    """One edit of the first token, made beside each of several second tokens."""
+    seconds = Random(0).sample(range(100, _VOCABULARY), _ROUNDS)
+    prompts = ({"tokens": kit.prompt(3, [(1, b), (0, a)])} for b, a in product(seconds, (50, 51)))
+    return kit.probe("strong", TOKENS, "that differ in two tokens", prompts)
+
+
+def is_linear(keys: Sequence[str]) -> bool:
+    """Whether, in one block of `squares`, the edit moves the key by the same amount each time.
+
+    Modulo some number, that amount has two spellings.
+    """
+    for numbers in _as_numbers(keys):
+        for difference in (sub, xor):
+            steps = set(map(difference, numbers[::2], numbers[1::2]))
+            if len(steps) <= 2 and 0 not in steps and len(set(numbers)) == len(numbers):
+                return True
+    return False
+
+
+def _as_numbers(keys: Sequence[str]) -> Iterator[list[int]]:
+    for read in _READINGS:
+        with suppress(ValueError):
+            yield list(map(read, keys))

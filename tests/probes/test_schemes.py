@@ -1,0 +1,85 @@
+"""`check` on the built-in schemes finds what upstream reported, and nothing that it fixed."""
+
+import json
+
+import pytest
+
+from kvaudit import check
+from tests.captures import FIXTURES
+
+COLLISION, SENSITIVE = "namespace-collision", "order-sensitive"
+LOCK = FIXTURES / "locks/version-1.lock"
+
+FAULTS = {
+    "vllm@0.30": ["namespace-collision lora_name salt", "namespace-collision lora_path"],
+    "vllm@0.31": [],
+    "trtllm-v2-lora": ["namespace-collision salt"],
+    "trtllm-v2-taskid": [],
+    "trtllm-v2-scope": [],
+    "trtllm-v2-scope-u32": [],
+    "untagged": [f"{rule} lora_id salt" for rule in (COLLISION, "order-blind", SENSITIVE)],
+    "trtllm-v1": ["weak-key tokens"],
+    "trtllm-v1-collapsed": [f"{COLLISION} lora_id", f"{COLLISION} salt", "weak-key tokens"],
+    "sglang@0.5.23": ["namespace-collision extra_key lora_id"],
+    "lmcache-mp@0.5.6": ["namespace-collision lora_name"],
+}
+AMONG_OTHERS = {
+    "trtllm-connector-pyhash": ["content-blind tokens", "order-blind tokens", "weak-key tokens"],
+    "vllm@0.28": ["unstable-key tokens"],
+    "vllm@0.11.0:seed=0": ["order-sensitive lora_id"],
+    "lmcache@0.5.6": [f"{COLLISION} lora_name", f"{COLLISION} tags", "order-sensitive tags"],
+}
+
+
+def faults(result):
+    return sorted(" ".join((found.rule, *sorted(found.fields))) for found in result.findings)
+
+
+@pytest.mark.parametrize("scheme", FAULTS)
+def test_exactly_these_faults(scheme):
+    result = check(scheme)
+    assert (faults(result), result.doubts) == (FAULTS[scheme], ())
+
+
+@pytest.mark.parametrize("scheme", AMONG_OTHERS)
+def test_these_faults_among_others(scheme):
+    assert set(faults(check(scheme))) >= set(AMONG_OTHERS[scheme])
+
+
+def test_a_seed_pins_a_random_root():
+    assert "unstable-key tokens" not in faults(check("vllm@0.28:seed=0"))
+
+
+def test_the_result_is_the_same_every_time():
+    assert check("vllm@0.30") == check("vllm@0.30")
+
+
+def test_a_pair_is_small_and_can_be_pasted_into_hash(kvaudit, tmp_path):
+    for finding in check("vllm@0.30").findings:
+        log = tmp_path / "pair.jsonl"
+        log.write_text("\n".join(map(json.dumps, finding.example.requests)))
+        lines = kvaudit("hash", "vllm@0.30", "--requests", log, "--block-size", 16).out
+        first, second = map(json.loads, lines.splitlines())
+        assert first == second
+        assert len(first["keys"]) == 1
+
+
+def test_the_lock_of_version_1_holds_its_scheme_and_catches_the_next():
+    assert check("trtllm-v2-scope", lock=LOCK).verdict == "clean"
+    (drift,) = check("trtllm-v2-scope-u32", lock=LOCK).findings
+    assert drift.rule == "key-drift"
+    assert "all requests" in drift.message
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cold"),
+    [
+        ("trtllm-v2-lora", "trtllm-v2-taskid", ["salted"]),
+        ("vllm@0.18:seed=0", "vllm@0.19:seed=0", ["media"]),
+        ("vllm@0.30", "vllm@0.31", ["adapter", "salted", "media"]),
+    ],
+)
+def test_drift_says_which_requests_go_cold(tmp_path, old, new, cold):
+    check(old, lock=tmp_path / "lock", update_lock=True)
+    drift = [f for f in check(new, lock=tmp_path / "lock").findings if f.rule == "key-drift"]
+    assert [finding.message.split()[3] for finding in drift] == cold
