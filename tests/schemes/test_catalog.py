@@ -22,6 +22,15 @@ ROOT = "ab" * 32
         ("vllm@0.31:algo=sha256,lookahead=0", "vllm-0.31"),
         ("vllm@0.33:lookahead=2", "vllm-0.31:lookahead=2"),
         (f"vllm-0.19:root={ROOT.upper()}", f"vllm-0.19:root={ROOT}"),
+        ("sglang@0.5.19", "sglang-0.4.10"),
+        ("sglang@1.0.1:algo=sha256-bigram", "sglang-0.5.20:algo=sha256-bigram"),
+        ("lmcache@0.3.2", "lmcache-0.3.1"),
+        ("lmcache@0.3.15:seed=0,algo=sha256_cbor", "lmcache-0.3.4:algo=sha256_cbor,seed=0"),
+        ("lmcache@0.4.5:algo=builtin", "lmcache-0.4.1"),
+        ("lmcache@0.5.7.post1", "lmcache-0.4.6"),
+        ("lmcache-mp@0.3.14", "lmcache-mp-0.4.2"),
+        ("lmcache-mp@0.4.6", "lmcache-mp-0.4.4"),
+        ("lmcache-mp@0.5.6:connector=sglang", "lmcache-mp-0.4.7:connector=sglang"),
         ("trtllm@1.3.0rc14", "trtllm-v2-lora"),
         ("trtllm@1.3.0rc25:salt_id=blake3", "trtllm-v2-scope-u32:salt_id=blake3"),
     ],
@@ -37,6 +46,8 @@ def test_spelling(spec, expected):
         ("vllm@0.40", "vllm-0.31", "newest known release is 0.35.0"),
         ("vllm@0.30.1rc1.dev45+g1a2b", "vllm-0.29", "development build"),
         ("vllm@0.11", "vllm-0.10.2", "keys changed in 0.11.1"),
+        ("sglang@0.5", "sglang-0.4.10", "keys changed in 0.5.20"),
+        ("lmcache@0.4.0", "lmcache-0.3.4", "not examined"),
         ("trtllm@1.3.0", "trtllm-v2-scope-u32", "newest known release is 1.3.0rc25"),
         ("trtllm@1.3.0rc15", "trtllm-v2-scope", "salt_id"),
         ("trtllm@1.2.1", "trtllm-v2-lora", "not examined"),
@@ -53,6 +64,16 @@ def test_a_release_is_kept_and_its_kind_chosen():
     assert get_scheme("vllm-0.31").release is None
     assert get_scheme("trtllm@1.3.0rc14", kind="event").name == "trtllm-v1"
     assert get_scheme("vllm@0.30", kind="event").name == "vllm-0.29"
+    assert get_scheme("lmcache@0.3.12").release == (0, 3, 12)
+
+
+@pytest.mark.parametrize(
+    ("release", "since"),
+    [("0.5.5", "0.4.10"), ("0.5.17", "0.5.6"), ("0.5.22", "0.5.18"), ("1.0.1", "0.5.23")],
+)
+def test_sglang_has_event_schemes_of_its_own(release, since):
+    scheme = get_scheme(f"sglang@{release}", kind="event")
+    assert (scheme.name, scheme.kind) == (f"sglang-{since}-events", "event")
 
 
 @pytest.mark.parametrize(
@@ -78,6 +99,11 @@ def test_a_release_is_kept_and_its_kind_chosen():
         ("vllm-0.31:root=hunter2", "hex digits"),
         ("vllm-0.31:seed=0,seed=1", "set twice"),
         (f"vllm-0.19:seed=0,root={ROOT}", "not both"),
+        ("sglang@0.5.4:algo=sha256-bigram", "came with release 0.5.5"),
+        ("lmcache@0.5.6:algo=blake3", "one of builtin, sha256_cbor, sha256"),
+        ("lmcache@0.5.6:seed=hunter2", "PYTHONHASHSEED"),
+        ("lmcache-mp@0.3.13", "known from 0.3.14"),
+        ("lmcache-mp@0.5.5:connector=sglang", "came with release 0.5.6"),
         ("trtllm-v1-strsalt:salt_id=sha256", "takes no options"),
     ],
 )
@@ -114,6 +140,15 @@ def test_inheritance(source, spec, expected):
         ("vllm-0.29:algo=xxhash,seed=0", "vllm-", "0.11.1 0.19 0.29 0.31"),
         ("vllm-0.10:algo=sha256_cbor_64bit,seed=0", "vllm-", "0.10"),
         ("vllm-0.31:seed=0,lookahead=1", "vllm-", "0.31"),
+        ("vllm-example", "vllm-", "example"),
+        ("sglang-0.5.20:algo=sha256-bigram", "sglang-", "0.4.10 0.5.20"),
+        ("sglang-0.5.6-events", "sglang-0.", "4.10-events 5.6-events 5.18-events 5.23-events"),
+        ("sglang-0.5.6-events:algo=sha256-bigram", "sglang-0.5.", "6-events 18-events 23-events"),
+        ("sglang-0.5.22-events-dynamo", "sglang-", "0.5.22-events-dynamo"),
+        ("lmcache-0.4.6", "lmcache-", "0.3.1 0.3.3 0.3.4 0.4.1 0.4.6"),
+        ("lmcache-0.4.6:python=3.11", "lmcache-", "0.3.1 0.3.3 0.4.1 0.4.6"),
+        ("lmcache-0.4.6:algo=sha256,seed=0", "lmcache-", "0.3.4 0.4.1 0.4.6"),
+        ("lmcache-mp-0.4.7:connector=sglang", "lmcache-mp-", "0.4.2 0.4.4 0.4.7"),
         ("trtllm-v2-scope", "trtllm-v2-", "lora taskid tagged scope scope-u32"),
         ("untagged", "", "untagged trtllm-v2-scope trtllm-v2-scope-u32"),
         ("trtllm-v1-strsalt", "trtllm-", "v1 v1-strsalt"),
@@ -136,6 +171,12 @@ def test_a_root_goes_only_to_generations_that_draw_one():
     [
         ("vllm-0.11.1:algo=xxhash,seed=0", "vllm-0.31:algo=xxhash,seed=0"),
         ("trtllm-v2-lora:salt_id=blake3", "trtllm-v2-scope-u32:salt_id=blake3"),
+        ("vllm-example", "vllm-example"),
+        ("sglang-0.4.10:algo=sha256-bigram", "sglang-0.5.20:algo=sha256-bigram"),
+        ("sglang-0.4.10-events", "sglang-0.5.23-events"),
+        ("sglang-0.5.22-events-dynamo", "sglang-0.5.22-events-dynamo"),
+        ("lmcache-0.3.4:algo=sha256_cbor,seed=0", "lmcache-0.4.6:algo=sha256_cbor,seed=0"),
+        ("lmcache-mp-0.4.2", "lmcache-mp-0.4.7"),
         ("untagged", "trtllm-v2-scope"),
         ("trtllm-v1", "trtllm-v1-strsalt"),
         ("trtllm-v1-collapsed", "trtllm-v2-event-v1"),
@@ -151,6 +192,16 @@ def test_candidates_start_with_the_newest_and_its_defaults():
     assert str(candidates("vllm")[-2]) == "vllm-0.9:algo=sha256,seed=0"
     assert str(candidates("trtllm", "storage")[0]) == "trtllm-v2-scope-u32"
     assert {scheme.key_size for scheme in candidates("trtllm", "event")} == {8}
+    assert {scheme.key_size for scheme in candidates("sglang", "event")} == {8}
+    assert {scheme.key_size for scheme in candidates("sglang", "storage")} == {32}
+
+
+def test_of_candidates_with_equal_keys_the_plainer_comes_first():
+    multiprocess, in_process = (list(map(str, candidates(e))) for e in ("lmcache-mp", "lmcache"))
+    assert multiprocess[:3] == ["lmcache-mp-0.4.7", "lmcache-mp-0.4.4", "lmcache-mp-0.4.2"]
+    assert "lmcache-mp-0.4.7:connector=saltless" in multiprocess
+    assert in_process[:2] == ["lmcache-0.4.6", "lmcache-0.4.1"]
+    assert {"lmcache-0.4.6:seed=0", "lmcache-0.3.4:unfull=true"} <= set(in_process)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

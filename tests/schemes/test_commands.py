@@ -1,4 +1,5 @@
 import json
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -26,10 +27,16 @@ def run_hash(tmp_path, spec, *records, block_size=2):
     return run(hash_command, spec, "--requests", log, "--block-size", block_size)
 
 
-def test_hash_prints_the_engines_keys(tmp_path):
-    case = json.loads((ROOT / "fixtures/vectors/vllm.jsonl").read_bytes().splitlines()[1])
-    result = run_hash(tmp_path, case["scheme"], case["request"], block_size=case["block_size"])
-    assert json.loads(result.stdout) == {"keys": case["keys"], "suffix": ""}
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "lmcache"])
+def test_hash_prints_the_engines_keys(tmp_path, engine):
+    runs = defaultdict(list)
+    for line in (ROOT / f"fixtures/vectors/{engine}.jsonl").read_bytes().splitlines():
+        case = json.loads(line)
+        runs[case["scheme"], case["block_size"]].append(case)
+    for (spec, size), cases in runs.items():
+        result = run_hash(tmp_path, spec, *(case["request"] for case in cases), block_size=size)
+        expected = [{"keys": case["keys"], "suffix": case.get("suffix", "")} for case in cases]
+        assert list(map(json.loads, result.stdout.splitlines())) == expected
 
 
 def test_hash_warns_beside_its_output(tmp_path):

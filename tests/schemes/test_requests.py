@@ -3,7 +3,7 @@
 import struct
 import subprocess
 import sys
-from hashlib import sha256
+from hashlib import md5, sha256
 
 import pytest
 
@@ -57,6 +57,19 @@ def test_a_block_waits_for_its_lookahead_tokens():
     assert [len(keys(spec, tokens=[1] * n)) for n in (1, 5, 6, 9, 10)] == [0, 0, 1, 1, 2]
 
 
+def test_the_example_connector_hashes_every_media_id_into_every_prefix():
+    mm = [media("late", 6, 1), media("early", 0, 1)]
+    expected = md5(struct.pack("<4q", 0, 1, 2, 3) + b"early-late").digest()
+    assert keys("vllm-example", tokens=list(range(8)), mm=mm)[0] == expected
+
+
+@pytest.mark.parametrize("engine", ["sglang", "lmcache", "lmcache-mp"])
+def test_placeholders_that_the_engine_overwrites_are_not_hashed(engine):
+    tokens = list(range(16))
+    for spec in map(str, candidates(engine)):
+        assert keys(spec, tokens=tokens, mm=[media("image", 6, 2)]) == keys(spec, tokens=tokens)[:1]
+
+
 def test_untagged_shows_the_three_faults():
     root = sha256(struct.pack("<2Q", 7, 9)).digest()
     expected = [sha256(root + struct.pack("<4Q", 1, 2, 3, 4)).digest()]
@@ -107,10 +120,21 @@ def test_an_adapter_is_never_hashed_as_the_base_model(spec, record, field):
         ("vllm-0.31:algo=sha256_cbor", {"salt": "31337\ud800"}),
         ("vllm-0.31", {"tokens": [DIGEST]}),
         ("vllm-0.10.2:seed=0", {"lora_id": "31337"}),
+        ("vllm-example", {"tokens": [2**63 + 31337]}),
+        ("sglang-0.4.10", {"tokens": [1, 2, 3, 31337 * 2**32]}),
+        ("sglang-0.4.10", {"tokens": [DIGEST]}),
+        ("sglang-0.5.20", {"lora_id": 31337}),
+        ("sglang-0.5.20", {"extra_key": "31337\ud800"}),
+        ("sglang-0.5.20", {"lora_name": "31337\ud800", "lora_path": "p"}),
+        ("sglang-0.5.18-events", {"salt": 31337}),
+        ("lmcache-0.4.6", {"tokens": [DIGEST]}),
+        ("lmcache-mp-0.4.7", {"tokens": [1, 2, 3, 31337 * 2**32]}),
+        ("lmcache-mp-0.4.7", {"salt": "31337@"}),
+        ("lmcache-mp-0.4.7", {"salt": "31337\ud800"}),
     ],
 )
 def test_refusals_quote_no_value(spec, record):
-    with pytest.raises(ValueError, match=r"TensorRT-LLM|vLLM|Unicode") as raised:
+    with pytest.raises(ValueError, match=r"TensorRT-LLM|vLLM|SGLang|LMCache|Unicode") as raised:
         keys(spec, **record)
     assert "31337" not in repr(raised.value)
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from kvaudit.core.request import Request
-from kvaudit.schemes import ENGINES, candidates, get_scheme, tuple_chain
+from kvaudit.schemes import ENGINES, candidates, cpython, get_scheme, sglang, trtllm, tuple_chain
 
 VECTORS = Path(__file__).parents[2] / "fixtures" / "vectors"
-KEYS = ("trtllm", "vllm", "sglang", "lmcache")
+KEYS = ("trtllm", "vllm", "sglang", "lmcache", "lmcache-options")
 
 
 def cases(*names):
@@ -38,9 +38,16 @@ def test_keys(case):
         assert root.hex() == case["root"]
 
 
-def test_vllm_keys_when_put_together_from_pieces(monkeypatch):
+def test_keys_when_put_together_from_pieces(monkeypatch):
     monkeypatch.setattr(tuple_chain, "_FEW_TOKENS", 0)
-    for (case,), *_ in cases("vllm"):
+    for (case,), *_ in cases("vllm", "lmcache"):
+        assert keys_of(case) == case["keys"]
+
+
+def test_keys_on_an_interpreter_with_another_hash(monkeypatch):
+    for module in (cpython, sglang, trtllm):
+        monkeypatch.setattr(module, "tuple_hash", cpython.portable_hash)
+    for (case,), *_ in cases("trtllm", "sglang", "lmcache", "lmcache-options"):
         assert keys_of(case) == case["keys"]
 
 
@@ -53,6 +60,12 @@ def test_going_on_from_a_parent_gives_the_remaining_keys():
         rest = Request.of(record | {"tokens": record["tokens"][size:], "mm": media})
         keys = scheme.keys(rest, size, parent=bytes.fromhex(case["keys"][0]))
         assert [key.hex() for key in keys] == case["keys"][1:], case["scheme"]
+
+
+@pytest.mark.parametrize("case", cases("vllm-example"))
+def test_the_example_connector_names_a_folder_after_its_prefix(case):
+    stored_blocks = (len(case["request"]["tokens"]) - 1) // case["block_size"]
+    assert keys_of(case)[stored_blocks - 1] == case["folder"]
 
 
 @pytest.mark.parametrize("case", cases("trtllm-collisions"))
@@ -72,6 +85,6 @@ def test_salt_ids(case, rule):
 
 
 def test_every_shipped_generation_has_vectors():
-    covered = {get_scheme(case["scheme"]).name for (case,), *_ in cases(*KEYS)}
+    covered = {get_scheme(case["scheme"]).name for (case,), *_ in cases(*KEYS, "vllm-example")}
     known = {scheme.name for engine in ENGINES for scheme in candidates(engine)}
-    assert known - covered == {"untagged", "vllm-example"}
+    assert known - covered == {"untagged"}
