@@ -1,0 +1,98 @@
+"""Finding an engine's code across releases, and saying why it cannot be called."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module, metadata
+from importlib.util import find_spec
+from traceback import extract_tb
+from typing import Any
+
+
+class Intercepted(BaseException):
+    """Stops the engine once it has made what a key is computed from. It passes `except Exception`."""
+
+
+def intercepted(call: Callable[..., object], *arguments: object) -> Any:
+    """The value with which `call` was stopped, or None if it ran to its end."""
+    try:
+        call(*arguments)
+    except Intercepted as stop:
+        return stop.args[0]
+    return None
+
+
+@cache
+def find(name: str, *modules: str) -> Any:
+    """`name` from the first of `modules` that has it."""
+    for module in filter(exists, modules):
+        if hasattr(import_module(module), name):
+            return getattr(import_module(module), name)
+    raise AttributeError(f"there is no {name} in {modules[0]}")
+
+
+def exists(module: str) -> bool:
+    package = module.rpartition(".")[0]
+    if package and not exists(package):
+        return False
+    if module in sys.modules:
+        return True
+    # Any folder of that name, such as a checkout, counts as a package without an origin.
+    spec = find_spec(module)
+    return spec is not None and bool(package or spec.origin)
+
+
+@cache
+def parameters(function: Callable[..., object]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
+def accepted(function: Callable[..., object], **arguments: object) -> dict[str, object]:
+    """Those of `arguments` that this release takes. Not for a field: a key would lose it unseen."""
+    return {name: value for name, value in arguments.items() if name in parameters(function)}
+
+
+def unstarted(kind: Any, **state: object) -> Any:
+    """An object whose constructor would need a model or a server. `state` overrides its class."""
+    return object.__new__(type(kind.__name__, (kind,), state))
+
+
+@contextmanager
+def loading(package: str, supported: str) -> Iterator[str]:
+    """Yields the installed release, and turns whatever goes wrong with it into one line."""
+    if not exists(package):
+        raise SystemExit(
+            f"{package} is not installed for {sys.executable}. "
+            "Pass --python with the Python of an environment that has it"
+        )
+    try:
+        release = metadata.version(package)
+    except metadata.PackageNotFoundError:
+        release = "(from source)"
+    try:
+        yield release
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        if error.__cause__:
+            cause += f": {error.__cause__}"
+        importing = any(frame.name == "<module>" for frame in extract_tb(error.__traceback__))
+        if importing or isinstance(error, (ImportError, OSError, RuntimeError)):
+            raise SystemExit(f"release {release} does not run here ({cause:.300})") from None
+        raise SystemExit(
+            f"the key code of release {release} is not recognised ({cause:.300}). "
+            f"Releases {supported} are; for another, wrap its key function and pass --hasher"
+        ) from None
+
+
+def rehearse(
+    block_keys: Callable[[dict[str, Any], int], list[str]], scope: Mapping[str, object]
+) -> None:
+    """Fails now if the engine has changed. Later that could pass for a refused request."""
+    for fields, block_size in ({}, 4), (scope, 2):
+        keys = block_keys({"tokens": list(range(1, 10)), **fields}, block_size)
+        if len(keys) != 8 // block_size:
+            raise LookupError(f"{8 // block_size} blocks got {len(keys)} keys")
