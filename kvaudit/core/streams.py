@@ -1,0 +1,40 @@
+"""What an engine's KV events say, once they are read: what was stored, and what still is."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvaudit.core.columns import Ids, KeyBytes
+from kvaudit.core.records import Records
+from kvaudit.core.scheme import Kind
+
+
+class Releases(NamedTuple):
+    """From `first` up to, but without, `before`. None leaves that end open."""
+
+    first: str | None = None
+    before: str | None = None
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class EventStream:
+    senders: Mapping[str, Releases]
+    """The engines, and their releases, that spell events like these. The likeliest comes first."""
+    records: Records
+    """A row for each block that was stored with its tokens, removed since or not."""
+    live: KeyBytes
+    """The distinct hashes in the engine's own pool at the end, as wide as those of `records`."""
+    restated: Ids
+    """By record: an earlier one that was still live under the same hash, or NONE.
+
+    Set only for an engine whose tree holds a block once, so that the two are two blocks.
+    """
+    key_kind: Kind = "event"
+    short_keys: bool = False
+    """Whether each hash is the last 8 bytes of a longer key."""
+    block_size: int | None = None
+    gaps: tuple[str, ...] = ()
+    """Why events may be missing, each as a sentence."""
+    notes: tuple[str, ...] = ()
