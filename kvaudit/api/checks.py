@@ -102,7 +102,7 @@ def _open_lock(path: Path, update: bool) -> Lock | None:
 
 
 def _update_lock(path: Path, subject: Subject, kit: Kit, sheet: Sheet) -> str:
-    if any(rule == "unstable-key" for rule, _ in sheet.findings):
+    if any(rule == "unstable-key" for rule, _ in sheet.failed):
         sheet.doubts["lock"] = f"{path} was not written, since the keys do not repeat."
         return "Pin the keys with a seed, or make them stable, before locking them."
     write_output(path, [Lock.of(subject, kit).dumps().encode()], private=False)

@@ -17,15 +17,10 @@ from kvaudit.probes import installed
 from kvaudit.probes.fields import Fields, Record
 from kvaudit.probes.process import Process, Program
 from kvaudit.probes.subject import Answer, Question, Subject
-from kvaudit.schemes import get_scheme
+from kvaudit.schemes import candidates, get_scheme
 from kvaudit.schemes.catalog import get_engine
 
-FIELDS = {
-    "vllm": "lora_name,lora_path,lora_id:int,salt,mm",
-    "sglang": "lora_id,salt,extra_key",
-    "lmcache": "lora_name,salt,tags",
-    "lmcache-mp": "lora_name,salt",
-}
+ENGINES = ("vllm", "sglang", "lmcache", "lmcache-mp")
 OPTIONS = ("algo", "seed")
 IMPORT_TIMEOUT = 300.0
 """An engine takes a minute to import on a cold disk, and SGLang then compiles its hash."""
@@ -65,7 +60,7 @@ def installed_subject(
         environment=PRIVATE | {"PYTHONDONTWRITEBYTECODE": os.getenv("PYTHONDONTWRITEBYTECODE", "")},
     )
     with closing(Process(program)) as process:
-        facts, fields = process.facts, Fields.parse(FIELDS[engine])
+        facts, fields = process.facts, Fields.parse(candidates(engine, "storage")[0].fields)
         name = f"{engine} {facts['release']}"
         subject = Subject(name, fields, process.exchange, program, facts["reach"])
         yield subject, tuple(map(str, _equal_schemes(engine, subject, program, facts)))
@@ -73,10 +68,10 @@ def installed_subject(
 
 def _parse(spec: str, seed: str | None) -> tuple[str, dict[str, str]]:
     engine, _, text = spec.strip().partition(":")
-    if engine not in FIELDS:
-        close = get_close_matches(engine.lower(), FIELDS, n=1)
+    if engine not in ENGINES:
+        close = get_close_matches(engine.lower(), ENGINES, n=1)
         hint = f" Did you mean {close[0]}?" if close else ""
-        raise InputError(f"--installed takes one of {', '.join(FIELDS)}, not {engine!r}.{hint}")
+        raise InputError(f"--installed takes one of {', '.join(ENGINES)}, not {engine!r}.{hint}")
     options: dict[str, str] = {}
     for item in text.split(",") if text else ():
         name, _, value = (part.strip() for part in item.partition("="))

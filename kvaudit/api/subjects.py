@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import inspect
+import re
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from kvaudit.core.errors import InputError
 from kvaudit.core.request import Location
@@ -18,7 +20,7 @@ from kvaudit.probes import scheme_hasher
 from kvaudit.probes.fields import Fields, Record
 from kvaudit.probes.lookalikes import source_literals
 from kvaudit.probes.process import DEFAULT_TIMEOUT, Process, Program
-from kvaudit.probes.subject import FEWEST_RESTARTS, Subject, in_this_process
+from kvaudit.probes.subject import FEWEST_RESTARTS, Question, Subject, in_this_process
 from kvaudit.schemes.table import BuiltIn
 
 KeyFunction = Callable[[Record, int], object]
@@ -35,11 +37,20 @@ def scheme_subject(scheme: Scheme) -> Subject:
     return Subject(
         str(scheme),
         Fields.parse(scheme.fields),
-        in_this_process(partial(scheme_hasher.scheme_keys, scheme)),
+        partial(_ask_scheme, scheme),
         program if isinstance(scheme, BuiltIn) else None,
         reach=scheme.reach,
         most_restarts=FEWEST_RESTARTS,
     )
+
+
+def _ask_scheme(scheme: Scheme, questions: Sequence[Question]) -> list[dict[str, Any]]:
+    """A refusal is its reason alone: the line that raised it is ours, and no help to the user."""
+    replies = in_this_process(partial(scheme_hasher.scheme_keys, scheme))(questions)
+    for reply in replies:
+        if "refused" in reply:
+            reply["refused"] = re.sub(r"^\w+: | \(\S+:\d+\)$", "", reply["refused"])
+    return replies
 
 
 @contextmanager

@@ -8,13 +8,23 @@ from itertools import chain, combinations, permutations
 
 from kvaudit.core.gate import Property
 from kvaudit.probes.fields import Record
-from kvaudit.probes.lookalikes import DIGEST_TEXTS, LONG_TEXTS, MODULI, MULTIPLIERS
+from kvaudit.probes.lookalikes import (
+    DIGEST_TEXTS,
+    LONG_TEXTS,
+    MEDIA_NAMES,
+    MODULI,
+    MOVED_DIGITS,
+    MULTIPLIERS,
+    SHORT_DIGESTS,
+)
 from kvaudit.probes.probe import LONG_PROMPT, TOKENS, Kit, MustDiffer
 
 Edits = Iterable[tuple[int, int]]
 
 OTHER_TOKEN = 9999
 LARGE_BLOCK = 256
+CRC32 = 0x1DB710641
+"""Its polynomial: XORed into any bytes, it leaves their checksum as it is."""
 
 
 def token_probes(kit: Kit) -> Iterator[MustDiffer]:
@@ -36,21 +46,14 @@ def token_probes(kit: Kit) -> Iterator[MustDiffer]:
     for at in (0, 2 * size - 1):
         large = ([(at, at + 1 + step)] for step in steps)
         yield edited("exact", "whose tokens differ only in high bits or by a modulus", large)
+    special = ([(0, token)] for token in (0, 2, 3, *kit.numbers))
+    yield edited("exact", "that differ in a special token", special)
     short = kit.prompt(2)[: 2 * size + 1]
     padded = ({"tokens": short + [0] * count} for count in (0, 1, size - 1))
     yield kit.probe("exact", TOKENS, "that differ by trailing zeros", padded)
 
-    digits = [
-        (1, 23),
-        (12, 3),
-        (1, 0x23),
-        (0x12, 3),
-        (1, 0x203),
-        (0x102, 3),
-        (1, 0x302),
-        (0x201, 3),
-    ]
-    yield edited("framed", "that move a digit between two tokens", map(enumerate, digits))
+    moved = map(enumerate, MOVED_DIGITS)
+    yield edited("framed", "that move a digit between two tokens", moved)
 
     places = [*combinations(range(min(size, 16)), 2), *((at, at + 1) for at in range(2 * size))]
     swaps = [[(a, b + 1), (b, a + 1)] for a, b in places]
@@ -63,12 +66,16 @@ def token_probes(kit: Kit) -> Iterator[MustDiffer]:
     yield _of_blocks(kit, "strong", "that repeat different blocks", repeats)
 
     yield replace(edited("strong", "whose edits cancel", _cancelling(kit)), constructed=True)
-    congruent = edited("strong", "whose tokens are equal modulo 2^61 - 1", [[(0, 2**61)]])
-    yield replace(congruent, constructed=True)
+    congruent = [[(0, 2**61), (1, 2**61 + 1)]]
+    yield replace(
+        edited("strong", "whose tokens are equal modulo 2^61 - 1", congruent), constructed=True
+    )
 
 
 def _each_position(kit: Kit, blocks: int, scope: Record) -> MustDiffer:
-    variants: list[Edits] = [(), *([(at, OTHER_TOKEN)] for at in range(len(kit.prompt(blocks))))]
+    # The token in a medium's slot is a placeholder, which a key may leave out.
+    places = range("mm" in scope, len(kit.prompt(blocks)))
+    variants: list[Edits] = [(), *([(at, OTHER_TOKEN)] for at in places)]
     requests = ({"tokens": kit.prompt(blocks, edits)} | scope for edits in variants)
     return kit.probe("hashed", TOKENS, "that differ in one token", requests)
 
@@ -90,6 +97,8 @@ def _cancelling(kit: Kit) -> Iterator[Edits]:
         yield from ([(at, (at + 1) ^ (1 << bit))] for bit in range(17))
     yield from ([(0, 2), (2, 4)], [(1, 4)])  # two running sums, as in Adler and Fletcher
     yield from ([(0, 7), (1, 7), (2, 8)], [(0, 7), (1, 8), (2, 8)], [(0, 9), (1, 9), (2, 8)])
+    high, low = divmod(CRC32 << 2, 2**32)
+    yield from ([(0, 1 ^ low), (1, 2 ^ high)], [(0, 1 ^ CRC32), (1, 2 ^ CRC32)])
 
 
 def media_probes(kit: Kit) -> Iterator[MustDiffer]:
@@ -112,7 +121,10 @@ def media_probes(kit: Kit) -> Iterator[MustDiffer]:
         yield probe("hashed", "that differ in one of two media", [(a, 0, 1)], *pairs)
         orders = ([(x, 0, 1), (y, second, 1)] for x, y in permutations((a, b)))
         yield probe("ordered", "with the same media in another order", *orders)
-    ids = (*LONG_TEXTS, *DIGEST_TEXTS)
+    slots = range(3 * size)
+    crowds = ([(b if at == odd else a, at, 1) for at in slots] for odd in (None, *slots[:64]))
+    yield probe("hashed", "that differ in one of many media", *crowds)
+    ids = (*LONG_TEXTS, *DIGEST_TEXTS, *MEDIA_NAMES, *chain(*SHORT_DIGESTS.values()))
     yield probe("exact", "whose media ids differ in part", *([(id, 0, 1)] for id in ids))
     places = ([(a, offset, 1)] for offset in (0, 1, size, size + 1))
     yield probe("exact", "with the same media at another offset", *places)

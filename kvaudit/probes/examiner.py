@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
+from operator import ne
 
 from kvaudit.core.errors import InputError
 from kvaudit.core.findings import CONSEQUENCES, Example, Finding, Impact
+from kvaudit.core.gate import Property
 from kvaudit.core.scope import SECRET_FIELDS
 from kvaudit.probes import strength
 from kvaudit.probes.contents import media_probes, token_probes
@@ -36,12 +38,12 @@ class Examiner:
         first_key = self._plain_keys()[0]
         if not self._is_repeatable():
             return self.sheet
+        for probe in token_probes(kit):
+            self._must_differ(probe)
         for probe in presence_probes(kit):
             self._presence(probe)
         media = media_probes(kit) if "mm" in kit.fields.kinds else ()
-        for probe in chain(
-            scope_probes(kit), chain_probes(kit, first_key), token_probes(kit), media
-        ):
+        for probe in chain(scope_probes(kit), chain_probes(kit, first_key), media):
             self._must_differ(probe)
         self._strength()
         for sameness in sameness_probes(kit):
@@ -50,11 +52,8 @@ class Examiner:
         return self.sheet
 
     def _plain_keys(self) -> Sequence[str]:
-        name, size, request = (
-            self._subject.name,
-            self._kit.block_size,
-            self._kit.request({}, self._kit.prompt(4)),
-        )
+        name, size = self._subject.name, self._kit.block_size
+        request = self._kit.request({}, self._kit.prompt(4))
         (answer,) = self._subject.ask([(request, size)])
         if answer.refusal:
             raise InputError(f"{name} refuses a plain request: {answer.refusal}")
@@ -88,8 +87,9 @@ class Examiner:
         self._judge(probe, answers)
 
     def _must_differ(self, probe: MustDiffer) -> list[Answer]:
-        # Edits of a token that is not hashed would seem to cancel.
-        is_moot = probe.constructed and ("content-blind", frozenset(TOKENS)) in self.sheet.findings
+        # Edits of tokens that are not hashed, or are run together, would seem to cancel.
+        blind = self.sheet.failed.get(("content-blind", frozenset(TOKENS)), {})
+        is_moot = probe.constructed and ("hashed" in blind or "framed" in blind)
         if is_moot or not self._left_out.isdisjoint(probe.fields):
             self.sheet.mark(probe.property, probe.fields, tested=False)
             return []
@@ -106,9 +106,15 @@ class Examiner:
                 return collisions(fields, pair, self._ask_pair(pair, size), size).get(rule)
 
             finding = self._collision(rule, probe, shrink(self._kit, found, fails))
-            if not (probe.constructed and any(map(is_extreme, found.requests))):
-                self.sheet.fail(probe.property, finding)
-            if probe.constructed:
+            # A fault of tokens shows in every probe, and is not about that probe's property.
+            is_stray = finding.fields == TOKENS != probe.fields
+            if is_stray and (rule, frozenset(TOKENS)) in self.sheet.failed:
+                continue
+            is_solved = probe.constructed and _edits(found) > 1
+            if not (is_solved and any(map(is_extreme, found.requests))):
+                own: Property = "hashed" if is_stray else probe.property
+                self.sheet.fail("ordered" if rule == "order-blind" else own, finding)
+            if is_solved:
                 message = (
                     f"A collision can be constructed: requests {probe.difference} get one key."
                 )
@@ -117,7 +123,6 @@ class Examiner:
     def _collision(self, rule: str, probe: MustDiffer, example: Example) -> Finding:
         first, second = example.requests
         differing = [n for n in self._kit.fields.kinds if first.get(n) != second.get(n)]
-        # A fault of tokens shows in every probe, and is not the fault of that probe's fields.
         fields = tuple(name for name in probe.fields if name in differing) or TOKENS
         message = f"Requests {probe.difference} get one key."
         if fields == TOKENS != probe.fields:
@@ -132,20 +137,30 @@ class Examiner:
         return Finding(rule, name, message, impact=impact, fields=fields, example=example)
 
     def _strength(self) -> None:
-        drawn = [a.keys for a in self._must_differ(strength.random_prompts(self._kit)) if a.keys]
-        square = [a.keys for a in self._must_differ(strength.squares(self._kit))]
-        if len(drawn) < strength.ENOUGH_DRAWS:
+        kit = self._kit
+        drawn = self._draw({})
+        square = [a.keys for a in self._must_differ(strength.squares(kit))]
+        if not drawn:
             self.sheet.doubts["strength"] = "Ordinary token ids were refused."
             return
-        by_block = map(strength.varying_bits, list(zip(*drawn, strict=False))[:2])
-        bits = min(filter(None, by_block), default=0)  # a key that never varies is found elsewhere
+        # Requests with fields may take another path, to another hash.
+        scoped = self._draw(kit.fields.samples(kit.fields.kinds)) if kit.fields.kinds else []
+        bits = min(filter(None, map(strength.fewest_bits, (drawn, scoped))), default=0)
         if 0 < bits < strength.STRONG_BITS:
             message = f"Keys have {bits} bits at most, so a tenant can construct a collision."
-        elif any(map(strength.is_linear, zip(*square, strict=False))) and _is_fixed_width(drawn):
+        elif any(map(strength.is_linear, zip(*square, strict=False))) and strength.is_fixed_width(
+            drawn
+        ):
             message = "Keys are linear in the tokens, so a tenant can solve for a collision."
         else:
             return
         self.sheet.fail("strong", Finding("weak-key", self._subject.name, message, fields=TOKENS))
+
+    def _draw(self, scope: Record) -> list[Sequence[str]]:
+        """The keys of random prompts, unless too few have any."""
+        answers = self._must_differ(strength.random_prompts(self._kit, scope))
+        chains = [answer.keys for answer in answers if answer.keys]
+        return chains if len(chains) >= strength.ENOUGH_DRAWS else []
 
     def _must_match(self, probe: MustMatch) -> None:
         size = self._kit.block_size
@@ -153,21 +168,24 @@ class Examiner:
         def fails(pair: Pair) -> Example | None:
             return mismatch(pair, self._ask_pair(pair, size), size)
 
-        self.sheet.mark(probe.property, probe.fields, tested=True)
-        if found := next(filter(None, map(fails, probe.pairs)), None):
+        found = next(filter(None, map(fails, probe.pairs)), None)
+        self.sheet.mark(probe.property, probe.fields, tested=not found)
+        if found:
             example = shrink(self._kit, found, fails)
-            fields = tuple(name for name in probe.fields if name in example.requests[0])
+            fields = tuple(name for name in probe.fields if name in example.requests[1])
             finding = Finding(
                 probe.rule, self._subject.name, probe.fault, fields=fields, example=example
             )
-            self.sheet.fail(probe.property, finding, probe.fields)
+            self.sheet.fail(probe.property, finding)
 
     def _ask_pair(self, pair: Pair, size: int) -> list[Answer]:
         return self._subject.ask([(request, size) for request in pair])
 
     def _ask(self, requests: Sequence[Record], size: int, fields: tuple[str, ...]) -> list[Answer]:
         """Notes what the subject would not answer."""
-        answers = self._subject.ask([(request, size) for request in requests])
+        answers = self._subject.ask(
+            [(request, size) for request in requests], may_crash=size != self._kit.block_size
+        )
         for number, (request, answer) in enumerate(zip(requests, answers, strict=True)):
             problem = answer.refusal or self._miscount(request, answer, size)
             if not problem:
@@ -190,6 +208,10 @@ class Examiner:
         return f"returned {count} keys for {length} tokens in blocks of {size}"
 
 
+def _edits(example: Example) -> int:
+    return sum(map(ne, *(request["tokens"] for request in example.requests)))
+
+
 def _beyond_probes(kit: Kit) -> dict[str, str]:
     limits = {"inner": "A hash of 17 to 127 bits inside a longer one, unless it is a common one."}
     if kit.fields.kinds.get("salt") == "int":
@@ -197,9 +219,3 @@ def _beyond_probes(kit: Kit) -> dict[str, str]:
     if "mm" not in kit.fields.kinds:
         limits["digests"] = "Media, and so made-up media digests that spell ordinary tokens."
     return limits
-
-
-def _is_fixed_width(chains: Sequence[Sequence[str]]) -> bool:
-    """A key that spells out its whole prefix is linear too, and can never collide."""
-    first, last = (max(len(keys[block]) for keys in chains) for block in (0, -1))
-    return last <= first + 2

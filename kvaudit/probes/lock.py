@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -46,6 +47,8 @@ class Lock:
     block_size: int
     cases: list[Case]
     keys: list[list[str]]
+    lines: Sequence[int] = ()
+    """Where each case is in the file that was read, however it has been reformatted."""
 
     @classmethod
     def of(cls, subject: Subject, kit: Kit) -> Lock:
@@ -59,6 +62,9 @@ class Lock:
         if not path.exists():
             raise InputError(f"{path}: no such file. Add --update-lock to create it")
         text = b"".join(piece.data for piece in TextInput(path).pieces())
+        if conflicts := _lines(rb"(?m)^<{7}", text):
+            place = Location(str(path), conflicts[0])
+            raise InputError(f"{place}: a merge conflict. Resolve it, or pass --update-lock")
         try:
             header = msgspec.json.decode(text, type=_Header)
             if (header.format, header.version) != (FORMAT, VERSION):
@@ -69,12 +75,13 @@ class Lock:
         except PARSE_ERRORS as error:
             raise bad_input(path, error) from None
         cases = [Case(locked.kind, locked.request) for locked in document.cases]
-        return cls(document.block_size, cases, [locked.keys for locked in document.cases])
+        keys = [locked.keys for locked in document.cases]
+        return cls(document.block_size, cases, keys, _lines(rb'"keys"\s*:\s*\[', text))
 
     @staticmethod
     def is_meant(path: Path) -> bool:
         """Whether a file is a lock, if perhaps one with a merge conflict in it."""
-        return FORMAT.encode() in next(TextInput(path).pieces()).data
+        return any(FORMAT.encode() in piece.data for piece in TextInput(path).pieces())
 
     def dumps(self) -> str:
         header = json.dumps({"format": FORMAT, "version": VERSION, "block_size": self.block_size})
@@ -103,6 +110,14 @@ class Lock:
                 subject.name,
                 f"The keys of {kind} requests differ from {path}, so their stored pages go cold. "
                 "If that is meant, say so in the release notes and pass --update-lock.",
-                tuple(Location(str(path), self.cases.index(case) + 2) for case in cases),
+                tuple(
+                    Location(str(path), line)
+                    for case, line in zip(self.cases, self.lines, strict=False)
+                    if case in cases
+                ),
                 fields=fields_of(cases),
             )
+
+
+def _lines(pattern: bytes, text: bytes) -> list[int]:
+    return [text.count(b"\n", 0, match.start()) + 1 for match in re.finditer(pattern, text)]

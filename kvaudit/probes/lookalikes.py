@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
 from pathlib import Path
 from random import Random
 
@@ -46,12 +47,25 @@ def _drawn() -> list[int]:
     return Random(0).sample(range(2**31), DRAWS)
 
 
+def _moved_digits() -> Iterator[tuple[int, int]]:
+    for base in (10, 16, 256):
+        for width in range(1, 9 if base < 256 else 4):
+            ones = sum(base**place for place in range(width))
+            longer = ones * base + 1
+            yield from ((ones, longer + 1), (longer, ones + 1))
+            if base == 256:  # the same, with the low byte first
+                yield from ((ones + 1, longer), (longer + 1, ones))
+
+
+MOVED_DIGITS = list(_moved_digits())
+"""Pairs of numbers that read alike when run together, even if padded to a least width."""
 LONG_TEXTS = [
     *(text for n in (8, 16, 32) for text in _one_place(n + 1, (n, 0))),
     *_one_place(64, range(64)),
     *(text for n in (100, 300, 1100, 5000) for text in _one_place(n, (n - 1, n // 2, 0))),
 ]
 DIGEST_TEXTS = [f"{number:064x}" for number in _drawn()]
+MEDIA_NAMES = ["image", "Image", "/a/x.png", "/b/x.png", "/a/x.jpg", "/a/x.png?v=2"]
 
 TEXTS: dict[str, list[str | None]] = {
     "is absent or spells absence": [
@@ -63,7 +77,9 @@ TEXTS: dict[str, list[str | None]] = {
         *("a", "a ", " a", "a\n", "a\0", "7", "07", "7.0", "ab", "a b", "a  b", "a/b", "a-b"),
         *("a_b", "a.b", "a:b", "a%2Fb", "a-SEP-b"),
     ],
-    "differs only outside ASCII": ["x", "x?", "xé", "xè", "x租", "x户", "xš", "xa", "x🙂"],
+    "differs only outside ASCII": [
+        *("x", "x?", "xé", "xè", "x租", "x户", "xš", "xa", "x🙂", "xe\N{COMBINING ACUTE ACCENT}")
+    ],
     "differs only in its folder or suffix": ["/a/x", "/b/x", "/a/y", "x.1", "x.2", "x@1", "x@2"],
     "has the same letters in another order": ["ab", "ba", "aab", "abb"],
     "is shortened to a few bytes before it is hashed": [

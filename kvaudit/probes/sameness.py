@@ -51,3 +51,11 @@ def sameness_probes(kit: Kit) -> Iterator[MustMatch]:
     ]
     fault = "A block's key changes with the tokens after it, so a longer prompt misses its prefix."
     yield MustMatch("stable", TOKENS, "unstable-key", fault, pairs)
+
+    if "mm" in names:
+        (early,) = fields.sample("mm")
+        late = fields.sample("mm", 1)[0] | {"offset": 2 * size}
+        pairs = [pair({}, {"mm": [late]}), pair({"mm": [early]}, {"mm": [early, late]})]
+        pairs = [(start | {"tokens": kit.prompt(1)}, whole) for start, whole in pairs]
+        fault = "A block's key changes with media after it, so a longer prompt misses its prefix."
+        yield MustMatch("stable", ("mm",), "unstable-key", fault, pairs)

@@ -12,6 +12,7 @@ from kvaudit.probes.lookalikes import (
     ALIASES,
     ASSIGNMENTS,
     INTEGERS,
+    MOVED_DIGITS,
     MULTIPLIERS,
     SEPARATORS,
     TAG_SEPARATORS,
@@ -95,8 +96,9 @@ def _lookalikes(kit: Kit, slot: Slot) -> Iterator[MustDiffer]:
 def _beside_tokens(kit: Kit, slot: Slot) -> MustDiffer:
     last = kit.block_size - 1
     splits = [("12", 0, 3), ("1", 0, 23), ("23", last, 1), ("3", last, 12)]
+    splits += [(str(number), 0, token) for number, token in product(range(4), range(40, 44))]
     scopes = ({"tokens": kit.prompt(2, [(at, token)])} | slot(text) for text, at, token in splits)
-    difference = f"that move a digit between {slot.field} and the tokens"
+    difference = f"in which a change of {slot.field} makes up for a change of one token"
     return kit.probe("framed", [slot.field, "tokens"], difference, scopes)
 
 
@@ -117,7 +119,7 @@ def _between(kit: Kit, first: Slot, second: Slot) -> Iterator[MustDiffer]:
 
     # Sums and XORs of the two, and of multiples of one.
     grid = [*product(range(6), repeat=2)]
-    for step in (*range(6, 258), *MULTIPLIERS, 2**32, *kit.numbers):
+    for step in (*range(6, 258), *MULTIPLIERS, *(2**bit for bit in range(9, 64)), *kit.numbers):
         grid += [(0, step), (step, 0)] if first.is_integer and second.is_integer else []
     mixed = (first(str(a)) | second(str(b)) for a, b in grid)
     yield kit.probe("framed", names, f"whose {both} cancel each other", mixed)
@@ -152,9 +154,8 @@ def _splits(kit: Kit, left: Slot, right: Slot) -> Iterator[Record]:
         *(before + right.label + after for before, after in around),
     ):
         yield from (left("1") | right(f"2{gap}3"), left(f"1{gap}2") | right("3"), left(f"1{gap}2"))
-    if left.is_integer and right.is_integer:  # the same, in bytes
-        for a, b in ((0x01, 0x0203), (0x0102, 0x03), (0x01, 0x0302), (0x0201, 0x03)):
-            yield left(str(a)) | right(str(b))
+    if left.is_integer and right.is_integer:
+        yield from (left(str(a)) | right(str(b)) for a, b in MOVED_DIGITS)
 
 
 def _among_tags(kit: Kit) -> Iterator[MustDiffer]:
@@ -162,7 +163,7 @@ def _among_tags(kit: Kit) -> Iterator[MustDiffer]:
         scopes = ({"tags": each} if each else {} for each in tags)
         return kit.probe(property, ["tags"], difference, scopes)
 
-    several = dict(zip("abcde", "12345", strict=True))
+    several = {name: name.upper() for name in "abcdefghijklmnopqrst"}
     changed = (several | {name: "0"} for name in several)
     renamed = [{"a": "1"}, {"b": "1"}, {"a": "1", "b": "1"}, {"a": "2", "b": "2"}]
     yield probe("hashed", "that differ in one tag", [{}, *renamed, several, *changed])

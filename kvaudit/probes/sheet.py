@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvaudit.core.findings import Finding
 from kvaudit.core.gate import PROPERTIES, Outcome, Property
@@ -17,29 +17,42 @@ _RANK: tuple[Outcome, ...] = ("untested", "pass", "waived", "fail")
 @dataclass
 class Sheet:
     rows: Sequence[str]
-    findings: dict[Cause, Finding] = field(default_factory=dict)
+    failed: dict[Cause, dict[Property, None]] = field(default_factory=dict)
+    """The properties that each finding covers. Its example is of the first."""
     untested: dict[str, str] = field(default_factory=dict)
     """By topic, so that each is said once."""
     doubts: dict[str, str] = field(default_factory=dict)
+    _findings: dict[Cause, Finding] = field(default_factory=dict)
     _marks: list[tuple[Property, Iterable[str], Outcome | Cause]] = field(default_factory=list)
+
+    @property
+    def findings(self) -> dict[Cause, Finding]:
+        """One that stands for several cells of a row says so."""
+        found = dict(self._findings)
+        for cause, (shown, *others) in self.failed.items():
+            if others:
+                covers = f" This pair fails {shown}; others fail {', '.join(others)}."
+                found[cause] = replace(found[cause], message=found[cause].message + covers)
+        return found
 
     def mark(self, property: Property, fields: Iterable[str], *, tested: bool) -> None:
         self._marks.append((property, fields, "pass" if tested else "untested"))
 
-    def fail(self, property: Property, finding: Finding, fields: Iterable[str] = ()) -> None:
-        """`fields` are the cells that fail, if those are more than the finding names."""
+    def fail(self, property: Property, finding: Finding) -> None:
         cause = finding.rule, frozenset(finding.fields)
-        self.findings.setdefault(cause, finding)
-        self._marks.append((property, fields or finding.fields, cause))
+        self._findings.setdefault(cause, finding)
+        self.failed.setdefault(cause, {})[property] = None
+        self._marks.append((property, finding.fields, cause))
 
     def table(self, waived: Sequence[Finding]) -> dict[str, dict[Property, Outcome]]:
         cells: dict[tuple[str, Property], Outcome] = {}
+        findings = self.findings
         for property, fields, mark in self._marks:
             outcome: Outcome
             if isinstance(mark, str):
                 outcome = mark
             else:
-                outcome = "waived" if self.findings[mark] in waived else "fail"
+                outcome = "waived" if findings[mark] in waived else "fail"
             for name in fields:
                 cells[name, property] = max(
                     cells.get((name, property), outcome), outcome, key=_RANK.index

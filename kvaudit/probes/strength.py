@@ -9,6 +9,7 @@ from itertools import product
 from operator import sub, xor
 from random import Random
 
+from kvaudit.probes.fields import Record
 from kvaudit.probes.lookalikes import DRAWS
 from kvaudit.probes.probe import TOKENS, Kit, MustDiffer
 
@@ -24,17 +25,23 @@ _READINGS: tuple[Callable[[str], int], ...] = (
 )
 
 
-def random_prompts(kit: Kit) -> MustDiffer:
+def random_prompts(kit: Kit, scope: Record) -> MustDiffer:
     """Only the first block varies, so a parent that is cut short shows in the second."""
     random, size = Random(0), kit.block_size
     prompts = (
-        {"tokens": random.choices(range(_VOCABULARY), k=size) + kit.prompt(3)[size:]}
+        {"tokens": random.choices(range(_VOCABULARY), k=size) + kit.prompt(3)[size:]} | scope
         for _ in range(DRAWS)
     )
     return kit.probe("strong", TOKENS, "with unrelated tokens", prompts)
 
 
-def varying_bits(keys: Sequence[str]) -> int:
+def fewest_bits(chains: Sequence[Sequence[str]]) -> int:
+    """In the first two blocks. 0 if no key varies, which other probes report."""
+    by_block = map(_varying_bits, list(zip(*chains, strict=False))[:2])
+    return min(filter(None, by_block), default=0)
+
+
+def _varying_bits(keys: Sequence[str]) -> int:
     """An upper bound on the bits in such keys. Padding, prefixes and repeats count for nothing."""
     with suppress(ValueError):
         keys = _in_hex(list(map(int, keys)))
@@ -66,6 +73,12 @@ def is_linear(keys: Sequence[str]) -> bool:
             if len(steps) <= 2 and 0 not in steps and len(set(numbers)) == len(numbers):
                 return True
     return False
+
+
+def is_fixed_width(chains: Sequence[Sequence[str]]) -> bool:
+    """A key that spells out its whole prefix is linear too, and can never collide."""
+    first, last = (max(len(keys[block]) for keys in chains) for block in (0, -1))
+    return last <= first + 2
 
 
 def _as_numbers(keys: Sequence[str]) -> Iterator[list[int]]:

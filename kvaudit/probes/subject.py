@@ -21,7 +21,7 @@ Exchange = Callable[[Sequence[Question]], list[dict[str, Any]]]
 
 FEWEST_RESTARTS, MOST_RESTARTS = 2, 12
 """A set of two names comes out in the same order in half of all processes, so more is better."""
-RESTART_SECONDS = 1.5
+RESTART_SECONDS = 4
 ORDINARY_LIMIT = 2**31
 
 
@@ -45,11 +45,18 @@ class Subject:
     most_restarts: int = MOST_RESTARTS
     asked: int = field(default=0, init=False)
 
-    def ask(self, questions: Sequence[Question], exchange: Exchange | None = None) -> list[Answer]:
-        """Raises InputError if the subject crashes on any of them."""
+    def ask(
+        self,
+        questions: Sequence[Question],
+        exchange: Exchange | None = None,
+        *,
+        may_crash: bool = False,
+    ) -> list[Answer]:
+        """Raises InputError if the subject crashes on any of them, unless it may."""
         self.asked += len(questions)
         replies = (exchange or self.exchange)(questions) if questions else []
-        return [self._read(q[0], reply) for q, reply in zip(questions, replies, strict=True)]
+        answered = zip(questions, replies, strict=True)
+        return [self._read(request, reply, may_crash) for (request, _), reply in answered]
 
     def restarts(self) -> Iterator[Exchange]:
         """The subject in one fresh process after another, for as long as that is quick."""
@@ -60,11 +67,11 @@ class Subject:
             with closing(Process(self.program)) as process:
                 yield process.exchange
 
-    def _read(self, request: Record, reply: dict[str, Any]) -> Answer:
+    def _read(self, request: Record, reply: dict[str, Any], may_crash: bool) -> Answer:
         if "keys" in reply:
             return Answer(reply["keys"])
         ((failure, cause),) = reply.items()
-        if failure == "refused" or (failure == "overflowed" and is_extreme(request)):
+        if may_crash or failure == "refused" or (failure == "overflowed" and is_extreme(request)):
             return Answer((), cause)
         shown = {name: value for name, value in request.items() if name != "tokens"}
         raise InputError(
@@ -73,12 +80,13 @@ class Subject:
         )
 
 
-def is_extreme(request: Record) -> bool:
-    """Whether a fixed-width integer or length may rightly have no room for it."""
-    values = [*request["tokens"], *request.values(), *request.get("tags", {}).values()]
-    return any(
-        value >= ORDINARY_LIMIT if isinstance(value, int) else len(value) > 255 for value in values
-    )
+def is_extreme(value: object) -> bool:
+    """Whether a fixed-width integer or length may rightly have no room for some part of it."""
+    if isinstance(value, dict):
+        return is_extreme([*value, *value.values()])
+    if isinstance(value, list):
+        return any(map(is_extreme, value))
+    return value >= ORDINARY_LIMIT if isinstance(value, int) else len(str(value)) > 255
 
 
 def in_this_process(function: Callable[[Record, int], object]) -> Exchange:

@@ -1,7 +1,7 @@
 """Install real engine releases under `.engines/`: `python -m tests.engines.install`.
 
 The published wheels are CUDA builds, but their Python code runs on a CPU. So all releases share
-one virtual environment, and each is a folder of Python files to put on `PYTHONPATH`.
+one virtual environment, and each is a folder to put on `PYTHONPATH`.
 """
 
 import shutil
@@ -13,6 +13,8 @@ from pathlib import Path
 
 RELEASES = {
     "vllm": ("0.30.0", "0.31.0"),
+    "sglang": ("0.5.19", "0.5.23"),
+    "lmcache": ("0.5.6",),
 }
 """The releases of each distribution. What a new one imports goes in `requirements.txt`."""
 
@@ -25,7 +27,8 @@ WITHOUT_DEPENDENCIES = (  # Resolving theirs would bring in Triton and another t
     "loguru",
     "xgrammar==0.2.9",
 )
-UNPACKED_SUFFIXES = (".py", ".pyi", ".jinja", "/METADATA", "/entry_points.txt")
+UNPACKED_SUFFIXES = {"vllm": (".py", ".pyi", ".jinja", "/METADATA", "/entry_points.txt")}
+"""Leaves out vLLM's kernels, which are most of its wheel. The other wheels are unpacked whole."""
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 ENGINES = REPOSITORY / ".engines"
@@ -66,7 +69,8 @@ def install_release(distribution, release):
         (wheel,) = Path(scratch).glob("*.whl")
         unpacked = Path(scratch, "unpacked")
         with zipfile.ZipFile(wheel) as archive:
-            names = [name for name in archive.namelist() if name.endswith(UNPACKED_SUFFIXES)]
+            suffixes = UNPACKED_SUFFIXES.get(distribution, "")
+            names = [name for name in archive.namelist() if name.endswith(suffixes)]
             archive.extractall(unpacked, names)
         shutil.move(unpacked, folder)
 

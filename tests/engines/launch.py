@@ -2,13 +2,14 @@
 
 import json
 import os
+import shlex
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.engines.install import INSTALLED, PYTHON, REPOSITORY, release_folder
+from tests.engines.install import ENGINES, INSTALLED, PYTHON, REPOSITORY, release_folder
 
 TIMEOUT_SECONDS = 900
 PRIVATE = {
@@ -25,6 +26,32 @@ def require(distribution, release):
     """Skip the test unless this release is installed."""
     if not (INSTALLED.exists() and release_folder(distribution, release).exists()):
         pytest.skip(f"{distribution} {release} is not under .engines/: run `make test-engines`")
+
+
+def python_with(folder, *releases):
+    """Write a program in `folder` that acts as the Python of an environment with these releases.
+
+    Each is `DISTRIBUTION-RELEASE`. Bytecode and SGLang's compiled hash are kept in `.engines/`.
+    """
+    path = []
+    for name in releases:
+        distribution, release = name.split("-")
+        require(distribution, release)
+        path.append(release_folder(distribution, release))
+        if distribution == "sglang":
+            path.append(Path(__file__).with_name("without_gpu_packages"))
+    environment = PRIVATE | {
+        "PATH": f"{PYTHON.parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPATH": os.pathsep.join(map(str, path)),
+        "PYTHONPYCACHEPREFIX": ENGINES / "bytecode",
+        "TORCH_EXTENSIONS_DIR": ENGINES / "extensions" / releases[0],
+    }
+    command = ["env", *(f"{name}={value}" for name, value in environment.items()), str(PYTHON)]
+    program = folder / "python"
+    program.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    program.chmod(0o755)
+    return str(program)
 
 
 def run_python(distribution, release, *arguments, cwd=None, environment=None):

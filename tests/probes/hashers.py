@@ -9,6 +9,7 @@ import json
 import operator
 import os
 import struct
+import unicodedata
 import zlib
 
 BROKEN, SOUND = {}, {}
@@ -130,6 +131,22 @@ def chatty(request, size):
     return iter(keys)
 
 
+@sound("mm")
+def media_in_place_of_their_tokens(request, size):
+    tokens = list(request["tokens"])
+    for item in request.get("mm", ()):
+        tokens[item["offset"]] = item["id"]
+    return chain({"tokens": tokens}, size)
+
+
+@sound("mm")
+def lengths_in_one_byte(request, size):
+    def media(items):
+        return [[struct.pack("B", len(id)), id, offset] for id, offset in items]
+
+    return chain(request, size, struct.pack("B", size), media=media)
+
+
 @broken("namespace-collision", "salt")
 def no_salt(request, size):
     return chain(request, size, scope(request, "salt"))
@@ -203,6 +220,18 @@ def ids_in_a_polynomial(request, size):
     return chain(request, size, [sorted(scope(request)), mixed])
 
 
+@broken("namespace-collision", "salt", "lora_id:int,salt:int")
+def ids_packed_into_one(request, size):
+    packed = request.get("lora_id", 0) << 20 | request.get("salt", 0)
+    return chain(request, size, [sorted(scope(request)), packed])
+
+
+@broken("namespace-collision", "salt", "salt:int")
+def salt_added_to_a_token(request, size):
+    first, *rest = request["tokens"]
+    return chain({"tokens": [first + request.get("salt", -1), *rest]}, size, "salt" in request)
+
+
 @broken("namespace-collision", "lora_id", "lora_id:int,salt")
 def zero_is_absent(request, size):
     return chain(request, size, {k: v for k, v in scope(request).items() if v})
@@ -231,6 +260,7 @@ for name, change in {
     "first_256": lambda salt: salt[:256],
     "last_32": lambda salt: salt[-32:],
     "ascii_only": lambda salt: salt.encode("ascii", "replace"),
+    "normalised": lambda salt: unicodedata.normalize("NFC", salt),
     "base_name": os.path.basename,
     "crc": lambda salt: zlib.crc32(salt.encode()),
     "short_md5": lambda salt: hashlib.md5(salt.encode()).hexdigest()[:8],
@@ -306,6 +336,8 @@ for name, block in {
     "first_64_tokens": lambda tokens: tokens[:64],
     "tokens_of_16_bits": lambda tokens: [token & 0xFFFF for token in tokens],
     "tokens_of_32_bits": lambda tokens: [token % 2**32 for token in tokens],
+    "tokens_as_padded_hex": lambda tokens: "".join(f"{token:04x}" for token in tokens),
+    "token_0_as_1": lambda tokens: [token or 1 for token in tokens],
     "tokens_as_digits": lambda tokens: "".join(map(str, tokens)),
 }.items():
     BROKEN[name] = functools.partial(chain, block=block), "content-blind", "tokens", FIELDS
@@ -314,6 +346,8 @@ for name, media in {
     "no_media": lambda items: [],
     "first_medium": lambda items: items[:1],
     "short_media_ids": lambda items: [[id[:16], offset] for id, offset in items],
+    "first_four_media": lambda items: items[:4],
+    "media_ids_in_lower_case": lambda items: [[id.lower(), offset] for id, offset in items],
     "no_media_offsets": lambda items: [id for id, _ in items],
 }.items():
     BROKEN[name] = functools.partial(chain, media=media), "content-blind", "mm", "salt,mm"
@@ -371,6 +405,11 @@ def the_prompt_length(request, size):
     return chain(request, size, [len(request["tokens"]), scope(request)])
 
 
+@broken("unstable-key", "mm", "mm")
+def all_media_in_the_root(request, size):
+    return chain(request, size, request.get("mm", []))
+
+
 for name, shorten in {
     "keys_of_64_bits": lambda key: int.from_bytes(key[:8], "big"),
     "keys_of_120_bits": lambda key: key[:15].hex(),
@@ -386,6 +425,24 @@ for name, shorten in {
 @broken("weak-key", "tokens")
 def a_repeated_short_key(request, size):
     return [key[:8] * 4 for key in chain(request, size)]
+
+
+@broken("weak-key", "tokens")
+def short_keys_when_salted(request, size):
+    return [key[:8] if "salt" in request else key for key in chain(request, size)]
+
+
+@broken("weak-key", "tokens")
+def a_checksum_inside(request, size):
+    return chain(request, size, block=lambda ts: zlib.crc32(struct.pack(f"<{size}i", *ts)))
+
+
+@broken("weak-key", "tokens")
+def a_modular_polynomial_inside(request, size):
+    def block(tokens):
+        return functools.reduce(lambda h, t: h * 31 + t, tokens) % (10**9 + 7)
+
+    return chain(request, size, block=block)
 
 
 @broken("weak-key", "tokens")

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from kvaudit import check
+from kvaudit.core.errors import InputError
 from tests.captures import FIXTURES
 
 COLLISION, SENSITIVE = "namespace-collision", "order-sensitive"
@@ -44,6 +45,34 @@ def test_exactly_these_faults(scheme):
 @pytest.mark.parametrize("scheme", AMONG_OTHERS)
 def test_these_faults_among_others(scheme):
     assert set(faults(check(scheme))) >= set(AMONG_OTHERS[scheme])
+
+
+def test_a_swap_fails_one_cell_whichever_probe_meets_it():
+    row = check("untagged").table["salt"]
+    assert [name for name in row if row[name] == "fail"] == ["tagged", "ordered", "canonical"]
+
+
+def test_a_finding_that_covers_two_cells_names_both():
+    (both,) = (found for found in check("vllm@0.30").findings if "salt" in found.fields)
+    assert "fails tagged; others fail framed" in both.message
+
+
+def test_a_refusal_does_not_point_into_our_source():
+    (line,) = (line for line in check("trtllm-v2-scope-u32").untested if "Refused" in line)
+    assert line.endswith("below 2^31.")
+
+
+def test_drift_is_located_in_a_reformatted_lock(tmp_path):
+    text = json.dumps(json.loads(LOCK.read_text()), indent=2)
+    (tmp_path / "lock").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    (drift,) = check("trtllm-v2-scope-u32", lock=tmp_path / "lock").findings
+    assert '"keys"' in text.splitlines()[drift.locations[0].line - 1]
+
+
+def test_a_merge_conflict_in_a_lock_is_named(tmp_path):
+    (tmp_path / "lock").write_text(LOCK.read_text().replace("\n", "\n<<<<<<< HEAD\n", 1))
+    with pytest.raises(InputError, match="lock:2: a merge conflict"):
+        check("trtllm-v2-scope", lock=tmp_path / "lock")
 
 
 def test_a_seed_pins_a_random_root():

@@ -14,7 +14,7 @@ from typing import Any
 
 
 class Intercepted(BaseException):
-    """Stops the engine once it has made what a key is computed from. It passes `except Exception`."""
+    """Stops the engine once it has made a key's input, even inside its `except Exception`."""
 
 
 def intercepted(call: Callable[..., object], *arguments: object) -> Any:

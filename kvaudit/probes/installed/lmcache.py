@@ -1,7 +1,7 @@
 """LMCache in vLLM's process, from 0.3.6: the key strings of what its connector looks up.
 
 The connector gets a request, and all that it passes to its lookup client goes on to the real token
-database. The root, and every algorithm but `builtin`, come from the vLLM beside it, if there is one.
+database. The root, and every algorithm but `builtin`, come from the vLLM beside it, if any.
 A last chunk that is not full is left out.
 """
 

@@ -9,7 +9,7 @@ from functools import cache
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 from .common import exists, find
 from .vllm import engine_request
@@ -104,7 +104,10 @@ def _names_of_vllm() -> Iterator[None]:
 
 
 class _Name(type):
-    """A class, generic or constant of vLLM. Calling it with arguments fails, so it decides no key."""
+    """A class, generic or constant of vLLM. It cannot be called, so it decides no key."""
+
+    def __call__(cls, *_: object, **__: object) -> NoReturn:
+        raise ImportError(f"its connector needs {cls.__name__}: install vLLM beside it")
 
     def __getattr__(cls, name: str) -> _Name:
         if not name.isupper():
@@ -116,7 +119,7 @@ class _Name(type):
 
 
 class _EmptyVllm(MetaPathFinder, Loader):
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         return ModuleSpec(name, self, is_package=True) if name.split(".")[0] == "vllm" else None
 
     def exec_module(self, module: ModuleType) -> None:
