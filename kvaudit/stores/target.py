@@ -55,6 +55,8 @@ class Upgrade:
     new: Scheme
     like: Path | None = None
     """The configuration of a store that the new release has begun."""
+    same_layout: bool = False
+    """The operator's word that both releases order the bytes of a page alike."""
 
 
 @dataclass(repr=False, eq=False)
