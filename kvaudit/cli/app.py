@@ -14,6 +14,7 @@ from kvaudit.cli.demo import demo_command
 from kvaudit.cli.explain import explain_command
 from kvaudit.cli.hash import hash_command
 from kvaudit.cli.migrate import migrate_command
+from kvaudit.cli.record import record_command
 from kvaudit.cli.scan import scan_command
 from kvaudit.cli.schemes import schemes_command
 from kvaudit.core.errors import KvauditError, OperationFailed
@@ -30,6 +31,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "scan": scan_command,
     "migrate": migrate_command,
     "check": check_command,
+    "record": record_command,
     "hash": hash_command,
     "schemes": schemes_command,
     "explain": explain_command,

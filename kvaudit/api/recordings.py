@@ -1,0 +1,126 @@
+"""Records the KV events of a running engine."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+
+from kvaudit.core.errors import InputError, NotEnoughEvidence
+from kvaudit.evidence.recorder.endpoints import parse_url, socket_address, transport_of
+from kvaudit.evidence.recorder.output import RecordingFile
+from kvaudit.evidence.recorder.poller import Poller
+from kvaudit.evidence.recorder.session import run_sources
+from kvaudit.evidence.recorder.source import Source, Tally
+from kvaudit.evidence.recording import Transport
+
+_INTERVAL_SECONDS = 0.5
+_LONGEST_INTERVAL = 86400
+_LIKELY_CAUSES: dict[Transport, tuple[str, ...]] = {
+    "zmq": (
+        "the engine was started without --kv-events-config, or has served no new prompt",
+        "both sides listen, or neither: --bind is for an engine whose tcp endpoint has no *",
+        "--topic is not the start of the engine's topic",
+    ),
+    "http": (
+        "the engine's event_buffer_max_size is 0, or it has served no new prompt",
+        "another client polls it: each event is handed out once",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class RecordResult:
+    transport: Transport
+    tally: Tally
+    warnings: tuple[str, ...]
+
+
+def record(
+    endpoints: Sequence[str],
+    output: Path,
+    *,
+    bind: bool = False,
+    topic: str = "",
+    replay: Sequence[str] = (),
+    interval: float | None = None,
+    duration: float | None = None,
+    until: Callable[[Tally], bool] = lambda _: False,
+) -> RecordResult:
+    """Records for `duration` seconds, or until `until`, asked many times a second, is true."""
+    named = _named(endpoints, "the endpoint", "endpoint")
+    transports = {transport_of(*endpoint) for endpoint in named}
+    if len(transports) != 1:
+        raise InputError("a recording takes either ZeroMQ endpoints or HTTP ones")
+    if duration is not None and not duration > 0:
+        raise InputError("--duration must be above 0")
+    transport = transports.pop()
+    if transport == "http" and (bind or topic or replay):
+        raise InputError("--bind, --topic and --replay are for tcp:// and ipc:// endpoints")
+    if transport == "zmq" and interval is not None:
+        raise InputError("--interval is for http:// and https:// endpoints")
+
+    with (
+        _subscribers(named, replay, bind, topic)
+        if transport == "zmq"
+        else nullcontext(_pollers(named, interval))
+    ) as sources:
+        deadline = time.monotonic() + (duration or math.inf)
+        file = RecordingFile(output, transport)
+        run_sources(sources, file, lambda: until(_total(sources)) or time.monotonic() >= deadline)
+
+    tally = _total(sources)
+    warnings = [warning for source in sources for warning in source.warnings()]
+    if tally.unknown:
+        warnings.append(f"messages of an unknown shape, which were not kept: {tally.unknown:,}")
+    if not tally.batches:
+        lines = [f"no events came, so {output} was not written", *warnings, "Likely causes:"]
+        lines += (f"  - {cause}" for cause in _LIKELY_CAUSES[transport])
+        raise NotEnoughEvidence("\n".join(lines))
+    return RecordResult(transport, tally, tuple(warnings))
+
+
+def _named(addresses: Sequence[str], alone: str, numbered: str) -> list[tuple[str, str]]:
+    """Each address, with what an error calls it."""
+    if len(set(addresses)) < len(addresses):
+        raise InputError(f"the same {numbered} is given twice")
+    if len(addresses) == 1:
+        return [(addresses[0], alone)]
+    return [(address, f"{numbered} {n}") for n, address in enumerate(addresses, 1)]
+
+
+def _pollers(named: list[tuple[str, str]], interval: float | None) -> Sequence[Source]:
+    if interval is not None and not 0 < interval <= _LONGEST_INTERVAL:
+        raise InputError(f"--interval must be above 0, and {_LONGEST_INTERVAL} at most")
+    return [Poller(parse_url(*endpoint), interval or _INTERVAL_SECONDS) for endpoint in named]
+
+
+@contextmanager
+def _subscribers(
+    named: list[tuple[str, str]], replay: Sequence[str], bind: bool, topic: str
+) -> Iterator[Sequence[Source]]:
+    import zmq
+
+    from kvaudit.evidence.recorder.subscriber import Subscriber
+
+    if len(replay) not in (0, len(named)):
+        raise InputError("give one --replay for each endpoint, in the same order, or none")
+    addresses = [socket_address(*endpoint, bind=bind) for endpoint in named]
+    replays = [socket_address(*r, bind=False) for r in _named(replay, "--replay", "--replay")]
+    context = zmq.Context()
+    try:
+        yield [
+            Subscriber(context, address, bind=bind, topic=os.fsencode(topic), replay=replayer)
+            for address, replayer in zip_longest(addresses, replays)
+        ]
+    finally:
+        context.destroy(linger=0)
+
+
+def _total(sources: Sequence[Source]) -> Tally:
+    return sum((source.tally for source in sources), Tally())
