@@ -67,7 +67,7 @@ class TextInput:
         """The whole text, cut at the first convenient line end after every `size` bytes."""
         line, held, total = 1, 0, 0
         parts: list[bytes] = []
-        for chunk in self._text():
+        for chunk in self.chunks():
             held += len(chunk)
             total += len(chunk)
             end = chunk.rfind(b"\n") + 1 if held >= size else 0
@@ -89,7 +89,8 @@ class TextInput:
         data = b"".join(parts)
         return Piece(self.label, line, data.removeprefix(codecs.BOM_UTF8) if line == 1 else data)
 
-    def _text(self) -> Iterator[bytes]:
+    def chunks(self) -> Iterator[bytes]:
+        """All the bytes, inflated. A chunk may end anywhere, and may be empty."""
         chunks = self._replay() if self._is_pipe else self._read()
         head = next(chunks, b"")
         compression = _compression(head)

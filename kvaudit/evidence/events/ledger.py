@@ -1,0 +1,163 @@
+"""What events add up to: the blocks that were ever stored, and those that each pool still has."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import chain
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from xxhash import xxh3_128_intdigest
+
+from kvaudit.core.columns import NONE, Table, key_bytes
+from kvaudit.core.errors import InputError
+from kvaudit.core.records import LOST, Records, RecordsBuilder
+from kvaudit.core.request import Media
+from kvaudit.core.scope import Scope, Value
+from kvaudit.core.streams import EventStream, Releases
+from kvaudit.core.trees import at_or_below
+from kvaudit.evidence.events.remarks import Gap, Remarks
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def hash_bytes(value: int | bytes) -> bytes:
+    return value if isinstance(value, bytes) else value.to_bytes(8, "big", signed=value < 0)
+
+
+@lru_cache(maxsize=1 << 16)
+def event_scope(
+    unknown: frozenset[str],
+    lora_name: str | None = None,
+    lora_path: str | None = None,
+    lora_id: int | None = None,
+    salt: Value | None = None,
+) -> Scope:
+    fields = {"lora_name": lora_name, "lora_path": lora_path, "lora_id": lora_id, "salt": salt}
+    return Scope(tuple((name, v) for name, v in fields.items() if v is not None), unknown)
+
+
+class Block(NamedTuple):
+    key: bytes
+    parent: bytes | None
+    tokens: Sequence[int]
+    scope: Scope
+    media: tuple[Media, ...] = ()
+    digests: Mapping[int, bytes] | None = None
+
+
+class Pool:
+    """One rank's own memory. A hash can be in it twice, so stores and removals are counted."""
+
+    def __init__(self) -> None:
+        self.groups: defaultdict[object, dict[bytes, int]] = defaultdict(dict)
+        self.latest: dict[bytes, int] = {}
+        """The row of each hash's latest store. It outlives the block: later events may name it."""
+
+    def store(self, group: object, key: bytes) -> bool:
+        """Says whether the hash is now here more than once, and more often than in any group."""
+        counts = self.groups[group]
+        before = counts.get(key, 0)
+        is_another = before > 0 and all(g.get(key, 0) <= before for g in self.groups.values())
+        counts[key] = before + 1
+        return is_another
+
+    def remove(self, group: object, key: bytes) -> bool:
+        counts = self.groups[group]
+        before = counts.pop(key, 0)
+        if before > 1:
+            counts[key] = before - 1
+        return before > 0
+
+
+class Ledger:
+    def __init__(self, remarks: Remarks) -> None:
+        self.remarks = remarks
+        self._pools: defaultdict[tuple[int, int], Pool] = defaultdict(Pool)
+        self._records = RecordsBuilder(remarks.file)
+        self._scopes: Table[Scope] = Table()
+        self._scope_of_row: list[Scope] = []
+        self._last_scope = (Scope(), self._scopes.id(Scope()))
+        self._row_of_content: dict[int, int] = {}
+        self._restated: dict[int, int] = {}
+        self._width: int | None = None
+
+    def pool(self, source: int, rank: int | None) -> Pool:
+        return self._pools[source, rank or 0]
+
+    def restart(self, source: int) -> None:
+        for (owner, _), pool in self._pools.items():
+            if owner == source:
+                pool.groups.clear()
+
+    def remove(self, line: int, pool: Pool, group: object, keys: Sequence[bytes]) -> None:
+        self.check_width(line, keys)
+        missing = sum(not pool.remove(group, key) for key in keys)
+        self.remarks.count(Gap.NEVER_STORED, line, missing)
+
+    def check_width(self, line: int, keys: Sequence[bytes]) -> None:
+        for key in keys:
+            self._width = self._width or len(key)
+            if len(key) != self._width:
+                raise InputError(
+                    f"{self.remarks.file}:{line}: hashes of {len(key)} bytes follow hashes of "
+                    f"{self._width}. Put each run of the engine in a file of its own"
+                )
+
+    def scope(self, pool: Pool, key: bytes) -> Scope | None:
+        """Whom the hash was last stored for, if any record says."""
+        row = self._row(pool, key)
+        return None if row is None else self._scope_of_row[row]
+
+    def record(self, line: int, pool: Pool, block: Block, *, another_node: bool = False) -> None:
+        """Adds a record unless it repeats one. `another_node` is never a repeat."""
+        key, parent_key, tokens, scope, media, digests = block
+        above = None if parent_key is None else self._row(pool, parent_key)
+        parent = parent_key if above is None else above
+        if scope is not self._last_scope[0]:
+            self._last_scope = (scope, self._scopes.id(scope))
+        number = self._last_scope[1]
+        content = xxh3_128_intdigest(_encode((key, parent, number, tokens, media, digests)))
+        row = self._row_of_content.get(content)
+        if row is None or another_node:
+            row = self._records.add(line, key, parent, tokens, scope, media, digests)
+            self._row_of_content[content] = row
+            self._scope_of_row.append(scope)
+            if another_node:
+                self._restated[row] = pool.latest.get(key, NONE)
+        pool.latest[key] = row
+
+    def _row(self, pool: Pool, key: bytes) -> int | None:
+        # Ranks share no memory, so another's store is only the next best description.
+        row = pool.latest.get(key)
+        if row is None and len(self._pools) > 1:
+            return max(
+                (p.latest[key] for p in self._pools.values() if key in p.latest), default=None
+            )
+        return row
+
+    def close(self, senders: Mapping[str, Releases]) -> EventStream:
+        width = self._width or 8
+        records = _without_cycles(self._records.build())
+        records = replace(records, keys=records.keys.reshape(len(records), width))
+        orphans = records.line[records.parent == LOST]
+        if len(orphans):
+            self.remarks.count(Gap.LOST_PARENT, int(orphans.min()), len(orphans))
+        restated = np.full(len(records), NONE, np.int32)
+        restated[list(self._restated)] = list(self._restated.values())
+        groups = (counts for pool in self._pools.values() for counts in pool.groups.values())
+        live = key_bytes(dict.fromkeys(chain.from_iterable(groups)), width)
+        return EventStream(
+            senders, records, live, restated, gaps=self.remarks.gaps, notes=self.remarks.notes
+        )
+
+
+def _without_cycles(records: Records) -> Records:
+    """A parent that came later can be the block's own descendant, if hashes are not chained."""
+    parent = records.parent
+    circular = ~at_or_below(parent, parent < 0) & (parent >= np.arange(len(parent)))
+    return replace(records, parent=np.where(circular, np.int32(LOST), parent))

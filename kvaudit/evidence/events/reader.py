@@ -1,0 +1,88 @@
+"""From a file to its event stream, whichever engine wrote it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from types import MappingProxyType
+
+from kvaudit.core.errors import InputError
+from kvaudit.core.streams import EventStream
+from kvaudit.evidence.events.container import Container
+from kvaudit.evidence.events.ledger import Ledger
+from kvaudit.evidence.events.published import Reader
+from kvaudit.evidence.events.remarks import Remarks
+from kvaudit.evidence.events.sglang import SglangReader
+from kvaudit.evidence.events.spelling import Survey
+from kvaudit.evidence.events.trtllm import TrtllmReader, is_event
+from kvaudit.evidence.events.vllm import VllmReader
+from kvaudit.evidence.events.wire import batches
+from kvaudit.files.text import TextInput
+
+_READERS: dict[str, type[Reader]] = {"vllm": VllmReader, "sglang": SglangReader}
+
+
+def is_event_file(path: str | Path | TextInput) -> bool:
+    """By content. A pipe can be read only once, so pass one as a `TextInput`, here and later."""
+    if not isinstance(path, TextInput) and os.path.isdir(path):
+        return False
+    container = _open(path)
+    if container.is_recording or container.encoding != "json":
+        return container.encoding is not None
+    first = next(container.messages(Remarks(container.label)), None)
+    return first is None or is_event(first.payload)
+
+
+def read_events(
+    path: str | Path | TextInput,
+    *,
+    engine: str | None = None,
+    adapter_paths: Mapping[str, str] = MappingProxyType({}),
+) -> EventStream:
+    """`engine` decides between engines whose spelling fits; the one read comes first in `senders`.
+
+    Where a key also covers L tokens past its block (bigrams, lookahead), a record holds the tokens
+    that its key adds to its parent's: a first block's record is L tokens longer than the rest.
+    """
+    container = _open(path)
+    remarks = Remarks(container.label)
+    if container.encoding is None:
+        raise InputError(
+            f"{container.label}: not an event file: expected msgpack batches, TensorRT-LLM's "
+            "JSON, or a recording"
+        )
+    if container.encoding == "json":
+        trtllm = TrtllmReader(Ledger(remarks))
+        stream = trtllm.read(container.messages(remarks))
+        _require_events(trtllm.events, remarks)
+        return stream
+
+    surveyed = Remarks(container.label)
+    survey = Survey(batches(container, surveyed))
+    _require_events(survey.events, surveyed)
+    fitting = survey.senders({name: reader.dialect for name, reader in _READERS.items()})
+    if not fitting:
+        raise InputError(
+            f"{container.label}: neither vLLM nor SGLang can have sent all of these events. Put "
+            "each engine's in a file of its own"
+        )
+    likeliest = _likeliest(survey)
+    order = sorted(fitting, key=lambda name: (name != engine, name != likeliest))
+    reader = _READERS[order[0]](Ledger(remarks), survey, adapter_paths)
+    return reader.read(batches(container, remarks), {name: fitting[name] for name in order})
+
+
+def _open(path: str | Path | TextInput) -> Container:
+    return Container(path if isinstance(path, TextInput) else TextInput(path))
+
+
+def _require_events(count: int, remarks: Remarks) -> None:
+    if not count:
+        why = "".join(f" {gap}" for gap in remarks.gaps)
+        raise InputError(f"{remarks.file}: holds no KV event of a known form.{why}")
+
+
+def _likeliest(survey: Survey) -> str:
+    """Old SGLang signs its hashes and sends one an event. vLLM's maps always name the adapter."""
+    return "sglang" if survey.traits & {"negative", "map without lora_name"} else "vllm"

@@ -1,0 +1,183 @@
+"""TensorRT-LLM's JSON events. They always hold tokens, and never the adapter."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Annotated, cast
+
+import msgspec
+import numpy as np
+
+from kvaudit.core.request import Media
+from kvaudit.core.scope import ADAPTER_FIELDS
+from kvaudit.core.streams import EventStream, Releases
+from kvaudit.evidence.events.ledger import Block, Ledger, Pool, event_scope, hash_bytes
+from kvaudit.evidence.events.remarks import Gap, Note, Sequences
+from kvaudit.evidence.recording import Message
+from kvaudit.files.errors import PARSE_ERRORS
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-fA-F]{64}\Z")]
+_Hash = int | _Digest
+
+_NO_ADAPTER = frozenset(ADAPTER_FIELDS)
+_NOTHING = _NO_ADAPTER | {"salt"}
+_MEDIA_DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+class _Token(msgspec.Struct, gc=False):
+    token_id: _Count | _Digest
+    token_extra_id: int | None = 0
+
+
+class _MediaKey(msgspec.Struct, gc=False):
+    hash: str
+    start_offset: _Count = 0
+    """How much of the input lies before the block."""
+
+
+class _Block(msgspec.Struct, gc=False):
+    block_hash: _Hash
+    tokens: list[_Token]
+    cache_salt: str | int | None = None
+    cache_level: int | None = 0
+    mm_keys: list[_MediaKey] | None = None
+
+
+class _Stored(msgspec.Struct, tag="stored", gc=False):
+    parent_hash: _Hash | None
+    blocks: list[_Block]
+
+
+class _Removed(msgspec.Struct, tag="removed", gc=False):
+    block_hashes: list[_Hash]
+
+
+class _Created(msgspec.Struct, tag="created", gc=False):
+    pass
+
+
+class _Updated(msgspec.Struct, tag="updated", gc=False):
+    """A move between tiers, or a new priority. The block stays."""
+
+
+class _Envelope(msgspec.Struct, gc=False):
+    """Read apart from its data, so that an event of an unknown type keeps its number."""
+
+    event_id: _Count
+    data: msgspec.Raw
+    window_size: int | None = None
+    hash_algo: str | None = None
+    layer_group_id: int | None = None
+    attention_dp_rank: int | None = None
+
+    @property
+    def from_tree(self) -> bool:
+        """Whether the V2 manager sent it, which may well use V1's hashes."""
+        return self.layer_group_id is not None or (self.hash_algo or "").startswith("v2")
+
+
+_ENVELOPE = msgspec.json.Decoder(_Envelope)
+_DATA = msgspec.json.Decoder(_Stored | _Removed | _Created | _Updated)
+
+
+def is_event(data: bytes) -> bool:
+    try:
+        return bytes(_ENVELOPE.decode(data).data).startswith(b"{")
+    except PARSE_ERRORS:
+        return False
+
+
+class TrtllmReader:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._sequences = Sequences(ledger.remarks)
+        self._lower_levels: defaultdict[tuple[Pool, object], dict[bytes, int]] = defaultdict(dict)
+        self.events = 0
+
+    def read(self, messages: Iterable[Message]) -> EventStream:
+        for line, message in enumerate(messages, 1):
+            try:
+                self._apply(line, message.source, _ENVELOPE.decode(message.payload))
+                self.events += 1
+            except (*PARSE_ERRORS, OverflowError):
+                self._ledger.remarks.count(Gap.UNFIT, line)
+        stream = self._ledger.close({"trtllm": Releases()})
+        parent = stream.records.parent
+        full = np.diff(stream.records.bounds)[parent[parent >= 0]]
+        return replace(
+            stream,
+            key_kind="storage" if stream.live.shape[1] == 32 else "event",
+            block_size=int(full.max()) if len(full) else None,
+        )
+
+    def _apply(self, line: int, source: int, event: _Envelope) -> None:
+        pool = self._ledger.pool(source, event.attention_dp_rank)
+        if self._sequences.restarts(pool, event.event_id, line):
+            pool.groups.clear()
+        group = event.window_size if event.layer_group_id is None else event.layer_group_id
+        data = _DATA.decode(event.data)
+        if isinstance(data, _Removed):
+            self._ledger.remove(line, pool, group, list(map(_key, data.block_hashes)))
+        elif isinstance(data, _Stored):
+            blocks = list(_blocks(data, event.from_tree))
+            self._ledger.check_width(line, [block.key for block, _ in blocks])
+            for raw, (block, is_opaque) in zip(data.blocks, blocks, strict=True):
+                if self._is_move(pool, group, block.key, raw.cache_level or 0):
+                    continue
+                is_another = pool.store(group, block.key) and event.from_tree
+                if block.tokens:
+                    self._ledger.record(line, pool, block, another_node=is_another)
+                self._ledger.remarks.count(Note.INEXPRESSIBLE, line, is_opaque)
+
+    def _is_move(self, pool: Pool, group: object, key: bytes, level: int) -> bool:
+        """Whether a live block is announced again, in another tier than the last time."""
+        levels = self._lower_levels[pool, group]
+        before = levels.pop(key, 0)
+        if level:
+            levels[key] = level
+        return level != before and key in pool.groups[group]
+
+
+def _key(value: int | str) -> bytes:
+    return hash_bytes(bytes.fromhex(value) if isinstance(value, str) else value)
+
+
+def _blocks(data: _Stored, from_tree: bool) -> Iterator[tuple[Block, bool]]:
+    """Each block, and whether it hashes more than it shows."""
+    parent = None if data.parent_hash is None else _key(data.parent_hash)
+    for index, raw in enumerate(data.blocks):
+        key, salt = _key(raw.block_hash), raw.cache_salt
+        scope = (
+            event_scope(_NO_ADAPTER, salt=salt) if isinstance(salt, str) else event_scope(_NOTHING)
+        )
+        tokens, digests = _tokens(raw.tokens)
+        is_opaque = any(token.token_extra_id for token in raw.tokens)
+        media: tuple[Media, ...] = ()
+        if raw.mm_keys and not from_tree:
+            media = tuple(_media(raw, data.blocks[index + 1 : index + 2]))
+            is_opaque |= len(media) < len(raw.mm_keys)
+        yield Block(key, parent, tokens, scope, media, digests), is_opaque
+        parent = key
+
+
+def _tokens(slots: list[_Token]) -> tuple[list[int], dict[int, bytes] | None]:
+    ids = [slot.token_id for slot in slots]
+    if str not in set(map(type, ids)):
+        return cast("list[int]", ids), None
+    digests = {at: bytes.fromhex(value) for at, value in enumerate(ids) if isinstance(value, str)}
+    return [0 if isinstance(value, str) else value for value in ids], digests
+
+
+def _media(block: _Block, following: list[_Block]) -> Iterator[Media]:
+    """V1's media. Only the next block shows where in this one an input starts."""
+    size = len(block.tokens)
+    running_on = {key.hash: key.start_offset for b in following for key in b.mm_keys or ()}
+    for key in block.mm_keys or ():
+        if _MEDIA_DIGEST.fullmatch(key.hash):
+            inside = running_on.get(key.hash, 0)
+            offset = -key.start_offset or (size - inside if 0 < inside <= size else 0)
+            yield Media(key.hash, offset, size - offset)

@@ -1,0 +1,153 @@
+"""The msgpack batches that vLLM and SGLang both publish. Events are arrays or maps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import UNSET, UnsetType
+
+from kvaudit.evidence.events.container import Container
+from kvaudit.evidence.events.remarks import Gap, Remarks, Sequences
+from kvaudit.files.errors import PARSE_ERRORS
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Hash = int | Annotated[bytes, msgspec.Meta(min_length=8)]
+Text = str | None | UnsetType
+
+_OWN_POOL = (UNSET, None, "GPU", "gpu")
+_ARRAY_HEADS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
+
+
+class Stored(msgspec.Struct, tag="BlockStored", gc=False):
+    """A field that was not sent is UNSET. Arrays hold the fields in this order."""
+
+    block_hashes: list[Hash]
+    parent_block_hash: Hash | None
+    token_ids: list[Count | list[Count]]
+    """Pairs under EAGLE. As a tuple beside a bounded integer, they crash msgspec 0.23."""
+    block_size: Count
+    lora_id: int | None = None
+    medium: Text = UNSET
+    lora_name: Text | dict[str, Any] = UNSET
+    """In SGLang's arrays this place holds a map with the salt, which is moved to `cache_salt`."""
+    extra_keys: list[list[Any] | None] | UnsetType | None = UNSET
+    group_idx: int | UnsetType | None = UNSET
+    kv_cache_spec_kind: Text = UNSET
+    kv_cache_spec_sliding_window: Any = UNSET
+    locality: Any = UNSET
+    ownership: Any = UNSET
+    session_id: Any = UNSET
+    lookahead_token_ids: list[list[Count]] | UnsetType | None = UNSET
+    cache_salt: Text = UNSET
+    request_cache_salt: Any = UNSET
+    mm_routing_spans: Any = UNSET
+
+    def __repr__(self) -> str:
+        return f"Stored({len(self.block_hashes)} blocks)"
+
+    @property
+    def lines_up(self) -> bool:
+        """False for a placeholder, and where blocks were skipped but their tokens were not."""
+        return 0 < len(self.token_ids) == len(self.block_hashes) * self.block_size
+
+
+class Removed(msgspec.Struct, tag="BlockRemoved", gc=False):
+    block_hashes: list[Hash]
+    medium: Text = UNSET
+    group_idx: int | UnsetType | None = UNSET
+
+
+class Cleared(msgspec.Struct, tag="AllBlocksCleared", gc=False):
+    pass
+
+
+class StoredArray(Stored, tag="BlockStored", array_like=True):
+    pass
+
+
+class _RemovedArray(Removed, tag="BlockRemoved", array_like=True):
+    pass
+
+
+class _ClearedArray(Cleared, tag="AllBlocksCleared", array_like=True):
+    pass
+
+
+class _Payload(msgspec.Struct, array_like=True, gc=False):
+    time: float
+    events: list[msgspec.Raw]
+    rank: int | None = None
+
+
+Event = Stored | Removed | Cleared
+
+_PAYLOAD = msgspec.msgpack.Decoder(_Payload)
+_MAP = msgspec.msgpack.Decoder(Event)
+_ARRAY = msgspec.msgpack.Decoder(StoredArray | _RemovedArray | _ClearedArray)
+
+
+class Batch(NamedTuple):
+    line: int
+    source: int
+    rank: int | None
+    events: list[Event]
+    restarted: bool
+    era: tuple[int, int]
+    """The source, and its restarts and resets so far. Within an era the release cannot change."""
+
+
+def in_own_pool(event: Stored | Removed) -> bool:
+    return event.medium in _OWN_POOL
+
+
+def batches(container: Container, remarks: Remarks) -> Iterator[Batch]:
+    sequences = Sequences(remarks)
+    eras: dict[int, int] = {}
+    for line, (source, sequence, data) in enumerate(container.messages(remarks), 1):
+        restarted = sequence is not None and sequences.restarts(source, sequence, line)
+        try:
+            payload = _PAYLOAD.decode(data)
+        except PARSE_ERRORS:
+            remarks.count(Gap.UNFIT, line)
+            payload = _Payload(0, [])
+        events = [event for event in map(_event, payload.events) if event is not None]
+        remarks.count(Gap.UNFIT, line, len(payload.events) - len(events))
+        eras[source] = eras.get(source, 0) + (restarted or any(map(_is_reset, events)))
+        yield Batch(line, source, payload.rank, events, restarted, (source, eras[source]))
+
+
+def _is_reset(event: Event) -> bool:
+    return isinstance(event, Cleared)
+
+
+def _event(raw: msgspec.Raw) -> Event | None:
+    try:
+        event: Event = (_ARRAY if memoryview(raw)[0] in _ARRAY_HEADS else _MAP).decode(raw)
+        if isinstance(event, Stored):
+            if isinstance(event.lora_name, dict):
+                event.cache_salt = msgspec.convert(event.lora_name.get("cache_salt"), str | None)
+                event.lora_name = UNSET
+            if not _is_consistent(event):
+                return None
+    except (*PARSE_ERRORS, TypeError):
+        return None
+    return event
+
+
+def _is_consistent(event: Stored) -> bool:
+    """Tokens are all pairs or all single, and what comes once a hash does."""
+    tokens: list[Any] = event.token_ids
+    if tokens and isinstance(tokens[0], list):
+        pairs = all(len(token) == 2 for token in tokens)
+        if not (pairs and all(a[1] == b[0] for a, b in pairwise(tokens))):
+            return False
+    else:
+        sum(tokens)  # The quickest pass that trips on a pair.
+    blocks = len(event.block_hashes)
+    return not (
+        (event.extra_keys and len(event.extra_keys) != blocks)
+        or (event.lookahead_token_ids and len(event.lookahead_token_ids) != blocks)
+    )
