@@ -12,7 +12,7 @@ from kvaudit.audit.keys import marked
 from kvaudit.audit.scopes import distinct_pairs
 from kvaudit.audit.statuses import Facts, Judgement
 from kvaudit.core.columns import NONE, Ids, Mask, Table
-from kvaudit.core.entries import Action, Codes, Form, Status
+from kvaudit.core.entries import Action, Codes, Entries, Form, Status
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.trees import at_or_below
 
@@ -38,6 +38,7 @@ UNCHAINED = "the old keys leave out the prefix, so no page can be placed"
 PARTIAL = "only events claim them, and events do not show every field"
 UNHASHABLE = "the new scheme cannot give them a key"
 CONTESTED = "two blocks claim their new key"
+UNNAMED = "their new name cannot be known"
 ORPHANED = "their parent is not carried"
 DUPLICATE = "another entry gets the same new name"
 
@@ -52,7 +53,7 @@ def plan_migration(
     judgement: Judgement,
     writers: Sequence[Scheme],
     new: Scheme,
-    reform: Callable[[Form, str], Form],
+    reform: Callable[[Form, str], Form | None],
 ) -> Plan:
     """`writers` are the generations that the entries may be from."""
     blocks = facts.blocks
@@ -77,7 +78,8 @@ def plan_migration(
         drop(ORPHANED, _orphans(facts, block, new, carried))
 
     form, forms = _new_forms(facts, block, carried, new, reform)
-    keep = carried & (new_key == facts.key) & (form == facts.entries.form)
+    drop(UNNAMED, form == NONE)
+    keep = _same_names(facts.entries, carried & (new_key == facts.key), form, forms)
     drop(DUPLICATE, _repeats(new_key, form, carried, keep))
     action = np.full(len(carried), Action.INVALIDATE, np.int8)
     action[carried] = Action.REKEY
@@ -95,7 +97,11 @@ def _orphans(facts: Facts, block: Ids, new: Scheme, carried: Mask) -> Mask:
 
 
 def _new_forms(
-    facts: Facts, block: Ids, carried: Mask, new: Scheme, reform: Callable[[Form, str], Form]
+    facts: Facts,
+    block: Ids,
+    carried: Mask,
+    new: Scheme,
+    reform: Callable[[Form, str], Form | None],
 ) -> tuple[Ids, list[Form]]:
     """Forms keep their ids, so an unchanged id is an unchanged form."""
     entries, scopes = facts.entries, facts.blocks.scopes.values
@@ -107,10 +113,21 @@ def _new_forms(
     suffix = suffixes.ids(new.suffix(s) if u else "" for s, u in zip(scopes, used, strict=False))
     pairs, pair_of_entry = distinct_pairs(entries.form[carried], suffix[scope])
     form = entries.form.copy()
-    form[carried] = forms.ids(reform(entries.forms[f], suffixes.values[s]) for f, s in pairs)[
-        pair_of_entry
-    ]
+    reformed = (reform(entries.forms[f], suffixes.values[s]) for f, s in pairs)
+    numbers = [NONE if each is None else forms.id(each) for each in reformed]
+    form[carried] = np.array(numbers, np.int32)[pair_of_entry]
     return form, forms.values
+
+
+def _same_names(entries: Entries, same_key: Mask, form: Ids, forms: Sequence[Form]) -> Mask:
+    """Two forms can spell alike, as signed and unsigned do below 2^63. One entry shows if so."""
+    rows = np.flatnonzero(same_key & (form != entries.form))
+    _, pair_of_row = distinct_pairs(entries.form[rows], form[rows])
+    examples = rows[np.unique(pair_of_row, return_index=True)[1]].tolist()
+    alike = [forms[form[row]].name(entries.key(row)) == entries.name(row) for row in examples]
+    same = same_key.copy()
+    same[rows] = np.array(alike, np.bool_)[pair_of_row]
+    return same
 
 
 def _repeats(new_key: Ids, form: Ids, carried: Mask, keep: Mask) -> Mask:

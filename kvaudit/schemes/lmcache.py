@@ -45,9 +45,12 @@ class InProcess(BuiltIn):
 
 
 class Tagged(InProcess):
+    respell: Callable[[str], str] = str
+    """What a store's file names make of a suffix."""
+
     def suffix(self, scope: Scope) -> str:
         """In the request's order, and with nothing escaped."""
-        return "".join(f"@{name}%{value}" for name, value in scope.tags)
+        return self.respell("".join(f"@{name}%{value}" for name, value in scope.tags))
 
 
 def _hex(settings: Settings) -> ChunkHash:

@@ -15,11 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvaudit.core.changes import Changes, Move, NewFile, file_stamp
-from kvaudit.core.columns import Mask, Table
-from kvaudit.core.entries import Entries
 from kvaudit.core.errors import OperationFailed
-from kvaudit.stores.layout import Layout, Site, Sorter
-from kvaudit.stores.target import Destination, Renaming, Target, Upgrade
+from kvaudit.stores.named import Named, Sorter
+from kvaudit.stores.target import Destination, Renaming
 
 
 class File(NamedTuple):
@@ -64,14 +62,10 @@ def _file(folder: str, item: os.DirEntry[str]) -> File | None:
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
-class Folder(Target):
-    layout: Layout
+class Folder(Named):
     stamps: NDArray[np.int64]
     others: list[str] = field(default_factory=list)
     """The names that are not entries, or that `--only` leaves out."""
-
-    def destination(self, upgrade: Upgrade) -> Destination:
-        return self.layout.destination(Site(self.entries.forms, self.path), upgrade)
 
     def changes(self, renaming: Renaming, destination: Destination) -> Changes:
         def moves() -> Iterator[Move]:
@@ -88,46 +82,31 @@ class Folder(Target):
         return Changes(self.path, moves, new_files)
 
 
-def read_folder(root: Path, layout: Layout, files: Iterable[File], only: str | None) -> Folder:
-    sorter = Sorter(layout, only)
+def read_folder(root: Path, sorter: Sorter, files: Iterable[File]) -> Folder:
     sizes, stamps, others, linked_folders = array("q"), array("q"), [], 0
     for file in files:
         if sorter.add(file.name):
-            sizes.append(file.size)
-            stamps.append(file.stamp)
-        else:
             others.append(file.name)
             linked_folders += file.links_to_folder
-    entries = sorter.entries()
-    entries.damaged[:] = _wrong_size(layout, entries, np.asarray(sizes, np.int64))
-    site = Site(entries.forms, root)
-    doubts = [
-        f"Symbolic links to folders are not followed, and may hide entries: {linked_folders:,}. "
-        "Give each real folder as the target."
-    ]
-    return Folder(
+        else:
+            sizes.append(file.size)
+            stamps.append(file.stamp)
+    layout, site, size = sorter.layout, sorter.site(root), np.asarray(sizes, np.int64)
+    site.entries.damaged[:] = layout.damaged(site, size)
+    folder = Folder(
         path=root,
         kind="store",
-        entries=entries,
-        engines=layout.engines,
-        short_keys=layout.has_short_keys(site),
-        block_size=layout.block_size(site),
-        notes=[*sorter.notes(), *layout.notes(site)],
-        doubts=doubts if linked_folders else [],
+        entries=site.entries,
+        short=layout.short(site, size),
         layout=layout,
+        site=site,
         stamps=np.asarray(stamps, np.int64),
         others=others,
     )
-
-
-def _wrong_size(layout: Layout, entries: Entries, sizes: NDArray[np.int64]) -> Mask:
-    """No file states its size, so it is the commonest of its class, or the larger of equals."""
-    classes: Table[object] = Table()
-    size_class = classes.ids(map(layout.size_class, entries.forms))[entries.form]
-    wrong = sizes <= 0
-    for number, each in enumerate(classes.values):
-        rows = np.flatnonzero((size_class == number) & ~wrong)
-        if each is not None and len(rows):
-            values, counts = np.unique(sizes[rows], return_counts=True)
-            wrong[rows] = sizes[rows] != values[counts == counts.max()][-1]
-    return wrong
+    folder.hear(sorter)
+    if linked_folders:
+        folder.doubts.append(
+            "Symbolic links to folders are not followed, and may hide entries: "
+            f"{linked_folders:,}. Give each real folder as the target."
+        )
+    return folder

@@ -1,29 +1,34 @@
-"""One engine's way of naming files, and the entries that a run of names holds under it."""
+"""One engine's way of naming files."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from array import array
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from kvaudit.core.columns import Table
+from kvaudit.core.columns import Mask, Table
 from kvaudit.core.entries import Entries, Form
 from kvaudit.core.errors import InputError
+from kvaudit.core.scheme import Scheme
+from kvaudit.stores.contents import Sizes, usual_sizes
 from kvaudit.stores.target import Destination, Upgrade
 
-WIDEST_KEY = 32
+TEMPORARY = "Leftover temporary files, which no engine reads"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False, eq=False)
 class Site:
     """The entries of one store, and its folder if we can reach it."""
 
-    forms: Sequence[Form]
+    entries: Entries
     root: Path | None
+
+    @property
+    def forms(self) -> Sequence[Form]:
+        return self.entries.forms
 
 
 class Layout(ABC):
@@ -34,17 +39,37 @@ class Layout(ABC):
     def parse(self, name: str) -> tuple[Form, bytes] | None:
         """The form and key of an entry's name, such that `form.name(key)` is the name."""
 
+    def settle(self, entries: Entries) -> Entries:
+        """Reads again, in the light of the others, the names that have two readings."""
+        return entries
+
     def is_metadata(self, name: str) -> bool:
         """Whether the engine keeps such a file beside its entries."""
         return False
 
-    def is_temporary(self, name: str) -> bool:
-        """Whether the file is a write that never finished."""
-        return name.endswith(".tmp")
+    def leftover(self, name: str) -> str | None:
+        """What to call a file that the engine wrote, and from which it serves nothing."""
+        return TEMPORARY if name.endswith(".tmp") else None
+
+    def view(self, site: Site, scheme: Scheme) -> Scheme:
+        """The scheme as these names show it, if they cannot tell all of its keys apart."""
+        return scheme
 
     def size_class(self, form: Form) -> object:
-        """Entries of one class have one size. None if sizes vary."""
+        """Entries of one class have one size."""
         return form
+
+    def classes(self, site: Site) -> np.ndarray:
+        """By entry, the number of its size class."""
+        return Table[object]().ids(map(self.size_class, site.forms))[site.entries.form]
+
+    def damaged(self, site: Site, sizes: Sizes) -> Mask:
+        wrong: Mask = (sizes <= 0) | (sizes != usual_sizes(self.classes(site), sizes))
+        return wrong
+
+    def short(self, site: Site, sizes: Sizes) -> Mask | None:
+        """Entries that are damaged unless they hold a block that is not full."""
+        return None
 
     def block_size(self, site: Site) -> int | None:
         return None
@@ -61,43 +86,16 @@ class Layout(ABC):
         return Destination(lambda form, suffix: form.under(upgrade.new, suffix))
 
 
-class Sorter:
-    """Sorts names into entries and the rest, and counts the rest by kind."""
+def leaving_behind(
+    obstacles: Mapping[Form, str], site: Site, destination: Destination
+) -> Destination:
+    """`obstacles` says why some forms get no new name. If none gets one, that is a refusal."""
 
-    def __init__(self, layout: Layout, only: str | None) -> None:
-        self.layout = layout
-        self._only = only
-        self._keys = bytearray()
-        self._form = array("i")
-        self._forms: Table[Form] = Table()
-        self.temporary = self.stray = self.excluded = 0
+    def reform(form: Form, suffix: str) -> Form | None:
+        return None if form in obstacles else destination.reform(form, suffix)
 
-    def add(self, name: str) -> bool:
-        """Takes one name, and says whether it is an entry's."""
-        if self._only and self._only not in name:
-            self.excluded += 1
-        elif parsed := self.layout.parse(name):
-            self._form.append(self._forms.id(parsed[0]))
-            self._keys += parsed[1].ljust(WIDEST_KEY, b"\0")
-            return True
-        elif self.layout.is_temporary(name):
-            self.temporary += 1
-        elif not self.layout.is_metadata(name):
-            self.stray += 1
-        return False
-
-    def entries(self) -> Entries:
-        return Entries(
-            keys=np.frombuffer(self._keys, np.uint8).reshape(-1, WIDEST_KEY),
-            form=np.asarray(self._form, np.int32),
-            forms=self._forms.values,
-            damaged=np.zeros(len(self._form), np.bool_),
-        )
-
-    def notes(self) -> list[str]:
-        counted = (
-            (self.stray, "Names that fit no known form, and are left as they are"),
-            (self.temporary, "Leftover temporary files, which no engine reads"),
-            (self.excluded, "Names that --only leaves out, and are not audited"),
-        )
-        return [f"{what}: {count:,}." for count, what in counted if count]
+    reasons = tuple(dict.fromkeys(obstacles.values()))
+    if len(obstacles) < len(site.forms):
+        return replace(destination, reform=reform, warnings=(*reasons, *destination.warnings))
+    advice = ("Start the new release on an empty folder.",) if reasons else ()
+    return Destination(reform, refusals=(*reasons, *advice))

@@ -40,8 +40,8 @@ class Renaming:
 class Destination:
     """How names change, apart from their keys, on the way to a scheme."""
 
-    reform: Callable[[Form, str], Form]
-    """The new form of an entry, given its old one and the suffix of its new key."""
+    reform: Callable[[Form, str], Form | None]
+    """The new form of an entry, given its old one and the suffix of its new key, if it is known."""
     warnings: tuple[str, ...] = ()
     refusals: tuple[str, ...] = ()
     """Why the new release could not use the pages."""
@@ -76,6 +76,12 @@ class Target:
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     """Why it may hold entries that are not listed."""
+    short: Mask | None = None
+    """Entries that are damaged unless they hold a block that is not full."""
+
+    def view(self, scheme: Scheme) -> Scheme:
+        """The scheme as the target shows it, if it cannot tell all of its keys apart."""
+        return scheme
 
     def destination(self, upgrade: Upgrade) -> Destination:
         if upgrade.like:

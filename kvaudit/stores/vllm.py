@@ -9,6 +9,7 @@ from functools import lru_cache
 from kvaudit.core.entries import Form
 from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Scheme
+from kvaudit.stores.examples import Layer
 from kvaudit.stores.layout import Layout, Site
 from kvaudit.stores.target import Destination, Upgrade
 from kvaudit.stores.vllm_config import CONFIG, StoreConfig
@@ -30,6 +31,9 @@ class FannedOut(Form):
     def name(self, key: bytes) -> str:
         digits = key.hex()
         return f"{self.folder}{digits[:3]}/{digits[3:5]}{self.group}/{digits}.bin"
+
+    def allows(self, scheme: Scheme) -> bool:
+        return super().allows(scheme) and scheme.name != Layer.scheme
 
     def under(self, scheme: Scheme, suffix: str) -> FannedOut:
         return replace(self, key_size=scheme.key_size)
@@ -68,6 +72,8 @@ class VllmLayout(Layout):
         return sizes.pop() if sizes else None
 
     def destination(self, site: Site, upgrade: Upgrade) -> Destination:
+        if upgrade.new.name == Layer.scheme:
+            raise InputError(f"--to {Layer.scheme} is the example connector's, not this store's")
         configs = _configs(site)
         if upgrade.like is None:
             moves = any(not config or config.may_move(upgrade.new) for config in configs.values())

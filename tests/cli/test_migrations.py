@@ -8,7 +8,7 @@ import pytest
 from tests.captures import CAPTURES, MIGRATIONS, read_lines, store_and_log
 from tests.migration.folders import contents, state
 
-CASES = [name for name in MIGRATIONS if name.startswith("vllm")]
+CASES = list(MIGRATIONS)
 STORE, _, LOG = store_and_log("vllm-0.30-store")
 UPGRADE = "--requests", LOG, "--to", "vllm@0.31", "--trust-log"
 

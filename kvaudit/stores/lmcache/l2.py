@@ -1,0 +1,78 @@
+"""The multiprocess server's L2 files: `<model>@0x<rank>[@<group>]@<hash>[@<salt>].data`."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from kvaudit.core.entries import Form
+from kvaudit.core.scheme import Scheme
+from kvaudit.stores.layout import Layout, Site, leaving_behind
+from kvaudit.stores.target import Destination, Upgrade
+
+_SALTLESS = "lmcache-mp-0.4.2"
+_GROUPLESS = (_SALTLESS, "lmcache-mp-0.4.4")
+
+# A group is short and a hash is not, which tells a salted 0.4.4 name from an unsalted 0.4.7 one.
+_FILE = re.compile(
+    r"([^@]+@0x[0-9a-f]{8,})(@[0-9a-f]{1,8}|)@([0-9a-f]{64}|[0-9a-f]{16})(@[^@]+|)\.data"
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Object(Form):
+    worker: str = ""
+    """Folder, model and rank."""
+    group: str = ""
+
+    def name(self, key: bytes) -> str:
+        return f"{self.worker}{self.group}@{key.hex()}{self.suffix}.data"
+
+    def allows(self, scheme: Scheme) -> bool:
+        if self.suffix and scheme.name == _SALTLESS:
+            return False
+        return super().allows(scheme) and bool(self.group) != (scheme.name in _GROUPLESS)
+
+    def under(self, scheme: Scheme, suffix: str) -> Object:
+        group = "" if scheme.name in _GROUPLESS else self.group or "@0"
+        return Object(scheme.key_size, suffix, self.worker, group)
+
+
+_form = lru_cache(maxsize=4096)(Object)
+
+
+class L2Layout(Layout):
+    title = "LMCache's multiprocess L2 store"
+    engines = ("lmcache-mp",)
+
+    def parse(self, name: str) -> tuple[Form, bytes] | None:
+        folder, slash, file = name.rpartition("/")
+        match = _FILE.fullmatch(file)
+        if match is None:
+            return None
+        worker, group, digits, salt = match.groups()
+        return _form(len(digits) // 2, salt, folder + slash + worker, group), bytes.fromhex(digits)
+
+    def size_class(self, form: Form) -> object:
+        return replace(form, key_size=0, suffix="")
+
+    def destination(self, site: Site, upgrade: Upgrade) -> Destination:
+        objects = [form for form in site.forms if isinstance(form, Object)]
+        split = {each.worker for each in objects if each.group not in ("", "@0")}
+        grouped = upgrade.new.name not in _GROUPLESS
+        crossing = [each for each in objects if bool(each.group) != grouped]
+        obstacles: dict[Form, str] = {each: _SPLIT for each in crossing if each.worker in split}
+        warnings = (_ONE_GROUP,) if grouped and len(crossing) > len(obstacles) else ()
+        plain = super().destination(site, upgrade)
+        return leaving_behind(obstacles, site, replace(plain, warnings=warnings))
+
+
+_ONE_GROUP = (
+    "Files from before LMCache 0.4.7 are named as object group 0. That is right for a model whose "
+    "layers all have one kind of KV; start a hybrid model on an empty folder."
+)
+_SPLIT = (
+    "From 0.4.7 LMCache splits this model's chunks into several object groups, so they cannot be "
+    "renamed across that release."
+)

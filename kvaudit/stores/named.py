@@ -1,0 +1,103 @@
+"""A store as its names show it, whether they come from a folder or from a listing."""
+
+from __future__ import annotations
+
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from kvaudit.core.columns import Table
+from kvaudit.core.entries import Entries, Form
+from kvaudit.core.scheme import Scheme
+from kvaudit.stores.layout import Layout, Site
+from kvaudit.stores.target import Destination, Target, Upgrade
+
+WIDEST_KEY = 32
+
+STRAY = "Names that fit no known form, and are left as they are"
+EXCLUDED = "Names that --only leaves out, and are not audited"
+METADATA = "Metadata"
+
+_CHOOSE = "Choose one store's names with --only TEXT, and run once for each store."
+
+
+class Sorter:
+    """Sorts names into entries and the rest, and counts the rest by kind."""
+
+    def __init__(self, layout: Layout, known: Sequence[Layout], only: str | None) -> None:
+        self.layout = layout
+        self.others: Counter[str] = Counter()
+        self._rivals = {
+            f"Names from {rival.title}, which are not audited": rival
+            for rival in known
+            if rival is not layout
+        }
+        self._only = only
+        self._keys = bytearray()
+        self._form = array("i")
+        self._forms: Table[Form] = Table()
+
+    def add(self, name: str) -> str | None:
+        """Takes one name. Returns its kind if it is not an entry's."""
+        if self._only and self._only not in name:
+            kind = EXCLUDED
+        elif parsed := self.layout.parse(name):
+            self._form.append(self._forms.id(parsed[0]))
+            self._keys += parsed[1].ljust(WIDEST_KEY, b"\0")
+            return None
+        elif self.layout.is_metadata(name):
+            kind = METADATA
+        else:
+            fitting = (kind for kind, rival in self._rivals.items() if rival.parse(name))
+            kind = self.layout.leftover(name) or next(fitting, STRAY)
+        self.others[kind] += 1
+        return kind
+
+    def site(self, root: Path | None) -> Site:
+        entries = Entries(
+            keys=np.frombuffer(self._keys, np.uint8).reshape(-1, WIDEST_KEY),
+            form=np.asarray(self._form, np.int32),
+            forms=self._forms.values,
+            damaged=np.zeros(len(self._form), np.bool_),
+        )
+        return Site(self.layout.settle(entries), root)
+
+    def notes(self) -> Iterator[str]:
+        for kind, count in self.others.items():
+            if count and kind != METADATA and kind not in self._rivals:
+                yield f"{kind}: {count:,}."
+
+    def doubts(self) -> Iterator[str]:
+        for kind in self._rivals:
+            if self.others[kind]:
+                yield f"{kind}: {self.others[kind]:,}. This is {self.layout.title}. {_CHOOSE}"
+        if self.others[STRAY] > len(self._form) > 0:
+            yield (
+                f"More names fit no known form ({self.others[STRAY]:,}) than are entries "
+                f"({len(self._form):,}), and they may be pages too. If they are not, choose the "
+                "store's names with --only TEXT."
+            )
+
+
+@dataclass(repr=False, eq=False, kw_only=True)
+class Named(Target):
+    layout: Layout
+    site: Site
+
+    def hear(self, sorter: Sorter) -> None:
+        """Takes on what the names say of the store."""
+        self.engines = self.layout.engines
+        self.short_keys = self.layout.has_short_keys(self.site)
+        self.block_size = self.layout.block_size(self.site)
+        self.notes += [*sorter.notes(), *self.layout.notes(self.site)]
+        self.doubts += sorter.doubts()
+
+    def view(self, scheme: Scheme) -> Scheme:
+        return self.layout.view(self.site, scheme)
+
+    def destination(self, upgrade: Upgrade) -> Destination:
+        return self.layout.destination(self.site, upgrade)
