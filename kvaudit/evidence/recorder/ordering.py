@@ -54,8 +54,7 @@ class Ordering:
             return
         if min(kept) <= self._last and not self._continues(kept):
             if not self.reconnected:
-                self.contradicted = True
-                return
+                return  # Another rank's, or those of a run that we have yet to hear of.
             self._restart()
             self._last_live = 0
         self._keep_replayed(kept, max(kept) + 1)

@@ -47,4 +47,6 @@ def attach(socket: Socket, address: str, *, bind: bool = False) -> None:
     except zmq.ZMQError as error:
         action = "bind" if bind else "connect to"
         hint = "; --bind needs a free port at an IP address of this machine" if bind else ""
-        raise InputError(f"cannot {action} {address}: {zmq.strerror(error.errno or 0)}{hint}") from None
+        raise InputError(
+            f"cannot {action} {address}: {zmq.strerror(error.errno or 0)}{hint}"
+        ) from None

@@ -8,7 +8,7 @@ import zmq
 
 from kvaudit.evidence.recorder.ordering import Ordering
 from kvaudit.evidence.recorder.replay import Replay
-from kvaudit.evidence.recorder.sockets import Socket, attach, batch_of, new_socket
+from kvaudit.evidence.recorder.sockets import Batch, Socket, attach, batch_of, new_socket
 from kvaudit.evidence.recorder.source import Tally, Write
 
 _QUIET_MILLISECONDS = 50
@@ -44,7 +44,9 @@ class Subscriber:
             if self._has_new_peer():
                 ordering.reconnected = behind = True
             if waiting:
-                self._receive(ordering)
+                if batch := self._receive():
+                    ordering.take(*batch)
+                    behind = False
             elif stopping:
                 ordering.catch_up()  # No later number would reveal a loss at the very end.
                 break
@@ -89,9 +91,9 @@ class Subscriber:
             self._replay.wake()
         return found
 
-    def _receive(self, ordering: Ordering) -> None:
+    def _receive(self) -> Batch | None:
         frames = self._socket.recv_multipart()
-        if len(frames) == 3 and (batch := batch_of(*frames[1:])):
-            ordering.take(*batch)
-        else:
+        batch = batch_of(*frames[1:]) if len(frames) == 3 else None
+        if batch is None:
             self.tally.unknown += 1
+        return batch
