@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kvaudit.api import check, migrate, scan
+    from kvaudit.api import check, invalidate, migrate, scan
     from kvaudit.core.errors import InputError, KvauditError, NotEnoughEvidence, OperationFailed
     from kvaudit.core.findings import Finding
     from kvaudit.core.gate import CheckResult
@@ -26,6 +26,7 @@ __all__ = [
     "Scheme",
     "check",
     "get_scheme",
+    "invalidate",
     "migrate",
     "scan",
     "write_snapshot",

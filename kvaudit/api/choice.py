@@ -9,10 +9,13 @@ from kvaudit.api.evidence import Evidence
 from kvaudit.api.options import Options
 from kvaudit.audit.detection import BLOCK_SIZES, Fit, best_fit
 from kvaudit.audit.keys import Numbering
+from kvaudit.core.columns import NONE
 from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Scheme
 from kvaudit.schemes import candidates, get_scheme, lineage, newest
+from kvaudit.schemes.history import only_generation
 from kvaudit.schemes.shortened import in_full, shortened
+from kvaudit.stores.stream import Pool
 from kvaudit.stores.target import Target
 
 SAMPLES = ((48, 8), (256, 48))
@@ -55,6 +58,17 @@ class Chooser:
         fit = self.detect(self.block_size)
         return self._around(fit) if fit else None
 
+    def presume(self) -> Choice | None:
+        """A generation that is known to have written here, though its root was drawn at random."""
+        target, old = self._target, self.stated
+        if old is None and isinstance(target, Pool):
+            ((engine, releases),) = target.stream.senders.items()
+            old = only_generation(engine, target.key_kind, releases)
+        if not (old and old.unstable and self.block_size) or self.recorded:
+            return None
+        new = self.asked or newest(old)
+        return Choice(list(dict.fromkeys([old, new])), None, new, self.block_size)
+
     def contradicts_manifest(self) -> bool:
         """Whether the manifest's scheme is neither the stated one nor a later generation."""
         if self.stated is None or self.recorded is None:
@@ -71,10 +85,13 @@ class Chooser:
     def _detect(self, schemes: Sequence[Scheme], block_size: int | None) -> Fit | None:
         forms = self._target.entries.forms
         allowed = [scheme for scheme in schemes if any(form.allows(scheme) for form in forms)]
-        sizes = [block_size] if block_size else BLOCK_SIZES
+        streams = self._evidence.streams
+        announced = filter(None, (stream.block_size for stream in streams))
+        sizes = [block_size] if block_size else list(dict.fromkeys([*announced, *BLOCK_SIZES]))
+        merged = isinstance(self._target, Pool) and bool((streams[0].restated != NONE).any())
         for requests, depth in SAMPLES if len(self._stored) else ():
             sample = self._evidence.sample(requests)
-            if fit := best_fit(self._stored, sample, allowed, sizes, depth):
+            if fit := best_fit(self._stored, sample, allowed, sizes, depth, merged=merged):
                 return fit
         return None
 
@@ -92,12 +109,16 @@ class Chooser:
             line = line[: max(end, start if self.stated else 0) + 1]
         if self.recorded:
             line = line[line.index(old) :]
+        if isinstance(self._target, Pool):  # releases that spell events otherwise did not send it
+            (form,) = self._target.entries.forms
+            line = [s for s in line if s == old or form.allows(*self._viewed([s]))]
         line = self._viewed([*(new if s == new else s for s in line), *([new] * (new not in line))])
         stated, new = self._viewed([old, new])
         return Choice(line, stated if self.stated else None, new, fit.block_size)
 
     def _viewed(self, schemes: Sequence[Scheme]) -> list[Scheme]:
-        return [shortened(scheme) if self._target.short_keys else scheme for scheme in schemes]
+        viewed = map(self._target.view, schemes)
+        return [shortened(scheme) if self._target.short_keys else scheme for scheme in viewed]
 
     def _recorded_scheme(self) -> Scheme | None:
         if self._target.scheme is None:
@@ -126,4 +147,4 @@ class Chooser:
         given, recorded = self._options.block_size, self._target.block_size
         if given and recorded and given != recorded:
             raise InputError(f"--block-size is {given}, and {self._target.path} says {recorded}")
-        return given or recorded or self._evidence.block_size
+        return given or recorded

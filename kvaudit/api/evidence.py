@@ -2,76 +2,111 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
 from kvaudit.api.options import Options, paths
+from kvaudit.api.streams import streams_for
 from kvaudit.audit.blocks import BlocksBuilder
 from kvaudit.audit.hashing import Hasher
 from kvaudit.audit.index import check_index
 from kvaudit.audit.keys import Numbering
-from kvaudit.audit.observed import Observed, observe
+from kvaudit.audit.observed import Observed, match_keys, observe, with_logged_paths
 from kvaudit.audit.recorded import add_records
-from kvaudit.audit.statuses import Facts
+from kvaudit.audit.statuses import Facts, Stream
 from kvaudit.core.columns import Ids
 from kvaudit.core.errors import InputError
-from kvaudit.core.request import Request
+from kvaudit.core.records import Records
+from kvaudit.core.request import Location, Request
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
 from kvaudit.evidence.requests import RequestLog
 from kvaudit.stores.target import Target
 
 
+class Logs:
+    """Opened once for a command, since a pipe can be."""
+
+    def __init__(self, options: Options) -> None:
+        self.requests = RequestLog(paths(options.requests), adapter_paths=options.adapter_paths)
+        self.prompts = RequestLog(paths(options.prompts), adapter_paths=options.adapter_paths)
+
+
 class Evidence:
-    def __init__(self, target: Target, options: Options) -> None:
-        self._target = target
+    def __init__(self, target: Target, options: Options, logs: Logs) -> None:
+        self._target, self._logs = target, logs
         self._adapter_paths = options.adapter_paths
-        self._log = RequestLog(paths(options.requests), adapter_paths=options.adapter_paths)
-        self._index = None if target.index is None else observe(target.index)
-        self.block_size: int | None = None
+        self.streams = streams_for(target, options)
+        self.records: list[Records] = [stream.records for stream in self.streams]
+        self.records += [] if target.index is None else [target.index]
+
+        # These are known once `facts` or `read_through` has run.
         self.requests = 0
+        self.logged: dict[Scope, Location | None] = {}
+        """Each scope in the logs, and where it first is."""
+        self.observed: list[Observed] = []
+        """One for each of `records`."""
+        self.prompt_rows: list[Ids] = []
+        """The blocks of the prompts to invalidate."""
 
     @property
     def has_history(self) -> bool:
         """Whether more was read than an index, which holds only what was not evicted."""
-        return self.requests > 0
-
-    @property
-    def observed(self) -> list[Observed]:
-        return [self._index] if self._index else []
+        return self.requests > 0 or any(len(stream.records) for stream in self.streams)
 
     def sample(self, count: int) -> list[Request]:
-        sample = self._log.sample(count)
-        for observed in self.observed:
-            records = observed.records
-            sample += map(records.request, islice(records.paths(observed.whole), count))
+        sample = self._logs.requests.sample(count) + self._logs.prompts.sample(count)
+        for records in self.records:
+            sample += map(records.request, islice(records.paths(records.whole), count))
         return sample
 
-    def read_through(self) -> Iterator[Request]:
-        """The logged requests, for when there is nothing to hash them with."""
-        for request in self._log.requests():
+    def read_through(self) -> None:
+        """For when there is nothing to hash with. A broken log is an error all the same."""
+        self.requests = 0
+        for request in self._logs.requests.requests():
             self.requests += 1
-            yield request
+            self.logged.setdefault(request.scope, request.location)
+        self._observe()
 
     def facts(self, hasher: Hasher, keys: Numbering, key: Ids, own: Sequence[Scheme]) -> Facts:
         """`own` are the schemes under which an index may have been written."""
         builder = BlocksBuilder(hasher, keys)
-        for batch in self._log.batches():
+        self.requests = 0
+        for batch in self._logs.requests.batches():
             hashed = hasher(batch.requests())
             self.requests += len(hashed.scope)
             builder.add(hashed)
-        index = None
-        if self._index is not None:
-            row = add_records(builder, self._index, builder.build())
-            index = check_index(self._index, row, key, builder.build(), own, hasher.block_size)
+        self.prompt_rows = [builder.add(hasher(b.requests())) for b in self._logs.prompts.batches()]
+        logged = builder.build()
+        firsts = (next(iter(places), None) for places in logged.scopes.sightings)
+        self.logged = dict(zip(logged.scopes.values, firsts, strict=False))
+        self._observe()
+
+        rows = [add_records(builder, records, logged) for records in self.records]
         blocks = builder.build()
-        _refuse_ambiguous_paths(blocks.scopes.values, self._adapter_paths)
-        return Facts(self._target.entries, key, blocks, index=index)
+        index = None
+        if self._target.index is not None:
+            index = check_index(self.observed[-1], rows[-1], key, blocks, own, hasher.block_size)
+        return Facts(self._target.entries, key, blocks, self.keyed_streams(keys), index)
+
+    def keyed_streams(self, keys: Numbering) -> list[Stream]:
+        observed = self.observed[: len(self.streams)]
+        return [Stream(each, match_keys(each.records, keys)) for each in observed]
+
+    def _observe(self) -> None:
+        recorded = [scope for records in self.records for scope in records.scopes]
+        _refuse_ambiguous_paths([*self.logged, *recorded], self._adapter_paths)
+        self.observed = [
+            observe(with_logged_paths(stream.records, self.logged), stream.restated)
+            for stream in self.streams
+        ]
+        self.observed += map(observe, self.records[len(self.streams) :])
 
 
-def _refuse_ambiguous_paths(scopes: Sequence[Scope], adapter_paths: Mapping[str, str]) -> None:
+def _refuse_ambiguous_paths(scopes: Iterable[Scope], adapter_paths: Mapping[str, str]) -> None:
+    adapters = {(scope.shown("lora_name"), scope.shown("lora_id")) for scope in scopes}
     for name in adapter_paths:
-        ids = {s.shown("lora_id") for s in scopes if s.shown("lora_name") == name} - {None}
+        ids = {number for each, number in adapters if each == name} - {None}
         if len(ids) > 1:
             raise InputError(
                 f"--adapter-path {name}: the evidence shows this name with {len(ids)} ids, so it "

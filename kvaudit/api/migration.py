@@ -35,9 +35,8 @@ def prepare(found: Survey, options: Options) -> Migration:
             "carried. Start that release on an empty cache"
         )
     like = Path(options.like) if options.like else None
-    destination = found.target.destination(Upgrade(old, new, like))
-    if options.to_scheme:
-        found.notes += (*destination.warnings, *destination.refusals)
+    destination = found.target.destination(Upgrade(old, new, like, options.same_layout))
+    found.notes += (*(destination.warnings if options.to_scheme else ()), *destination.refusals)
     writers = [scheme for scheme in explanation.generations if scheme != new] or [new]
     plan = plan_migration(facts, explanation.judgement, writers, new, destination.reform)
     keys = facts.blocks.new_keys

@@ -19,6 +19,7 @@ class AuditOptions(TypedDict, total=False):
     """Keyword arguments, one for each command-line option of the same name."""
 
     requests: PathLike | Sequence[PathLike]
+    events: PathLike | Sequence[PathLike]
     from_scheme: str | None
     block_size: int | None
     adapter_paths: Mapping[str, str]
@@ -34,6 +35,7 @@ class Options:
     """`AuditOptions` with their defaults."""
 
     requests: PathLike | Sequence[PathLike] = ()
+    events: PathLike | Sequence[PathLike] = ()
     from_scheme: str | None = None
     to_scheme: str | None = None
     block_size: int | None = None
@@ -43,6 +45,15 @@ class Options:
     entries: PathLike | None = None
     reveal: bool = False
     like: PathLike | None = None
+    same_layout: bool = False
+    prompts: PathLike | Sequence[PathLike] = ()
+    """Requests to invalidate. They are evidence too."""
+    salt_files: PathLike | Sequence[PathLike] = ()
+
+    @property
+    def inputs(self) -> list[Path]:
+        given = self.requests, self.events, self.prompts, self.salt_files
+        return [path for each in given for path in paths(each)]
 
     def __post_init__(self) -> None:
         if self.block_size is not None and not 1 <= self.block_size <= MAX_BLOCK_SIZE:

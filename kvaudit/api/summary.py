@@ -2,36 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from kvaudit.api.explanation import Explanation
+from kvaudit.api.migration import Migration
 from kvaudit.api.options import Options
-from kvaudit.api.survey import Explanation, Survey
+from kvaudit.api.survey import Survey
 from kvaudit.audit import rules
 from kvaudit.audit.labels import Labels
+from kvaudit.audit.trials import Trial
+from kvaudit.core.columns import Mask
 from kvaudit.core.entries import Action, Status, tally
 from kvaudit.core.findings import Finding, worst_first
 from kvaudit.core.request import Location
 from kvaudit.core.result import ScanResult, SchemeSummary
 from kvaudit.core.scope import Scope
-from kvaudit.migration.plan import Plan
+from kvaudit.schemes import newest
+from kvaudit.schemes.history import storage_beside
 from kvaudit.schemes.shortened import in_full
+from kvaudit.stores.stream import Pool
 
 STATUS_ORDER = ("sound", "shared", "tainted", "unknown", "damaged")
 
 
-def summarise(command: str, found: Survey, plan: Plan, options: Options) -> ScanResult:
-    explanation, status = found.explanation, found.status
+def summarise(command: str, found: Survey, migration: Migration, options: Options) -> ScanResult:
+    explanation, status, plan = found.explanation, found.status, migration.plan
     seen = list(_scopes_seen(found))
     label = Labels(seen, options.reveal)
     scheme = str(explanation.old) if explanation else None
-    summaries, findings = _by_scheme(found, explanation, label) if explanation else ([], [])
+    known = explanation or found.presumed
+    summaries, findings = _by_scheme(known, label) if known else ([], [])
     collides = any(finding.rule == "namespace-collision" for finding in findings)
-    for observed in found.evidence.observed:
-        findings += rules.observed_findings(observed, scheme, label)
-        findings += rules.flagged_findings(observed, scheme, label)
+    if explanation and isinstance(found.target, Pool):
+        findings += _storage_findings(found.target, explanation, label)
+    findings += _observed_findings(found, scheme, label)
     index = explanation.facts.index if explanation else None
     findings += rules.damage_findings(found.target.entries, index, scheme)
 
@@ -48,17 +55,19 @@ def summarise(command: str, found: Survey, plan: Plan, options: Options) -> Scan
         actions=tally(plan.action, Action),
         findings=worst_first(findings),
         requests=found.evidence.requests,
-        namespaces=len({scope.namespace for scope, _ in seen}),
+        namespaces=_count_namespaces(seen, is_logged=found.evidence.requests > 0),
         schemes=tuple(summaries),
         notes=(*found.notes, *filter(None, [found.ambiguity]), *dropped),
         needs_trust=explanation is not None and _needs_trust(explanation, collides),
+        can_migrate=not (migration.destination and migration.destination.refusals),
     )
     return replace(result, doubts=(*found.doubts, *_shortfall(result, found, options)))
 
 
 def _scopes_seen(found: Survey) -> Iterator[tuple[Scope, Location | None]]:
-    if found.explanation:
-        scopes = found.explanation.facts.blocks.scopes
+    yield from found.evidence.logged.items()
+    if known := found.explanation or found.presumed:
+        scopes = known.facts.blocks.scopes
         for scope, sightings in zip(scopes.values, scopes.sightings, strict=True):
             yield scope, next(iter(sightings), None)
     for observed in found.evidence.observed:
@@ -67,8 +76,33 @@ def _scopes_seen(found: Survey) -> Iterator[tuple[Scope, Location | None]]:
             yield records.scopes[scope_id], records.location(row)
 
 
+def _count_namespaces(seen: Sequence[tuple[Scope, Location | None]], *, is_logged: bool) -> int:
+    """Beside a log, what events show in part is most likely a namespace of the log again."""
+    return len({scope.namespace for scope, _ in seen if not (is_logged and scope.unknown)})
+
+
+def _observed_findings(found: Survey, scheme: str | None, label: Labels) -> Iterator[Finding]:
+    explained: list[Mask | bool] = [False] * len(found.evidence.observed)
+    if found.explanation:
+        shared, streams = found.explanation.judgement.claims.shared, found.explanation.facts.streams
+        explained[: len(streams)] = (shared[stream.key] for stream in streams)
+    for observed, is_explained in zip(found.evidence.observed, explained, strict=True):
+        yield from rules.observed_findings(observed, scheme, label, is_explained)
+        yield from rules.flagged_findings(observed, scheme, label)
+
+
+def _storage_findings(pool: Pool, explanation: Explanation, label: Labels) -> Iterator[Finding]:
+    """Event hashes can keep apart what the same release's pages share."""
+    old = explanation.old
+    for scheme in storage_beside(old, pool.stream.senders[old.engine]):
+        trial, is_newest = Trial(scheme, explanation.block_size), newest(scheme) == scheme
+        yield from rules.scheme_report(
+            explanation.facts, trial, label, is_target=is_newest
+        ).findings
+
+
 def _by_scheme(
-    found: Survey, explanation: Explanation, label: Labels
+    explanation: Explanation, label: Labels
 ) -> tuple[list[SchemeSummary], list[Finding]]:
     facts, old, new = explanation.facts, explanation.old, explanation.new
     summaries: list[SchemeSummary] = []
@@ -79,7 +113,7 @@ def _by_scheme(
         if scheme in (old, new):
             summaries.append(report.summary)
             findings += report.findings
-            if found.target.key_kind == "storage":
+            if scheme.kind == "storage":
                 findings += rules.weak_key_findings(in_full(scheme))
         else:
             known = {(finding.rule, finding.namespaces) for finding in findings}

@@ -16,7 +16,7 @@ from kvaudit.audit.trials import Trial
 from kvaudit.core.columns import Ids, Mask
 from kvaudit.core.findings import CONSEQUENCES, Finding, Impact
 from kvaudit.core.request import Location
-from kvaudit.core.scheme import Scheme
+from kvaudit.core.scheme import Kind, Scheme
 from kvaudit.core.scope import Scope
 
 MOST_LOCATIONS = 200
@@ -106,7 +106,9 @@ def _connect(pairs: list[tuple[int, int]], namespace: list[int]) -> tuple[list[G
     return found, group_of
 
 
-def impact(pairs: Sequence[tuple[Scope, Scope]]) -> Impact:
+def impact(pairs: Sequence[tuple[Scope, Scope]], kind: Kind = "storage") -> Impact:
+    if kind == "event":
+        return "misrouting"
     return "leak" if all(a.may_share_adapter_with(b) for a, b in pairs) else "wrong output"
 
 
@@ -117,7 +119,7 @@ def collision_findings(
     pairs = [(values[a], values[b]) for a, b in group.pairs]
     names = tuple(dict.fromkeys(label(values[member]) for member in group.members))
     causes = dict.fromkeys(trial.why(*pair) for pair in pairs[:PAIRS_EXPLAINED])
-    effect = impact(pairs)
+    effect = impact(pairs, trial.scheme.kind)
     fault = f"get one key for the same tokens: {'; '.join(list(causes)[:3])}."
     fault += f" {CONSEQUENCES[effect]}"
     if is_target:
@@ -141,7 +143,8 @@ def collision_findings(
     if swapped:
         names = tuple(map(label, swapped[0]))
         message = f"{listing(names)} hold the same two values in swapped fields, and get one key."
-        yield Finding("order-blind", scheme, message, locations, names, impact(swapped))
+        effect = impact(swapped, trial.scheme.kind)
+        yield Finding("order-blind", scheme, message, locations, names, effect)
 
 
 def _told_apart(trial: Trial, first: Scope, second: Scope) -> bool:
@@ -163,6 +166,6 @@ def content_findings(facts: Facts, contests: Contests) -> Iterator[Finding]:
         f"Prefixes with other tokens or media share a key ({np.count_nonzero(keys):,} keys)."
         + cause,
         tuple(blocks.location(origin) for origin in origins[:MOST_LOCATIONS].tolist()),
-        impact="wrong output",
+        impact="misrouting" if contests.scheme.kind == "event" else "wrong output",
         entries=int(np.count_nonzero(keys[facts.key])),
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from kvaudit.audit.keys import Numbering, fingerprints, marked, suffix_marks
 from kvaudit.audit.statuses import Facts, Index
-from kvaudit.core.columns import NONE, key_bytes
+from kvaudit.core.columns import NONE, Ids, key_bytes
 from kvaudit.core.request import Request
 from kvaudit.core.scheme import Scheme
 
@@ -30,20 +30,27 @@ def best_fit(
     schemes: Sequence[Scheme],
     block_sizes: Iterable[int],
     depth: int,
+    *,
+    merged: bool = False,
 ) -> Fit | None:
-    """The first of the pairs that explain most stored keys, from `depth` blocks a request."""
-    best, most = None, 0
+    """The first of the pairs that explain most stored keys, from `depth` blocks a request.
+
+    `merged` says that two blocks were seen under one key. Of equals, the best is then the one that
+    makes the fewest keys.
+    """
+    best, most = None, (0, 0)
     for size in block_sizes:
         heads = [request.head(size * depth) for request in sample]
-        for scheme, hits in zip(schemes, _hits(stored, heads, schemes, size), strict=True):
-            if hits > most:
-                best, most = Fit(scheme, size), hits
+        for scheme, (hits, made) in zip(schemes, _hits(stored, heads, schemes, size), strict=True):
+            if (score := (hits, -made * merged)) > most:
+                best, most = Fit(scheme, size), score
     return best
 
 
 def _hits(
     stored: Numbering, requests: Sequence[Request], schemes: Sequence[Scheme], block_size: int
-) -> Iterable[int]:
+) -> Iterable[tuple[int, int]]:
+    """By scheme: how many of its distinct keys are stored, and how many it makes."""
     found: list[dict[tuple[bytes, str], None]] = [{} for _ in schemes]
     for request in requests:
         for scheme, keys in zip(schemes, found, strict=True):
@@ -55,7 +62,7 @@ def _hits(
     for scheme, keys in zip(schemes, found, strict=True):
         prints = fingerprints(key_bytes((key for key, _ in keys), scheme.key_size), scheme.key_size)
         prints ^= suffix_marks([suffix for _, suffix in keys])
-        yield int(np.count_nonzero(stored.find(prints) != NONE))
+        yield int(np.count_nonzero(stored.find(prints) != NONE)), len(keys)
 
 
 def fit_miskeyed(index: Index, schemes: Sequence[Scheme], block_size: int) -> Fit | None:
@@ -80,12 +87,15 @@ class Generations:
     """All that explain any entry, oldest first."""
 
 
-def generations_shown(facts: Facts, line: Sequence[Scheme]) -> Generations:
-    explained = np.zeros(len(facts.entries), np.bool_)
+def generations_shown(facts: Facts, line: Sequence[Scheme], evicted: Ids) -> Generations:
+    """`evicted` are more keys that the target is known to have held, in its first form."""
+    key = np.concatenate((facts.key, evicted))
+    form = np.concatenate((facts.entries.form, np.zeros_like(evicted)))
+    explained = np.zeros(len(key), np.bool_)
     oldest, fitting = None, []
     for scheme in reversed(line):
-        explains = marked(facts.blocks.keys[scheme], facts.blocks.key_count)[facts.key]
-        explains &= facts.entries.allowed_by(scheme)
+        explains = marked(facts.blocks.keys[scheme], facts.blocks.key_count)[key]
+        explains &= np.array([each.allows(scheme) for each in facts.entries.forms], np.bool_)[form]
         if explains.any():
             fitting.append(scheme)
         if (explains & ~explained).any():

@@ -94,6 +94,12 @@ class Hasher:
             refusals=refusals,
         )
 
+    def last_content(self, request: Request) -> np.uint64 | None:
+        """`Hashed.content` of the request's last full block, if it has one."""
+        count = len(request.tokens) // self.block_size
+        content = self._content([request], np.array([count], np.int32), np.arange(count))
+        return content[-1] if count else None
+
     def _keys(self, scheme: Scheme, request: Request, refusals: Refusals) -> list[bytes]:
         try:
             return scheme.keys(request, self.block_size)

@@ -62,6 +62,10 @@ class Numbering:
             numbers[start : start + _SLICE] = self._number(values[start : start + _SLICE])
         return numbers
 
+    def number_keys(self, keys: KeyBytes) -> Ids:
+        """`number` for keys that are as wide as their column, and have no suffix."""
+        return self.number(fingerprints(keys, keys.shape[1]))
+
     def find(self, values: Words) -> Ids:
         """The number of each value, or NONE."""
         numbers = np.full(len(values), NONE, np.int32)

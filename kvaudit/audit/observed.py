@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from kvaudit.audit.keys import Numbering, fingerprints
 from kvaudit.audit.scopes import Scopes
 from kvaudit.core.columns import NONE, Ids, Mask, Words
 from kvaudit.core.records import Records
+from kvaudit.core.scope import Scope, Value
 from kvaudit.core.trees import at_or_below
 
 
@@ -33,7 +36,8 @@ class Observed:
         return at_or_below(self.records.parent, self.crossed)
 
 
-def observe(records: Records) -> Observed:
+def observe(records: Records, restated: Ids | None = None) -> Observed:
+    """`restated` gives twins that their scopes do not show, as in `EventStream`."""
     scopes = Scopes(records.scopes, ())
     parent = records.parent
     prints = fingerprints(records.keys, records.keys.shape[1])
@@ -41,16 +45,37 @@ def observe(records: Records) -> Observed:
 
     key = Numbering().number(prints)
     first = np.unique(key, return_index=True)[1].astype(np.int32)[key]
-    is_twin = scopes.differ(records.scope, records.scope[first])
-    contested = _with_ancestors(parent, parent[crossed]) | is_twin
+    twin = np.where(scopes.differ(records.scope, records.scope[first]), first, NONE)
+    if restated is not None:
+        twin = np.where(twin == NONE, restated, twin)
+    contested = _with_ancestors(parent, parent[crossed]) | (twin != NONE)
     return Observed(
         records,
         prints,
-        whole=at_or_below(parent, parent == NONE),
+        whole=records.whole,
         crossed=crossed,
-        twin=np.where(is_twin, first, NONE),
+        twin=twin,
         shared=np.isin(key, key[contested]),
     )
+
+
+def with_logged_paths(records: Records, logged: Iterable[Scope]) -> Records:
+    """Gives an adapter the path that the log has for its name and id, so a reload is no stranger.
+
+    This is for telling records apart alone: the log may lack another adapter that had both.
+    """
+    paths: dict[tuple[Value | None, ...], set[Value | None]] = defaultdict(set)
+    for scope in logged:
+        paths[scope.get("lora_name"), scope.get("lora_id")].add(scope.shown("lora_path"))
+
+    def located(scope: Scope) -> Scope:
+        name = scope.shown("lora_name")
+        path, *others = paths.get((name, scope.shown("lora_id"))) or {None}
+        if name is None or path is None or others or "lora_path" not in scope.unknown:
+            return scope
+        return Scope((*scope.fields, ("lora_path", path)), scope.unknown - {"lora_path"})
+
+    return replace(records, scopes=list(map(located, records.scopes)))
 
 
 def _with_ancestors(parent: Ids, rows: Ids) -> Mask:
@@ -62,15 +87,16 @@ def _with_ancestors(parent: Ids, rows: Ids) -> Mask:
     return found
 
 
-def match_keys(observed: Observed, keys: Numbering) -> Ids:
+def match_keys(records: Records, keys: Numbering) -> Ids:
     """The known key that each record names, or NONE. A short hash is either end of its key."""
-    numbers = keys.find(observed.prints)
-    if observed.records.keys.shape[1] > 8 or not len(keys):
+    prints = fingerprints(records.keys, records.keys.shape[1])
+    numbers = keys.find(prints)
+    if records.keys.shape[1] > 8 or not len(keys):
         return numbers
     for end in keys.values.T[:2]:
         unmatched = np.flatnonzero(numbers == NONE)
         if len(unmatched):
-            short = observed.prints[unmatched, 0]
+            short = prints[unmatched, 0]
             order = np.argsort(end)
             nearest = order[np.searchsorted(end[order], short).clip(max=len(end) - 1)]
             numbers[unmatched] = np.where(end[nearest] == short, nearest, NONE)

@@ -27,6 +27,11 @@ from kvaudit.core.result import SchemeSummary
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
 
+_HIDDEN_TWINS = (
+    "The engine holds two blocks under one hash, so the hash leaves out something that keeps them "
+    "apart. The events do not show what: pass the request log with --requests."
+)
+
 
 @dataclass(frozen=True)
 class SchemeReport:
@@ -101,8 +106,13 @@ def weak_key_findings(scheme: Scheme) -> Iterator[Finding]:
         yield Finding("weak-key", str(scheme), message)
 
 
-def observed_findings(observed: Observed, scheme: str | None, label: Labels) -> Iterator[Finding]:
-    """What records show with no scheme: a block on another's prefix, or under another's key."""
+def observed_findings(
+    observed: Observed, scheme: str | None, label: Labels, explained: Mask | bool
+) -> Iterator[Finding]:
+    """What records show with no scheme: a block on another's prefix, or under another's key.
+
+    `explained` are the records whose key is in a finding about the scheme already.
+    """
     records = observed.records
     yield from _pair_findings(
         observed,
@@ -113,7 +123,7 @@ def observed_findings(observed: Observed, scheme: str | None, label: Labels) -> 
     )
     yield from _pair_findings(
         observed,
-        observed.twin != NONE,
+        (observed.twin != NONE) & np.logical_not(explained),
         observed.twin,
         ("namespace-collision", scheme, "{} and {} each stored a block under one key."),
         label,
@@ -134,6 +144,9 @@ def _pair_findings(
         scopes = records.scopes[ours], records.scopes[theirs]
         names, effect = tuple(map(label, scopes)), impact([scopes])
         locations = dict.fromkeys(map(records.location, found[:MOST_LOCATIONS].tolist()))
+        if scopes[0].agrees_with(scopes[1]):
+            yield Finding(rule, None, _HIDDEN_TWINS, tuple(locations), entries=len(found))
+            continue
         message = f"{template.format(*names)} {CONSEQUENCES[effect]}"
         pattern = f"{template.format('the first', 'the second')} {CONSEQUENCES[effect]}"
         pattern = f"On each line: {pattern[0].lower()}{pattern[1:]}"

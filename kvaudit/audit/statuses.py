@@ -47,6 +47,12 @@ class Facts:
     index: Index | None = None
 
     @property
+    def recorded(self) -> list[tuple[Observed, Ids]]:
+        """The streams and the index, each with the key that every record names."""
+        index = [] if self.index is None else [(self.index.observed, self.key)]
+        return [*((stream.observed, stream.key) for stream in self.streams), *index]
+
+    @property
     def records_writers(self) -> bool:
         return self.index is not None and self.index.observed.records.foreign is not None
 
@@ -93,16 +99,32 @@ def _spread_by_claims(
     """Shared and tainted entries, where nothing proves who wrote a page."""
     count = facts.blocks.key_count
     shared, tainted = claimed.shared.copy(), np.zeros(count + 1, np.bool_)
-    recorded = [(stream.observed, stream.key) for stream in facts.streams]
-    if facts.index is not None:
-        recorded.append((facts.index.observed, facts.key))
+    recorded = facts.recorded
     for observed, key in recorded:
-        shared |= marked(key[observed.shared], count)
+        is_placed = observed.whole | (claimed.owner[key] != NONE)
+        shared |= marked(key[observed.shared & is_placed], count)
     for observed, key in recorded:
-        on_bad_key = below(observed.records.parent, (shared | damaged)[key])
-        tainted |= marked(key[on_bad_key & observed.whole], count)
+        tainted |= marked(key[_built_on(observed, (shared | damaged)[key])], count)
     tainted |= descendants(facts.blocks, schemes, shared | damaged | tainted, shared_roots=True)
     return shared[facts.key], tainted[facts.key]
+
+
+def _built_on(observed: Observed, bad: Mask) -> Mask:
+    """The records that have a whole chain with a bad or shared ancestor, stored or not."""
+    return below(observed.records.parent, bad | observed.shared) & observed.whole
+
+
+def judge_unexplained(entries: Entries, key: Ids, streams: Sequence[Stream], keys: int) -> Codes:
+    """Statuses where no scheme fits. Events can still show an entry shared or tainted."""
+    status = np.full(len(key), Status.UNKNOWN, np.int8)
+    for stream in streams:
+        built_on = _built_on(stream.observed, stream.observed.shared)
+        status[marked(stream.key[built_on], keys)[key]] = Status.TAINTED
+    for stream in streams:
+        shared = stream.observed.shared & stream.observed.whole
+        status[marked(stream.key[shared], keys)[key]] = Status.SHARED
+    status[entries.damaged] = Status.DAMAGED
+    return status
 
 
 def _tainted_by_record(facts: Facts, index: Index, damaged: Mask) -> Mask:

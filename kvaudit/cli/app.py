@@ -13,6 +13,7 @@ from kvaudit.cli.check import check_command
 from kvaudit.cli.demo import demo_command
 from kvaudit.cli.explain import explain_command
 from kvaudit.cli.hash import hash_command
+from kvaudit.cli.invalidate import invalidate_command
 from kvaudit.cli.migrate import migrate_command
 from kvaudit.cli.record import record_command
 from kvaudit.cli.scan import scan_command
@@ -30,6 +31,7 @@ app = typer.Typer(
 COMMANDS: dict[str, Callable[..., None]] = {
     "scan": scan_command,
     "migrate": migrate_command,
+    "invalidate": invalidate_command,
     "check": check_command,
     "record": record_command,
     "hash": hash_command,

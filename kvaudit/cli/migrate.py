@@ -3,21 +3,25 @@
 from pathlib import Path
 from typing import Annotated
 
-from kvaudit.cli.options import AuditFlags, ReportFlags, TargetArgument, option, with_groups
+from kvaudit.cli.options import (
+    AuditFlags,
+    ReportFlags,
+    ResultFlags,
+    TargetArgument,
+    option,
+    with_groups,
+)
 
 
 @with_groups
 def migrate_command(
     target: TargetArgument,
     audit: AuditFlags,
+    where: ResultFlags,
     report: ReportFlags,
     to_scheme: Annotated[
         str, option("Schemes", "--to", metavar="SCHEME", help="The new release, such as vllm@0.31.")
     ],
-    out: Annotated[
-        Path | None, option("Result", "--out", metavar="DIR", help="Write a new cache here.")
-    ] = None,
-    dry_run: Annotated[bool, option("Result", "--dry-run", help="Show the plan alone.")] = False,
     like: Annotated[
         Path | None,
         option(
@@ -27,6 +31,10 @@ def migrate_command(
             help="Name the folder as in a store that the new vLLM has begun.",
         ),
     ] = None,
+    same_layout: Annotated[
+        bool,
+        option("Result", "--same-layout", help="The new SGLang is set to the old page layout."),
+    ] = False,
     trust_log: Annotated[
         bool,
         option(
@@ -44,11 +52,12 @@ def migrate_command(
     result = migrate(
         target,
         to_scheme=to_scheme,
-        out=out,
-        dry_run=dry_run,
         trust_log=trust_log,
         like=like,
+        same_layout=same_layout,
+        **where.keywords(),
         **audit.keywords(),
     )
     repeated = [*audit.repeated(), *(["--like", str(like)] if like else [])]
+    repeated += ["--same-layout"] if same_layout else []
     emit(result, report, evidence=repeated, private=audit.reveal)

@@ -62,7 +62,14 @@ class Threshold(str, Enum):
 
 
 TargetArgument = Annotated[
-    Path, typer.Argument(metavar="TARGET", help="A snapshot or an engine's store folder.")
+    Path,
+    typer.Argument(
+        metavar="TARGET", help="A snapshot, an engine's store folder, a listing or an event file."
+    ),
+]
+ToScheme = Annotated[
+    str | None,
+    option("Schemes", "--to", metavar="SCHEME", help="The scheme to compare. Default: the newest."),
 ]
 FailOn = Annotated[
     Threshold, option("Output", "--fail-on", help="Exit 1 on a finding this severe, or more.")
@@ -81,6 +88,17 @@ class ReportFlags:
 
 
 @dataclasses.dataclass(frozen=True)
+class ResultFlags:
+    out: Annotated[
+        Path | None, option("Result", "--out", metavar="DIR", help="Write a new cache here.")
+    ] = None
+    dry_run: Annotated[bool, option("Result", "--dry-run", help="Show the plan alone.")] = False
+
+    def keywords(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+@dataclasses.dataclass(frozen=True)
 class AuditFlags:
     requests: Annotated[
         list[Path] | None,
@@ -89,6 +107,15 @@ class AuditFlags:
             "--requests",
             metavar="FILE",
             help="A request log, or - for standard input. Repeatable.",
+        ),
+    ] = None
+    events: Annotated[
+        list[Path] | None,
+        option(
+            "Evidence",
+            "--events",
+            metavar="FILE",
+            help="An engine's KV events, or a recording of them. Repeatable.",
         ),
     ] = None
     adapter_path: Annotated[
@@ -137,6 +164,7 @@ class AuditFlags:
     def keywords(self) -> "AuditOptions":
         return {
             "requests": self.requests or [],
+            "events": self.events or [],
             "adapter_paths": assignments("--adapter-path", "NAME=PATH", self.adapter_path),
             "only": self.only,
             "min_coverage": self.min_coverage,
@@ -159,7 +187,7 @@ class AuditFlags:
 
     @property
     def inputs(self) -> list[Path]:
-        return self.requests or []
+        return [*(self.requests or ()), *(self.events or ())]
 
 
 def assignments(flag: str, shape: str, given: list[str] | None) -> dict[str, str]:

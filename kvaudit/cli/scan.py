@@ -1,7 +1,5 @@
 """`kvaudit scan`."""
 
-from typing import Annotated
-
 import typer
 
 from kvaudit.cli.options import (
@@ -10,14 +8,9 @@ from kvaudit.cli.options import (
     ReportFlags,
     TargetArgument,
     Threshold,
-    option,
+    ToScheme,
     with_groups,
 )
-
-ToScheme = Annotated[
-    str | None,
-    option("Schemes", "--to", metavar="SCHEME", help="The scheme to compare. Default: the newest."),
-]
 
 
 @with_groups

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from kvaudit.core.request import Location
 
 Severity = Literal["low", "medium", "high"]
-Impact = Literal["wrong output", "leak"]
+Impact = Literal["wrong output", "leak", "misrouting"]
 Verdict = Literal["clean", "findings", "inconclusive"]
 
 SEVERITIES: tuple[Severity, ...] = ("low", "medium", "high")
@@ -30,6 +30,7 @@ RULES: dict[str, Severity] = {
 CONSEQUENCES: dict[Impact, str] = {
     "wrong output": "Their adapters differ, so a hit gives wrong output.",
     "leak": "Only tenants differ, so a hit is a leak.",
+    "misrouting": "These are event hashes, so it misleads routers and whatever else trusts them.",
 }
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from kvaudit.core.columns import NONE, Ids, KeyBytes, Mask, Table, key_bytes
 from kvaudit.core.request import Location, Media, Request, Tokens
 from kvaudit.core.scope import Scope
+from kvaudit.core.trees import at_or_below
 
 LOST = -2
 """As a record's parent: it has one, which the evidence does not hold."""
@@ -40,6 +41,11 @@ class Records:
 
     def __len__(self) -> int:
         return len(self.parent)
+
+    @property
+    def whole(self) -> Mask:
+        """The rows whose chain can be followed to a first block."""
+        return at_or_below(self.parent, self.parent == NONE)
 
     def location(self, row: int) -> Location:
         return Location(self.file, int(self.line[row]))

@@ -43,6 +43,10 @@ class ScanResult(Judged):
     notes: tuple[str, ...] = ()
     needs_trust: bool = False
     """Whether a migration needs the operator's word that the evidence is complete."""
+    can_migrate: bool = True
+    """False if the new release could use none of the pages. The notes say why."""
+    unattributed: int | None = None
+    """From `invalidate`: entries that stay, and may be among those that it was to remove."""
     written: str | None = None
     """Where the result now is, if the command wrote one."""
 

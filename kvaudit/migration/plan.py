@@ -43,9 +43,15 @@ ORPHANED = "their parent is not carried"
 DUPLICATE = "another entry gets the same new name"
 
 
+def plan_removal(removed: Mask) -> Plan:
+    """Nothing is renamed, so no entry needs a block."""
+    action = np.where(removed, np.int8(Action.INVALIDATE), np.int8(Action.KEEP))
+    unused = np.zeros(len(removed), np.int32)
+    return Plan(action, unused, unused, (), {})
+
+
 def carry_nothing(entries: int) -> Plan:
-    nothing = np.zeros(entries, np.int32)
-    return Plan(np.full(entries, Action.INVALIDATE, np.int8), nothing, nothing, (), {})
+    return plan_removal(np.ones(entries, np.bool_))
 
 
 def plan_migration(

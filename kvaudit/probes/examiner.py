@@ -113,7 +113,7 @@ class Examiner:
             is_solved = probe.constructed and _edits(found) > 1
             if not (is_solved and any(map(is_extreme, found.requests))):
                 own: Property = "hashed" if is_stray else probe.property
-                self.sheet.fail("ordered" if rule == "order-blind" else own, finding)
+                self.sheet.fail(_property_shown(finding) or own, finding)
             if is_solved:
                 message = (
                     f"A collision can be constructed: requests {probe.difference} get one key."
@@ -206,6 +206,18 @@ class Examiner:
         if (length - self._kit.reach) // size - 1 <= count <= -(-length // size):
             return None
         return f"returned {count} keys for {length} tokens in blocks of {size}"
+
+
+def _property_shown(finding: Finding) -> Property | None:
+    """Some faults are met by the probes of other properties too."""
+    assert finding.example
+    first, second = (
+        [request[name] for name in finding.fields if name in request]
+        for request in finding.example.requests
+    )
+    if finding.rule == "order-blind":
+        return "ordered"
+    return "tagged" if len(first) == 1 and first == second else None
 
 
 def _edits(example: Example) -> int:

@@ -40,6 +40,7 @@ def _scan(result: ScanResult) -> dict[str, Any]:
         "doubts": list(result.doubts),
         "notes": list(result.notes),
         "needs_trust_log": result.needs_trust,
+        "unattributed": result.unattributed,
         "written": result.written,
     }
 

@@ -87,7 +87,7 @@ def newest(scheme: Scheme) -> Scheme:
 def candidates(engine: str, kind: Kind | None = None) -> list[Scheme]:
     """What detection tries. Of two that can give the same keys, the likelier comes first."""
     table = get_engine(engine)
-    rows = _of_kind(table, kind)[::-1]
+    rows = table.of_kind(kind)[::-1]
     if table.guesses:
         tries = [(row, guess) for guess in table.guesses for row in rows if _takes(row, guess)]
     else:
@@ -114,13 +114,8 @@ def _did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def _of_kind(engine: Engine, kind: Kind | None) -> list[Generation]:
-    """An engine without event schemes announces its storage keys, so those serve for both."""
-    return [row for row in engine.generations if row.kind == kind] or list(engine.generations)
-
-
 def _generation_of(engine: Engine, release: Release, kind: Kind, label: str) -> Generation:
-    shipped = {row.since: row for row in _of_kind(engine, kind) if row.since}
+    shipped = {row.since: row for row in engine.of_kind(kind) if row.since}
     reached = [row for since, row in shipped.items() if release.reaches(since)]
     if not reached:
         oldest = next(iter(shipped))

@@ -205,6 +205,7 @@ ENGINE = Engine(
     title=_TITLE,
     newest_release="1.0.1",
     generations=_GENERATIONS,
+    one_manager=True,
     unconfirmed=(
         "Without lora_id, the id is derived from lora_name and lora_path. That holds for adapters "
         "given at start-up. One loaded at run time has a random id, which the log must give.",

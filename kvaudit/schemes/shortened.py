@@ -6,6 +6,7 @@ from kvaudit.core.request import Request
 from kvaudit.core.scheme import Scheme
 
 SHORT = 8
+_TRAITS = ("name", "engine", "options", "fields", "release", "warning", "reach", "unstable")
 
 
 class Shortened(Scheme):
@@ -14,7 +15,7 @@ class Shortened(Scheme):
 
     def __init__(self, whole: Scheme) -> None:
         self.whole = whole
-        for trait in ("name", "engine", "options", "fields", "release", "warning", "reach"):
+        for trait in _TRAITS:
             setattr(self, trait, getattr(whole, trait))
 
     def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:

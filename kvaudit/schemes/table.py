@@ -74,6 +74,12 @@ class Engine:
     unconfirmed: tuple[str, ...] = ()
     guesses: tuple[Mapping[str, str], ...] = ()
     """The settings that detection tries, likeliest first, where not every combination occurs."""
+    one_manager: bool = False
+    """Whether a release's event hashes and storage keys always describe the same pages."""
+
+    def of_kind(self, kind: Kind | None) -> list[Generation]:
+        """An engine without event schemes announces its storage keys, so those serve for both."""
+        return [row for row in self.generations if row.kind == kind] or list(self.generations)
 
 
 class Setup(NamedTuple):

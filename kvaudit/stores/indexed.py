@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from kvaudit.core.changes import Changes
+from kvaudit.core.columns import Mask
 from kvaudit.core.entries import Entries, Form
 from kvaudit.stores.snapshot import Snapshot
 from kvaudit.stores.target import Destination, Renaming, Target
@@ -19,8 +20,15 @@ class Indexed(Target):
 
     def changes(self, renaming: Renaming, destination: Destination) -> Changes:
         assert self.index is not None
+        if renaming.scheme is None:
+            return self.snapshot.rewrite(
+                renaming.carried, self.index.keys, None, self.snapshot.scheme
+            )
         parents = renaming.keys[self.index.parent.clip(0)]
         return self.snapshot.rewrite(renaming.carried, renaming.keys, parents, str(renaming.scheme))
+
+    def missing(self) -> Mask:
+        return self.snapshot.damaged(read_pages=False)
 
 
 def read_snapshot(path: Path, *, read_pages: bool) -> Indexed:

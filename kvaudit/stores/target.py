@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from kvaudit.core.changes import Changes
 from kvaudit.core.columns import Ids, KeyBytes, Mask
 from kvaudit.core.entries import Entries, Form
@@ -19,11 +21,16 @@ from kvaudit.core.scheme import Kind, Scheme
 class Renaming:
     """What a plan makes of each entry. New keys and forms mean nothing where it is not carried."""
 
-    scheme: Scheme
+    scheme: Scheme | None
+    """None if every carried entry stays as it is."""
     carried: Mask
     keys: KeyBytes
     form: Ids
     forms: Sequence[Form]
+
+    @classmethod
+    def keeping(cls, entries: Entries, carried: Mask) -> Renaming:
+        return cls(None, carried, entries.keys, entries.form, entries.forms)
 
     def key(self, entry: int) -> bytes:
         return self.keys[entry, : self.forms[int(self.form[entry])].key_size].tobytes()
@@ -47,6 +54,9 @@ class Destination:
     """Why the new release could not use the pages."""
     files: dict[str, bytes] = field(default_factory=dict)
     """What the new release expects to find beside its entries."""
+
+
+UNMOVED = Destination(lambda form, suffix: form)
 
 
 @dataclass(frozen=True)
@@ -89,4 +99,12 @@ class Target:
         return Destination(lambda form, suffix: form.under(upgrade.new, suffix))
 
     def changes(self, renaming: Renaming, destination: Destination) -> Changes:
-        raise InputError(f"{self.path} is read-only: --dry-run --entries FILE gives its plan")
+        raise read_only(self.path)
+
+    def missing(self) -> Mask:
+        """Entries that no result can hold, since their bytes are not there to carry."""
+        return np.zeros(len(self.entries), np.bool_)
+
+
+def read_only(path: Path) -> InputError:
+    return InputError(f"{path} is read-only: --dry-run --entries FILE gives its plan")

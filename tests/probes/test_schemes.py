@@ -53,7 +53,7 @@ def test_a_swap_fails_one_cell_whichever_probe_meets_it():
 
 
 def test_a_finding_that_covers_two_cells_names_both():
-    (both,) = (found for found in check("vllm@0.30").findings if "salt" in found.fields)
+    (both,) = (found for found in check("sglang-0.5.20").findings if "lora_id" in found.fields)
     assert "fails tagged; others fail framed" in both.message
 
 

@@ -31,16 +31,17 @@ def render_scan(result: ScanResult, console: Console, evidence: Sequence[str] | 
     if result.entries["total"]:
         console.line()
         show(console, _statuses(result), 2)
-    if result.schemes:
+    removes = result.command == "invalidate"
+    if result.schemes and not removes:
         console.line()
         show(console, _side_by_side(result), 2)
-    if not result.written:
+    if not (result.written or removes):
         show_findings(result.findings, console)
     show_remarks(console, "Doubt", result.doubts, "yellow")
     show_remarks(console, "Note", result.notes)
-    if result.from_scheme:
+    if removes or (result.from_scheme and result.can_migrate):
         console.line()
-        show(console, plain(_plan(result)))
+        show(console, plain(_removal(result) if removes else _plan(result)))
     if evidence is not None and (command := _next_command(result, evidence)):
         show(console, plain(_next_step(result)))
         show_whole(console, plain(f"  {shlex.join(command)}", "bold"))
@@ -49,6 +50,11 @@ def render_scan(result: ScanResult, console: Console, evidence: Sequence[str] | 
 def _headline(result: ScanResult) -> tuple[Text, Text]:
     entries = result.entries
     total = counted(entries["total"], "entry", "entries")
+    if result.command == "invalidate":
+        word = "INCOMPLETE" if result.doubts else "DONE" if result.written else "PLAN"
+        removed = "removed" if result.written else "to remove"
+        summary = f"  {result.actions['invalidate']:,} of {total} {removed}"
+        return plain(word, "bold yellow" if result.doubts else "bold green"), plain(summary)
     if result.written:
         carried = entries["total"] - result.actions["invalidate"]
         return plain("DONE", "bold green"), plain(f"  {carried:,} of {total} in {result.written}")
@@ -109,6 +115,14 @@ def _plan(result: ScanResult) -> str:
     )
 
 
+def _removal(result: ScanResult) -> str:
+    kept = counted(result.actions["keep"], "entry", "entries")
+    where = f"{result.written} holds the other {kept}; {result.target} is as it was. "
+    return (where if result.written else "") + (
+        "A running engine still has its own copy in memory: restart it, or reset its prefix cache."
+    )
+
+
 def _next_step(result: ScanResult) -> str:
     if result.kind in ("listing", "events"):
         return "For the plan, entry by entry:"
@@ -119,7 +133,12 @@ def _next_step(result: ScanResult) -> str:
 
 def _next_command(result: ScanResult, evidence: Sequence[str]) -> list[str] | None:
     unchanged = result.actions["keep"] == result.entries["total"]
-    if result.written or result.doubts or unchanged or not result.to_scheme:
+    if (
+        result.written
+        or result.doubts
+        or unchanged
+        or not (result.to_scheme and result.can_migrate)
+    ):
         return None
     command = ["kvaudit", "migrate", result.target, *evidence, "--to", result.to_scheme]
     if result.kind in ("listing", "events"):

@@ -87,11 +87,13 @@ class Snapshot:
             damaged[rows] = (self._pages.digests(index.page[rows]) != index.digest[rows]).any(1)
         return damaged
 
-    def rewrite(self, carried: Mask, keys: KeyBytes, parents: KeyBytes, scheme: str) -> Changes:
+    def rewrite(
+        self, carried: Mask, keys: KeyBytes, parents: KeyBytes | None, scheme: str
+    ) -> Changes:
         """The changes that leave only the `carried` rows, under their new keys.
 
-        `keys` and `parents` go by row, and are exactly as wide as a key of `scheme`. A recorded
-        digest is passed on unchecked: leave out the rows of `damaged(read_pages=True)`.
+        `keys` and `parents` go by row, and are exactly as wide as a key of `scheme`; without
+        `parents`, each line keeps its own. A recorded digest is passed on unchecked.
         """
         if (carried & self.damaged(read_pages=False)).any():
             raise ValueError("a row whose page is missing cannot be carried")

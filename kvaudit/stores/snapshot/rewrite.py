@@ -31,7 +31,7 @@ class Rewrite:
     pages: PageSet
     carried: Mask
     keys: KeyBytes
-    parents: KeyBytes
+    parents: KeyBytes | None
     scheme: str
 
     def changes(self) -> Changes:
@@ -65,8 +65,8 @@ class Rewrite:
 
     def _index_stands(self) -> bool:
         records = self.index.records
-        if not len(records):
-            return True
+        if not len(records) or self.parents is None:
+            return bool(self.carried.all())
         linked = records.parent >= 0
         return bool(
             self.carried.all()
@@ -90,10 +90,9 @@ class Rewrite:
         for row, ((_, text), is_carried) in enumerate(rows):
             if not is_carried:
                 continue
-            changes: dict[str, object] = {
-                "key": self.keys[row].tobytes().hex(),
-                "parent": None if is_first[row] else self.parents[row].tobytes().hex(),
-            }
+            changes: dict[str, object] = {"key": self.keys[row].tobytes().hex()}
+            if self.parents is not None:
+                changes["parent"] = None if is_first[row] else self.parents[row].tobytes().hex()
             if has_pages:
                 changes.update(page=int(pages[row]), digest=digests[row].tobytes().hex())
             lines.append(edited(text, changes))

@@ -1,0 +1,114 @@
+"""Says what the evidence lacks, and which option would make up for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from kvaudit.api.choice import Chooser
+from kvaudit.api.evidence import Evidence
+from kvaudit.api.explanation import Explanation
+from kvaudit.audit.labels import NOUNS, listing
+from kvaudit.core.entries import Status
+from kvaudit.core.errors import InputError
+from kvaudit.core.scheme import Scheme
+from kvaudit.core.scope import FIELDS, Scope
+
+
+class Remark(NamedTuple):
+    text: str
+    is_doubt: bool
+    """Whether it keeps the cache from being called clean, or migrated."""
+
+
+def older_writer(shown: Scheme, stated: Scheme) -> Remark:
+    text = f"Some entries were written under {shown}, which is older than {stated}. "
+    return Remark(f"{text}Pass --from {shown}.", is_doubt=True)
+
+
+def stream_remarks(evidence: Evidence, *, is_target: bool) -> Iterator[Remark]:
+    """A log makes up for lost events, except in the stream that says which entries there are."""
+    for number, stream in enumerate(evidence.streams):
+        is_doubt = not evidence.requests or (is_target and number == 0)
+        yield from (Remark(gap, is_doubt) for gap in stream.gaps)
+        yield from (Remark(note, is_doubt=False) for note in stream.notes)
+
+
+def hidden_fields(explanation: Explanation) -> Iterator[Remark]:
+    """Sound entries that only events claim may be shared through a field that those hide."""
+    blocks, judgement = explanation.facts.blocks, explanation.judgement
+    scope = blocks.scope[judgement.block[judgement.status == Status.SOUND]]
+    scope = scope[blocks.scopes.partial[scope]]
+    if not len(scope):
+        return
+    scopes = [blocks.scopes.values[number] for number in np.unique(scope).tolist()]
+    hidden = [name for name in FIELDS if any(name in each.unknown for each in scopes)]
+    hidden = [name for name in hidden if name in explanation.old.fields] or hidden
+    remedy = "--adapter-path NAME=PATH, or " if hidden == ["lora_path"] else ""
+    yield Remark(
+        f"Entries that only events explain: {len(scope):,}. Events do not show their "
+        f"{listing(NOUNS[name] for name in hidden)}. "
+        f"Pass {remedy}the request log with --requests.",
+        is_doubt=any(map(_hides_an_owner, scopes)),
+    )
+
+
+def _hides_an_owner(scope: Scope) -> bool:
+    return "salt" in scope.unknown or scope.unknown >= {"lora_id", "lora_name"}
+
+
+def refused_requests(explanation: Explanation, evidence: Evidence) -> Iterator[Remark]:
+    """A request that cannot be hashed claims nothing, so it may hide a collision."""
+    recorded = {records.file for records in evidence.records}
+    doubted = set()
+    for (scheme, missing), refusal in explanation.facts.blocks.refusals.items():
+        # The engine had the field that the record lacks, and its value may have met another's.
+        trial = explanation.trials.get(scheme)
+        may_have_met = missing is not None and trial is not None and trial.can_merge()
+        if not (may_have_met or scheme in (explanation.old, explanation.new)):
+            continue
+        cause = f"{refusal.location}: {refusal.reason}"
+        is_logged = not (refusal.location and refusal.location.file in recorded)
+        if scheme == explanation.old and missing is None and is_logged:
+            raise InputError(f"{cause} ({scheme.name})")
+        if (missing, refusal.count) in doubted:
+            continue
+        is_doubt = may_have_met or scheme == explanation.old
+        doubted |= {(missing, refusal.count)} if is_doubt else set()
+        advice = " Pass --adapter-path NAME=PATH." if missing == "lora_path" else ""
+        text = f"Requests that {scheme.name} cannot hash: {refusal.count:,} ({cause}).{advice}"
+        yield Remark(text, is_doubt)
+
+
+def why_nothing_fits(chooser: Chooser, evidence: Evidence, presumed: Explanation | None) -> str:
+    stated = chooser.stated
+    if not evidence.has_history and not evidence.records:
+        return (
+            "A stored key says nothing of its owner, and there is no evidence. "
+            "Pass the request log with --requests."
+        )
+    if chooser.contradicts_manifest():
+        return (
+            f"The manifest says that {chooser.recorded} wrote here, and {stated} is not an older "
+            f"generation of it. Pass --from {chooser.recorded}, or leave --from out."
+        )
+    if stated and stated.unstable:
+        return f"{stated}: {stated.unstable}. Give that in --from."
+    if (stated or chooser.block_size) and (fit := chooser.detect(None)):
+        return (
+            "The options given explain no entry, and others do: "
+            f"pass --from {fit.scheme} --block-size {fit.block_size}."
+        )
+    if presumed:
+        return f"The events are of {presumed.old}: {presumed.old.unstable}. Give that in --from."
+    scopes = (scope for records in evidence.records for scope in records.scopes)
+    hides = not evidence.requests and any(scope.unknown for scope in scopes)
+    return (
+        "No known scheme explains any entry from this evidence. "
+        + "Events do not show every field of a key: pass the request log with --requests. " * hides
+        + "If the engine ran with PYTHONHASHSEED or another algorithm, pass --from "
+        "SCHEME:seed=...,algo=... and --block-size; with a random root, the keys cannot be "
+        "recomputed."
+    )

@@ -1,0 +1,67 @@
+"""Opens a target, and event files in the light of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from kvaudit.api.options import Options, paths
+from kvaudit.core.errors import InputError
+from kvaudit.core.scope import FIELDS, Scope
+from kvaudit.core.streams import EventStream
+from kvaudit.evidence.events import is_event_file, read_events
+from kvaudit.schemes import candidates, get_scheme
+from kvaudit.schemes.shortened import SHORT
+from kvaudit.stores.recognise import open_target
+from kvaudit.stores.stream import Pool, pool_of
+from kvaudit.stores.target import Target
+
+
+def readings(path: Path, options: Options, *, read_pages: bool) -> Iterator[Target]:
+    """The target, likeliest first. There are several only if two engines spell events like it."""
+    if not (path.is_file() and is_event_file(path)):
+        yield open_target(path, only=options.only, read_pages=read_pages)
+        return
+    if options.only:
+        raise InputError(f"--only selects by file name, and {path} is an event stream")
+    named = _named_engine(options)
+    stream = read_events(path, engine=named, adapter_paths=options.adapter_paths)
+    likeliest, *others = stream.senders
+    yield pool_of(path, replace(stream, senders={likeliest: stream.senders[likeliest]}))
+    for engine in others if named is None else ():
+        stream = read_events(path, engine=engine, adapter_paths=options.adapter_paths)
+        yield pool_of(path, replace(stream, senders={engine: stream.senders[engine]}))
+
+
+def streams_for(target: Target, options: Options) -> list[EventStream]:
+    """The target's own stream, if it is one, and then those of `--events`."""
+    own = [target.stream] if isinstance(target, Pool) else []
+    engine = next(iter(target.engines), None)
+    files = (file for file in dict.fromkeys(paths(options.events)) if file != target.path)
+    read = (read_events(f, engine=engine, adapter_paths=options.adapter_paths) for f in files)
+    return own + [_seen_from(target, stream) for stream in read]
+
+
+def _named_engine(options: Options) -> str | None:
+    spec = options.from_scheme or options.to_scheme
+    try:
+        return get_scheme(spec).engine if spec else None
+    except InputError:
+        return None  # it is reported with its flag when the schemes are chosen
+
+
+def _seen_from(target: Target, stream: EventStream) -> EventStream:
+    """vLLM's events are evidence for LMCache's store too, but they know nothing of its tags."""
+    records = stream.records
+    hidden = set[str]()
+    if not stream.senders.keys() & set(target.engines):
+        hidden = set().union(*map(_fields, target.engines)) - _fields(next(iter(stream.senders)))
+    scopes = [Scope(scope.fields, scope.unknown | hidden) for scope in records.scopes]
+    keys = records.keys[:, -SHORT:] if target.short_keys else records.keys
+    return replace(stream, records=replace(records, scopes=scopes, keys=keys))
+
+
+def _fields(engine: str) -> set[str]:
+    declared = candidates(engine)[0].fields.split(",")
+    return {field.partition(":")[0] for field in declared}.intersection(FIELDS)

@@ -1,0 +1,57 @@
+"""Which releases had a generation, and what else those releases had."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from kvaudit.core.scheme import Kind, Scheme
+from kvaudit.core.streams import Releases
+from kvaudit.schemes.catalog import get_engine, get_scheme
+from kvaudit.schemes.releases import Release
+
+
+def generations_in(engine: str, kind: Kind, releases: Releases) -> list[str]:
+    """The names of the generations that some of the releases may have had, oldest first."""
+    rows = get_engine(engine).of_kind(kind)
+    return [row.name for row in rows if _overlap(_span(engine, row.name), releases)]
+
+
+def only_generation(engine: str, kind: Kind, releases: Releases) -> Scheme | None:
+    """The generation that all of the releases had, if there is one."""
+    dated = [name for name in generations_in(engine, kind, releases) if _span(engine, name).first]
+    return get_scheme(dated[0]) if len(dated) == 1 else None
+
+
+def storage_beside(events: Scheme, releases: Releases) -> list[Scheme]:
+    """The schemes that name pages in those of the releases that announce them under `events`."""
+    engine = get_engine(events.engine)
+    if events.kind != "event" or not engine.one_manager:
+        return []
+    if events.release:
+        release = ".".join(map(str, events.release))
+        return [get_scheme(f"{engine.name}@{release}", inherit=events)]
+    return [
+        get_scheme(row.name, inherit=events)
+        for row in engine.of_kind("storage")
+        if _overlap(_span(engine.name, row.name), _span(engine.name, events.name), releases)
+    ]
+
+
+def _span(engine: str, name: str) -> Releases:
+    """Open at both ends for a generation that no release has by default."""
+    rows = get_engine(engine).generations
+    (row,) = (each for each in rows if each.name == name)
+    if row.since is None:
+        return Releases()
+    later = (each.since for each in rows[rows.index(row) + 1 :] if each.kind == row.kind)
+    return Releases(row.since, next(filter(None, later), None))
+
+
+def _overlap(*spans: Releases) -> bool:
+    firsts = _given(span.first for span in spans)
+    ends = _given(span.before for span in spans)
+    return not any(Release.parse(first).reaches(end) for first in firsts for end in ends)
+
+
+def _given(releases: Iterable[str | None]) -> list[str]:
+    return list(filter(None, releases))
