@@ -30,7 +30,7 @@ class Container:
     def __init__(self, text: TextInput) -> None:
         self.label = text.label
         self._text = text
-        head = self._head()
+        self.head = head = self._head()
         self.is_recording = is_recording(head)
         self.encoding: Encoding | None = None
         if self.is_recording:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import codecs
+import re
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 import msgpack
 import numpy as np
-from numpy.typing import NDArray
 
 from kvaudit.core.errors import InputError
 from kvaudit.evidence.events.remarks import Remarks
@@ -16,6 +17,7 @@ MAX_VALUE_BYTES = 256 << 20
 
 _STEP_BYTES = 256 << 10
 _BETWEEN_OBJECTS = b"[], \t\r\n" + codecs.BOM_UTF8
+_EVENT_LINE = re.compile(rb'\n\[?\{"event_id"')
 
 
 def msgpack_values(chunks: Iterable[bytes], remarks: Remarks) -> Iterator[bytes]:
@@ -41,11 +43,11 @@ def msgpack_values(chunks: Iterable[bytes], remarks: Remarks) -> Iterator[bytes]
 
 def json_objects(chunks: Iterable[bytes], remarks: Remarks) -> Iterator[bytes]:
     """The outermost objects, in arrays or not. Other text between them comes out as it is."""
-    braces, held = _Braces(), bytearray()
+    held = bytearray()
     inside, open_arrays, number = False, 0, 1
-    for step in _steps(chunks):
+    for step, edges in _object_edges(chunks):
         start = 0
-        for edge in braces.edges(step):
+        for edge in edges:
             held += step[start:edge]
             if not inside:
                 open_arrays += held.count(b"[") - held.count(b"]")
@@ -60,6 +62,28 @@ def json_objects(chunks: Iterable[bytes], remarks: Remarks) -> Iterator[bytes]:
         remarks.cut()
     if not inside and held.strip(_BETWEEN_OBJECTS):
         yield bytes(held)
+
+
+def _object_edges(chunks: Iterable[bytes]) -> Iterator[tuple[bytes, list[int]]]:
+    """The text in steps, each with the places where outermost objects begin and end, by turns.
+
+    A line that was cut would swallow the rest, so a line that starts an event ends any object.
+    """
+    braces, inside = _Braces(), False
+    for step in _steps(chunks):
+        while step:
+            edges = braces.edges(step)
+            begins = set(edges[inside::2])
+            lines = _EVENT_LINE.finditer(step)
+            swallowed = (m.start() for m in lines if step.index(b"{", m.start()) not in begins)
+            end = next(swallowed, len(step))
+            edges = [edge for edge in edges if edge <= end]
+            inside ^= bool(len(edges) % 2)
+            if end < len(step):
+                edges += [end] * inside
+                braces, inside = _Braces(), False
+            yield step[:end], edges
+            step = step[end:]
 
 
 class _Braces:
@@ -81,8 +105,8 @@ class _Braces:
         depth = np.concatenate(([self._depth], np.where(opens, 1, -1))).cumsum()
         depth -= np.minimum.accumulate(depth.clip(max=0))  # A stray brace closes nothing.
         self._depth = int(depth[-1])
-        edges: NDArray[np.intp] = (braces + ~opens)[np.diff(depth > 0)]
-        return list(map(int, edges))
+        edges = (braces + ~opens)[np.diff(depth > 0)]
+        return cast("list[int]", edges.tolist())
 
     def _without_escapes(self, data: bytes) -> bytes:
         if self._escaped and data.startswith((b"\\", b'"')):

@@ -20,7 +20,8 @@ from kvaudit.core.request import Media
 from kvaudit.core.scope import Scope, Value
 from kvaudit.core.streams import EventStream, Releases
 from kvaudit.core.trees import at_or_below
-from kvaudit.evidence.events.remarks import Gap, Remarks
+from kvaudit.evidence.events.pool import Pool
+from kvaudit.evidence.events.remarks import Gap, Note, Remarks
 
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -48,30 +49,8 @@ class Block(NamedTuple):
     scope: Scope
     media: tuple[Media, ...] = ()
     digests: Mapping[int, bytes] | None = None
-
-
-class Pool:
-    """One rank's own memory. A hash can be in it twice, so stores and removals are counted."""
-
-    def __init__(self) -> None:
-        self.groups: defaultdict[object, dict[bytes, int]] = defaultdict(dict)
-        self.latest: dict[bytes, int] = {}
-        """The row of each hash's latest store. It outlives the block: later events may name it."""
-
-    def store(self, group: object, key: bytes) -> bool:
-        """Says whether the hash is now here more than once, and more often than in any group."""
-        counts = self.groups[group]
-        before = counts.get(key, 0)
-        is_another = before > 0 and all(g.get(key, 0) <= before for g in self.groups.values())
-        counts[key] = before + 1
-        return is_another
-
-    def remove(self, group: object, key: bytes) -> bool:
-        counts = self.groups[group]
-        before = counts.pop(key, 0)
-        if before > 1:
-            counts[key] = before - 1
-        return before > 0
+    hides_more: bool = False
+    """Whether its key also covers something that a record cannot express."""
 
 
 class Ledger:
@@ -84,15 +63,19 @@ class Ledger:
         self._last_scope = (Scope(), self._scopes.id(Scope()))
         self._row_of_content: dict[int, int] = {}
         self._restated: dict[int, int] = {}
+        self._undescribed: dict[bytes, int] = {}
         self._width: int | None = None
 
     def pool(self, source: int, rank: int | None) -> Pool:
         return self._pools[source, rank or 0]
 
-    def restart(self, source: int) -> None:
-        for (owner, _), pool in self._pools.items():
-            if owner == source:
-                pool.groups.clear()
+    def pools(self, source: int) -> list[Pool]:
+        return [pool for (owner, _), pool in self._pools.items() if owner == source]
+
+    def mention(self, line: int, keys: Sequence[bytes]) -> None:
+        """Notes blocks that came without their tokens. Another event may yet describe them."""
+        for key in keys:
+            self._undescribed.setdefault(key, line)
 
     def remove(self, line: int, pool: Pool, group: object, keys: Sequence[bytes]) -> None:
         self.check_width(line, keys)
@@ -115,7 +98,7 @@ class Ledger:
 
     def record(self, line: int, pool: Pool, block: Block, *, another_node: bool = False) -> None:
         """Adds a record unless it repeats one. `another_node` is never a repeat."""
-        key, parent_key, tokens, scope, media, digests = block
+        key, parent_key, tokens, scope, media, digests, hides_more = block
         above = None if parent_key is None else self._row(pool, parent_key)
         parent = parent_key if above is None else above
         if scope is not self._last_scope[0]:
@@ -127,6 +110,8 @@ class Ledger:
             row = self._records.add(line, key, parent, tokens, scope, media, digests)
             self._row_of_content[content] = row
             self._scope_of_row.append(scope)
+            if hides_more:
+                self.remarks.count(Note.INEXPRESSIBLE, line)
             if another_node:
                 self._restated[row] = pool.latest.get(key, NONE)
         pool.latest[key] = row
@@ -147,6 +132,9 @@ class Ledger:
         orphans = records.line[records.parent == LOST]
         if len(orphans):
             self.remarks.count(Gap.LOST_PARENT, int(orphans.min()), len(orphans))
+        for key, line in self._undescribed.items():
+            if not any(key in pool.latest for pool in self._pools.values()):
+                self.remarks.count(Note.UNDESCRIBED, line)
         restated = np.full(len(records), NONE, np.int32)
         restated[list(self._restated)] = list(self._restated.values())
         groups = (counts for pool in self._pools.values() for counts in pool.groups.values())

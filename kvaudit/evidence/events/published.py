@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from kvaudit.core.streams import EventStream, Releases
-from kvaudit.evidence.events.ledger import Block, Ledger, Pool, hash_bytes
+from kvaudit.evidence.events.ledger import Block, Ledger, hash_bytes
+from kvaudit.evidence.events.pool import Pool
 from kvaudit.evidence.events.remarks import Note
 from kvaudit.evidence.events.spelling import Dialect, Survey
-from kvaudit.evidence.events.wire import Batch, Cleared, Removed, Stored, in_own_pool
+from kvaudit.evidence.events.wire import Batch, Cleared, Stored, in_own_pool
 
 
 class Announced(NamedTuple):
@@ -38,30 +39,33 @@ class Reader(ABC):
     def read(self, batches: Iterable[Batch], senders: Mapping[str, Releases]) -> EventStream:
         spares: list[Announced] = []
         for batch in batches:
-            if batch.restarted:
-                self._ledger.restart(batch.source)
-            pool = self._ledger.pool(batch.source, batch.rank)
-            second_best = []
-            for event in batch.events:
-                if isinstance(event, Cleared):
-                    pool.groups.clear()
-                elif isinstance(event, Removed):
-                    if in_own_pool(event):
-                        keys = self._keys(event.block_hashes)
-                        self._ledger.remove(batch.line, pool, event.group_idx or 0, keys)
-                elif spare := self._store(batch, pool, event):
-                    second_best.append(spare)
-            spares += filter(self._adds_a_block, second_best)
+            spares += [spare for spare in list(self._apply(batch)) if any(self._news(spare))]
         for spare in spares:
-            for block, is_opaque in self._blocks(spare):
-                known = self._ledger.scope(spare.pool, block.key)
-                if known is None or not known.agrees_with(block.scope):
-                    self._ledger.record(spare.line, spare.pool, block)
-                    self._ledger.remarks.count(Note.INEXPRESSIBLE, spare.line, is_opaque)
+            for block in self._news(spare):
+                self._ledger.record(spare.line, spare.pool, block)
         return self._finish(self._ledger.close(senders))
 
+    def _apply(self, batch: Batch) -> Iterator[Announced]:
+        """Yields the stores that are of use only for blocks that no better event describes."""
+        ledger = self._ledger
+        if batch.restarted:
+            for pool in ledger.pools(batch.source):
+                pool.clear()
+        pool = ledger.pool(batch.source, batch.rank)
+        for event in batch.events:
+            if isinstance(event, Stored):
+                if spare := self._store(batch, pool, event):
+                    yield spare
+            elif isinstance(event, Cleared):
+                pool.clear()
+            elif event is None:
+                for each in ledger.pools(batch.source):
+                    each.lose_track()
+            elif in_own_pool(event):
+                keys = self._keys(event.block_hashes)
+                ledger.remove(batch.line, pool, event.group_idx or 0, keys)
+
     def _store(self, batch: Batch, pool: Pool, event: Stored) -> Announced | None:
-        """Returns the event if it is of use only for blocks that no better one describes."""
         ledger, line, parent_hash = self._ledger, batch.line, event.parent_block_hash
         keys = self._keys(event.block_hashes)
         parent = None if parent_hash is None else self._keys([parent_hash])[0]
@@ -75,21 +79,19 @@ class Reader(ABC):
         ledger.check_width(line, keys)
         again = [pool.store(event.group_idx or 0, key) for key in keys]
         if not event.lines_up:
+            ledger.mention(line, keys)
             return None
         if not self._is_preferred(event):
             return store
-        for (block, is_opaque), is_again in zip(self._blocks(store), again, strict=True):
+        for block, is_again in zip(self._blocks(store), again, strict=True):
             ledger.record(line, pool, block, another_node=is_again and self.is_tree)
-            if is_opaque:
-                ledger.remarks.count(Note.INEXPRESSIBLE, line)
         return None
 
-    def _adds_a_block(self, store: Announced) -> bool:
-        for block, _ in self._blocks(store):
+    def _news(self, store: Announced) -> Iterator[Block]:
+        for block in self._blocks(store):
             known = self._ledger.scope(store.pool, block.key)
-            if known is None or not known.agrees_with(block.scope):
-                return True
-        return False
+            if known is None or not (known is block.scope or known.agrees_with(block.scope)):
+                yield block
 
     def _keys(self, hashes: Sequence[int | bytes]) -> list[bytes]:
         return list(map(hash_bytes, hashes))
@@ -98,8 +100,8 @@ class Reader(ABC):
         return True
 
     @abstractmethod
-    def _blocks(self, store: Announced) -> list[tuple[Block, bool]]:
-        """Each block of an event that lines up, and whether it hashes more than it shows."""
+    def _blocks(self, store: Announced) -> list[Block]:
+        """Each block of an event that lines up."""
 
     @abstractmethod
     def _finish(self, stream: EventStream) -> EventStream:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
 from types import MappingProxyType
 
@@ -21,6 +22,7 @@ from kvaudit.evidence.events.wire import batches
 from kvaudit.files.text import TextInput
 
 _READERS: dict[str, type[Reader]] = {"vllm": VllmReader, "sglang": SglangReader}
+_OBJECTS_TO_TRY = 3
 
 
 def is_event_file(path: str | Path | TextInput) -> bool:
@@ -30,8 +32,10 @@ def is_event_file(path: str | Path | TextInput) -> bool:
     container = _open(path)
     if container.is_recording or container.encoding != "json":
         return container.encoding is not None
-    first = next(container.messages(Remarks(container.label)), None)
-    return first is None or is_event(first.payload)
+    first = list(islice(container.messages(Remarks(container.label)), _OBJECTS_TO_TRY))
+    if not first:  # Only empty answers, or a cut in the first event.
+        return b"{" not in container.head or b'"event_id"' in container.head
+    return any(is_event(message.payload) for message in first)
 
 
 def read_events(
@@ -58,9 +62,8 @@ def read_events(
         _require_events(trtllm.events, remarks)
         return stream
 
-    surveyed = Remarks(container.label)
-    survey = Survey(batches(container, surveyed))
-    _require_events(survey.events, surveyed)
+    survey = Survey(batches(container, remarks))
+    _require_events(survey.events, remarks)
     fitting = survey.senders({name: reader.dialect for name, reader in _READERS.items()})
     if not fitting:
         raise InputError(
@@ -70,7 +73,9 @@ def read_events(
     likeliest = _likeliest(survey)
     order = sorted(fitting, key=lambda name: (name != engine, name != likeliest))
     reader = _READERS[order[0]](Ledger(remarks), survey, adapter_paths)
-    return reader.read(batches(container, remarks), {name: fitting[name] for name in order})
+    # A recording may still be growing, so read no further than was surveyed.
+    again = islice(batches(container, Remarks(container.label)), survey.batches)
+    return reader.read(again, {name: fitting[name] for name in order})
 
 
 def _open(path: str | Path | TextInput) -> Container:

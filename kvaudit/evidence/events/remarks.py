@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from typing import NamedTuple
 
 from kvaudit.core.request import Location
 
@@ -20,6 +21,7 @@ class Gap(Enum):
 class Note(Enum):
     RESTART = "Engine restarts, each of which empties its pool"
     OFFLOADED = "Blocks announced by an offload tier, which do not count as live"
+    UNDESCRIBED = "Blocks announced without tokens of their own"
     INEXPRESSIBLE = "Blocks that hash something which events do not show in full"
 
 
@@ -56,6 +58,13 @@ class Remarks:
         )
 
 
+class Step(NamedTuple):
+    """What happened just before a message."""
+
+    restarted: bool = False
+    missed: bool = False
+
+
 class Sequences:
     """Follows each sender's message numbers, which start from 0 with every engine process."""
 
@@ -63,14 +72,14 @@ class Sequences:
         self._remarks = remarks
         self._next: dict[object, int] = {}
 
-    def restarts(self, sender: object, number: int, line: int) -> bool:
-        """Counts what was missed before this message, and says whether a new process sent it."""
+    def step(self, sender: object, number: int, line: int) -> Step:
         expected = self._next.get(sender)
         self._next[sender] = number + 1
         if expected is None:
             self._remarks.count(Gap.JOINED_LATE, line, number)
-            return False
+            return Step()
         restarted = number < expected
+        missed = number if restarted else number - expected
         self._remarks.count(Note.RESTART, line, restarted)
-        self._remarks.count(Gap.SKIPPED, line, number if restarted else number - expected)
-        return restarted
+        self._remarks.count(Gap.SKIPPED, line, missed)
+        return Step(restarted, missed > 0)

@@ -51,7 +51,7 @@ class SglangReader(Reader):
         sizes = (size for _, size in self._survey.shapes)
         return replace(stream, block_size=max(sizes, default=None))
 
-    def _blocks(self, store: Announced) -> list[tuple[Block, bool]]:
+    def _blocks(self, store: Announced) -> list[Block]:
         event, parent, size = store.event, store.parent, store.event.block_size
         scope = self._scope(event, self._hidden[store.era])
         blocks = []
@@ -59,8 +59,8 @@ class SglangReader(Reader):
             page = event.token_ids[index * size : (index + 1) * size]
             if isinstance(page[0], list):
                 page = [*_unpaired(cast("list[list[int]]", page), parent is None)]
-            block = Block(key, parent, cast("list[int]", page), scope)
-            blocks.append((block, bool(event.mm_routing_spans)))
+            tokens = cast("list[int]", page)
+            blocks.append(Block(key, parent, tokens, scope, (), None, bool(event.mm_routing_spans)))
             parent = key
         return blocks
 

@@ -40,7 +40,7 @@ class Survey:
     """A first pass over a stream, since what an event leaves out depends on who sent it."""
 
     def __init__(self, batches: Iterable[Batch]) -> None:
-        self.events = 0
+        self.batches = self.events = 0
         self.shapes: set[tuple[int, int]] = set()
         """Hash width and block size, of the stores in the engine's own pool."""
         self.kinds: set[str | None] = set()
@@ -48,7 +48,8 @@ class Survey:
         own: defaultdict[Era, set[tuple[object, ...]]] = defaultdict(set)
         offloaded: defaultdict[Era, set[tuple[object, ...]]] = defaultdict(set)
         for batch in batches:
-            self.events += len(batch.events)
+            self.batches += 1
+            self.events += len(batch.events) - batch.events.count(None)
             for event in batch.events:
                 if isinstance(event, Stored) and event.block_hashes:
                     is_own = in_own_pool(event) and event.block_size > 0

@@ -14,8 +14,9 @@ import numpy as np
 from kvaudit.core.request import Media
 from kvaudit.core.scope import ADAPTER_FIELDS
 from kvaudit.core.streams import EventStream, Releases
-from kvaudit.evidence.events.ledger import Block, Ledger, Pool, event_scope, hash_bytes
-from kvaudit.evidence.events.remarks import Gap, Note, Sequences
+from kvaudit.evidence.events.ledger import Block, Ledger, event_scope, hash_bytes
+from kvaudit.evidence.events.pool import Pool
+from kvaudit.evidence.events.remarks import Gap, Sequences
 from kvaudit.evidence.recording import Message
 from kvaudit.files.errors import PARSE_ERRORS
 
@@ -105,6 +106,8 @@ class TrtllmReader:
                 self.events += 1
             except (*PARSE_ERRORS, OverflowError):
                 self._ledger.remarks.count(Gap.UNFIT, line)
+                for pool in self._ledger.pools(message.source):
+                    pool.lose_track()
         stream = self._ledger.close({"trtllm": Releases()})
         parent = stream.records.parent
         full = np.diff(stream.records.bounds)[parent[parent >= 0]]
@@ -116,22 +119,26 @@ class TrtllmReader:
 
     def _apply(self, line: int, source: int, event: _Envelope) -> None:
         pool = self._ledger.pool(source, event.attention_dp_rank)
-        if self._sequences.restarts(pool, event.event_id, line):
-            pool.groups.clear()
+        step = self._sequences.step(pool, event.event_id, line)
+        if step.restarted:
+            pool.clear()
+        elif step.missed:
+            pool.lose_track()
         group = event.window_size if event.layer_group_id is None else event.layer_group_id
         data = _DATA.decode(event.data)
         if isinstance(data, _Removed):
             self._ledger.remove(line, pool, group, list(map(_key, data.block_hashes)))
         elif isinstance(data, _Stored):
             blocks = list(_blocks(data, event.from_tree))
-            self._ledger.check_width(line, [block.key for block, _ in blocks])
-            for raw, (block, is_opaque) in zip(data.blocks, blocks, strict=True):
+            self._ledger.check_width(line, [block.key for block in blocks])
+            for raw, block in zip(data.blocks, blocks, strict=True):
                 if self._is_move(pool, group, block.key, raw.cache_level or 0):
                     continue
                 is_another = pool.store(group, block.key) and event.from_tree
                 if block.tokens:
                     self._ledger.record(line, pool, block, another_node=is_another)
-                self._ledger.remarks.count(Note.INEXPRESSIBLE, line, is_opaque)
+                else:
+                    self._ledger.mention(line, [block.key])
 
     def _is_move(self, pool: Pool, group: object, key: bytes, level: int) -> bool:
         """Whether a live block is announced again, in another tier than the last time."""
@@ -146,8 +153,7 @@ def _key(value: int | str) -> bytes:
     return hash_bytes(bytes.fromhex(value) if isinstance(value, str) else value)
 
 
-def _blocks(data: _Stored, from_tree: bool) -> Iterator[tuple[Block, bool]]:
-    """Each block, and whether it hashes more than it shows."""
+def _blocks(data: _Stored, from_tree: bool) -> Iterator[Block]:
     parent = None if data.parent_hash is None else _key(data.parent_hash)
     for index, raw in enumerate(data.blocks):
         key, salt = _key(raw.block_hash), raw.cache_salt
@@ -155,12 +161,12 @@ def _blocks(data: _Stored, from_tree: bool) -> Iterator[tuple[Block, bool]]:
             event_scope(_NO_ADAPTER, salt=salt) if isinstance(salt, str) else event_scope(_NOTHING)
         )
         tokens, digests = _tokens(raw.tokens)
-        is_opaque = any(token.token_extra_id for token in raw.tokens)
+        hides_more = any(token.token_extra_id for token in raw.tokens)
         media: tuple[Media, ...] = ()
         if raw.mm_keys and not from_tree:
             media = tuple(_media(raw, data.blocks[index + 1 : index + 2]))
-            is_opaque |= len(media) < len(raw.mm_keys)
-        yield Block(key, parent, tokens, scope, media, digests), is_opaque
+            hides_more |= len(media) < len(raw.mm_keys)
+        yield Block(key, parent, tokens, scope, media, digests, hides_more)
         parent = key
 
 

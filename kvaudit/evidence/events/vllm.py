@@ -62,7 +62,7 @@ class VllmReader(Reader):
         }
         # Up to 0.23 a large block is named by its hashes end to end. The last one names it too.
         bytes_per_token = {width / size for width, size in survey.shapes}
-        self._joins = len(bytes_per_token) == 1 and self._width in (16, 32)
+        self._joins = len(bytes_per_token) == 1 < len(survey.shapes) and self._width in (16, 32)
 
     def _keys(self, hashes: Sequence[int | bytes]) -> list[bytes]:
         keys = super()._keys(hashes)
@@ -80,7 +80,7 @@ class VllmReader(Reader):
             block_size=min((size for _, size in self._survey.shapes), default=None),
         )
 
-    def _blocks(self, store: Announced) -> list[tuple[Block, bool]]:
+    def _blocks(self, store: Announced) -> list[Block]:
         event, parent, size = store.event, store.parent, store.event.block_size
         adapter = self._adapter(event)
         extras = [_without_adapter(items, event) for items in event.extra_keys or ()]
@@ -100,7 +100,7 @@ class VllmReader(Reader):
                 tokens = (tokens + ahead)[held_above:]
             items = extras[index] if extras else ()
             media = _media(items, size, held_above) if items else ()
-            blocks.append((Block(key, parent, tokens, scope, media), len(media) < len(items)))
+            blocks.append(Block(key, parent, tokens, scope, media, None, len(media) < len(items)))
             parent = key
         return blocks
 
@@ -120,9 +120,10 @@ def _with_salt(adapter: Scope, salt: _Salt) -> Scope:
 
 
 def _without_adapter(items: list[Any] | None, event: Stored) -> list[Any]:
-    if items and event.lora_name and items[0] == event.lora_name:
-        return items[1:]
-    return items or []
+    """If the adapter is not first, no place means anything: the items become one unknown item."""
+    if not (items and event.lora_name):
+        return list(items or ())
+    return items[1:] if items[0] == event.lora_name else [None]
 
 
 def _is_media(item: object) -> bool:

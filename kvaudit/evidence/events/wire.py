@@ -10,7 +10,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from kvaudit.evidence.events.container import Container
-from kvaudit.evidence.events.remarks import Gap, Remarks, Sequences
+from kvaudit.evidence.events.remarks import Gap, Remarks, Sequences, Step
 from kvaudit.files.errors import PARSE_ERRORS
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -93,7 +93,8 @@ class Batch(NamedTuple):
     line: int
     source: int
     rank: int | None
-    events: list[Event]
+    events: list[Event | None]
+    """None stands where events were lost, or one could not be read."""
     restarted: bool
     era: tuple[int, int]
     """The source, and its restarts and resets so far. Within an era the release cannot change."""
@@ -107,19 +108,20 @@ def batches(container: Container, remarks: Remarks) -> Iterator[Batch]:
     sequences = Sequences(remarks)
     eras: dict[int, int] = {}
     for line, (source, sequence, data) in enumerate(container.messages(remarks), 1):
-        restarted = sequence is not None and sequences.restarts(source, sequence, line)
+        step = Step() if sequence is None else sequences.step(source, sequence, line)
         try:
             payload = _PAYLOAD.decode(data)
+            rank, events = payload.rank, list(map(_event, payload.events))
         except PARSE_ERRORS:
-            remarks.count(Gap.UNFIT, line)
-            payload = _Payload(0, [])
-        events = [event for event in map(_event, payload.events) if event is not None]
-        remarks.count(Gap.UNFIT, line, len(payload.events) - len(events))
-        eras[source] = eras.get(source, 0) + (restarted or any(map(_is_reset, events)))
-        yield Batch(line, source, payload.rank, events, restarted, (source, eras[source]))
+            rank, events = None, [None]
+        remarks.count(Gap.UNFIT, line, events.count(None))
+        if step.missed:
+            events.insert(0, None)
+        eras[source] = eras.get(source, 0) + (step.restarted or any(map(_is_reset, events)))
+        yield Batch(line, source, rank, events, step.restarted, (source, eras[source]))
 
 
-def _is_reset(event: Event) -> bool:
+def _is_reset(event: Event | None) -> bool:
     return isinstance(event, Cleared)
 
 
