@@ -49,7 +49,7 @@ def hidden_fields(explanation: Explanation) -> Iterator[Remark]:
     remedy = "--adapter-path NAME=PATH, or " if hidden == ["lora_path"] else ""
     yield Remark(
         f"Entries that only events explain: {len(scope):,}. Events do not show their "
-        f"{listing(NOUNS[name] for name in hidden)}. "
+        f"{listing(NOUNS[name] for name in hidden)}, so they are never carried. "
         f"Pass {remedy}the request log with --requests.",
         is_doubt=any(map(_hides_an_owner, scopes)),
     )

@@ -11,6 +11,7 @@ from kvaudit.api.explanation import Explanation
 from kvaudit.api.migration import Migration
 from kvaudit.api.options import Options
 from kvaudit.api.survey import Survey
+from kvaudit.api.survivors import still_served
 from kvaudit.audit import rules
 from kvaudit.audit.labels import Labels
 from kvaudit.audit.trials import Trial
@@ -20,6 +21,7 @@ from kvaudit.core.findings import Finding, worst_first
 from kvaudit.core.request import Location
 from kvaudit.core.result import ScanResult, SchemeSummary
 from kvaudit.core.scope import Scope
+from kvaudit.migration.plan import PARTIAL
 from kvaudit.schemes import newest
 from kvaudit.schemes.history import storage_beside
 from kvaudit.schemes.shortened import in_full
@@ -43,7 +45,13 @@ def summarise(command: str, found: Survey, migration: Migration, options: Option
     findings += rules.damage_findings(found.target.entries, index, scheme)
 
     counts = tally(status, Status)
-    dropped = (f"Sound entries not carried, as {why}: {n:,}." for why, n in plan.dropped.items())
+    dropped = [
+        f"Sound entries not carried, as {why}: {count:,}."
+        for why, count in plan.dropped.items()
+        if why != PARTIAL  # the survey has said so, with the remedy
+    ]
+    is_at_rest = command == "scan" and not isinstance(found.target, Pool)
+    survivors = still_served(explanation, label) if explanation and is_at_rest else ()
     result = ScanResult(
         command=command,
         target=str(found.target.path),
@@ -57,7 +65,8 @@ def summarise(command: str, found: Survey, migration: Migration, options: Option
         requests=found.evidence.requests,
         namespaces=_count_namespaces(seen, is_logged=found.evidence.requests > 0),
         schemes=tuple(summaries),
-        notes=(*found.notes, *filter(None, [found.ambiguity]), *dropped),
+        notes=(*survivors, *found.notes, *filter(None, [found.ambiguity]), *dropped),
+        is_refused=found.is_refused,
         needs_trust=explanation is not None and _needs_trust(explanation, collides),
         can_migrate=not (migration.destination and migration.destination.refusals),
     )

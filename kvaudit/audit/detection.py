@@ -39,10 +39,11 @@ def best_fit(
     makes the fewest keys.
     """
     best, most = None, (0, 0)
+    whole = any(scheme.last_only for scheme in schemes)
     for size in block_sizes:
-        heads = [request.head(size * depth) for request in sample]
+        heads = sample if whole else [request.head(size * depth) for request in sample]
         for scheme, (hits, made) in zip(schemes, _hits(stored, heads, schemes, size), strict=True):
-            if (score := (hits, -made * merged)) > most:
+            if (score := (hits, -made * (merged or scheme.last_only))) > most:
                 best, most = Fit(scheme, size), score
     return best
 
@@ -50,19 +51,20 @@ def best_fit(
 def _hits(
     stored: Numbering, requests: Sequence[Request], schemes: Sequence[Scheme], block_size: int
 ) -> Iterable[tuple[int, int]]:
-    """By scheme: how many of its distinct keys are stored, and how many it makes."""
+    """By scheme: how many of its distinct keys are stored, and a bound on how many it makes."""
     found: list[dict[tuple[bytes, str], None]] = [{} for _ in schemes]
+    refused = [0] * len(schemes)
     for request in requests:
-        for scheme, keys in zip(schemes, found, strict=True):
+        for number, (scheme, keys) in enumerate(zip(schemes, found, strict=True)):
             try:
                 suffix = scheme.suffix(request.scope)
                 keys.update({(key, suffix): None for key in scheme.keys(request, block_size)})
             except ValueError:
-                continue
-    for scheme, keys in zip(schemes, found, strict=True):
+                refused[number] += len(request.tokens)
+    for scheme, keys, unmade in zip(schemes, found, refused, strict=True):
         prints = fingerprints(key_bytes((key for key, _ in keys), scheme.key_size), scheme.key_size)
         prints ^= suffix_marks([suffix for _, suffix in keys])
-        yield int(np.count_nonzero(stored.find(prints) != NONE)), len(keys)
+        yield int(np.count_nonzero(stored.find(prints) != NONE)), len(keys) + unmade
 
 
 def fit_miskeyed(index: Index, schemes: Sequence[Scheme], block_size: int) -> Fit | None:

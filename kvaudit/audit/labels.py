@@ -48,7 +48,7 @@ class Labels:
             return " + ".join(parts)
         if "lora_id" in scope.unknown and "lora_name" in scope.unknown:
             return "a namespace that the events do not show"
-        return "the base model, salt not shown" if "salt" in scope.unknown else "the base model"
+        return "the base model (salt not shown)" if "salt" in scope.unknown else "the base model"
 
     def _adapter(self, adapter: Adapter) -> str:
         if adapter.name is None:

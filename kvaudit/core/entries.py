@@ -71,3 +71,6 @@ class Entries:
 
     def name(self, entry: int) -> str:
         return self.forms[int(self.form[entry])].name(self.key(entry))
+
+    def allowed_by(self, scheme: Scheme) -> Mask:
+        return np.array([form.allows(scheme) for form in self.forms], np.bool_)[self.form]

@@ -52,6 +52,8 @@ class Scheme(ABC):
     """Whether `keys` can go on from a parent's key. A shortened hash cannot be a parent."""
     short_blocks: bool = False
     """Whether a last block that is not full gets a key."""
+    last_only: bool = False
+    """Whether only a prompt's last key is stored, and any block size that divides it gives it."""
     reach: int = 0
     """Tokens past the end of a block that its key, and so its page, depends on."""
 

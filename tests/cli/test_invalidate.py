@@ -1,0 +1,194 @@
+"""`invalidate` removes what was asked for and all that rests on it, and nothing else."""
+
+import json
+import shutil
+
+import pytest
+
+import kvaudit as api
+from kvaudit.schemes.trtllm_mixers import SALT_IDS
+from tests.audit import caches
+from tests.audit.caches import SQL_ADAPTER, SQL_SALT, keys, request, write_lines, write_store
+from tests.captures import CAPTURES, FIXTURES, read_lines, store_and_log, truth
+from tests.migration.folders import contents, state
+
+OLD, NEW = "vllm-0.29", "vllm-0.31"
+ALICE, BOB = {"salt": "alice"}, {"salt": "bob"}
+
+
+def salt_file(tmp_path, *lines):
+    path = tmp_path / "salts.txt"
+    path.write_text("".join(f"{line}\n" for line in lines))
+    return path
+
+
+def removed(target, log, **options):
+    run = caches.audit(target, log, command=api.invalidate, dry_run=True, **options)
+    return {line["key"] for line in run.entries if line["action"] == "invalidate"}
+
+
+def hashes(capture, wanted):
+    """The engine's own hashes for the requests that `wanted` picks."""
+    logged = read_lines(CAPTURES / capture / "requests.jsonl")
+    served = zip(logged, truth(capture)["requests"], strict=True)
+    return {key for line, did in served if wanted(line) for key in did["block_hashes"]}
+
+
+def test_an_adapter_goes_under_both_generations_of_a_real_store(kvaudit, tmp_path):
+    store, *evidence = store_and_log("vllm-0.31-store-upgraded")
+    before = state(store)
+    run = kvaudit("invalidate", store, *evidence, "--adapter", "acme", "--out", tmp_path / "new")
+    assert (run.code, state(store)) == (0, before)
+    assert "own copy in memory" in run.words
+
+    def is_acme(line):
+        return line["lora_name"] == "acme"
+
+    def is_unrelated(line):
+        return "acme" not in (line["lora_name"], line["salt"])
+
+    gone = {name[-68:-4] for name in contents(store).keys() - contents(tmp_path / "new").keys()}
+    stored = {path.stem for path in store.rglob("*.bin")}
+    for capture in ("vllm-0.30-store", "vllm-0.31-store-upgraded"):
+        assert gone >= hashes(capture, is_acme) & stored != set()
+        assert gone.isdisjoint(hashes(capture, is_unrelated))
+    assert contents(tmp_path / "new").items() <= contents(store).items()
+
+
+def test_what_shares_its_keys_goes_and_so_does_what_rests_on_that(tmp_path):
+    log = [request(SQL_ADAPTER, 1, 2), request(SQL_SALT, 1, 3), request(SQL_SALT, 4, 5)]
+    store = write_store(tmp_path / "store", OLD, log)
+    assert removed(store, log, adapters="sql") == {*keys(OLD, log[0]), *keys(OLD, log[1])}
+
+
+def test_another_namespaces_equal_tokens_stay_under_a_sound_scheme(tmp_path):
+    log = [request(SQL_ADAPTER, 1, 2), request(SQL_SALT, 1, 2), request({}, 1, 2)]
+    store = write_store(tmp_path / "store", NEW, log)
+    assert removed(store, log, salt_files=salt_file(tmp_path, "sql")) == set(keys(NEW, log[1]))
+
+
+@pytest.mark.parametrize("word", ["sql", "/adapters/sql", "1"])
+def test_an_adapter_is_known_by_name_path_or_id(tmp_path, word):
+    log = [request(SQL_ADAPTER, 1), request({}, 1)]
+    store = write_store(tmp_path / "store", NEW, log)
+    assert removed(store, log, adapters=word) == set(keys(NEW, log[0]))
+
+
+def test_a_name_outranks_another_adapters_id(tmp_path):
+    named = {"lora_id": 2, "lora_name": "1", "lora_path": "/1"}
+    log = [request(SQL_ADAPTER, 1), request(named, 1)]
+    store = write_store(tmp_path / "store", NEW, log)
+    assert removed(store, log, adapters="1") == set(keys(NEW, log[1]))
+
+
+def test_a_prompt_takes_its_continuations_and_says_who_else_has_it(tmp_path):
+    log = [request(ALICE, 1, 2, 3), request(ALICE, 4), request(BOB, 1, 2)]
+    store = write_store(tmp_path / "store", NEW, log)
+    prompts = write_lines(tmp_path / "prompts.jsonl", [request(ALICE, 1)])
+    assert removed(store, log, prompts=prompts) == set(keys(NEW, log[0]))
+    run = caches.audit(store, log, command=api.invalidate, dry_run=True, prompts=prompts)
+    assert any("for other namespaces: 1" in note for note in run.result.notes)
+
+
+def test_selectors_add_up(tmp_path):
+    log = [request(ALICE, 1), request(BOB, 1), request(SQL_ADAPTER, 1), request({}, 1)]
+    store = write_store(tmp_path / "store", NEW, log)
+    gone = removed(store, log, adapters="sql", salt_files=salt_file(tmp_path, "alice\r", "", "bob"))
+    assert gone == {key for line in log[:3] for key in keys(NEW, line)}
+
+
+def test_entries_that_no_evidence_attributes_stay_and_exit_3(kvaudit, tmp_path):
+    logged, unlogged = [request(ALICE, 1), request(BOB, 1)], [request(ALICE, 7, 8)]
+    store = write_store(tmp_path / "store", NEW, logged + unlogged)
+    options = "--requests", write_lines(tmp_path / "log", logged), "--format", "json"
+    options += "--salt-file", salt_file(tmp_path, "alice")
+
+    run = kvaudit("invalidate", store, *options, "--out", tmp_path / "some")
+    assert (run.code, run.json["unattributed"], len(contents(tmp_path / "some"))) == (3, 2, 3)
+    run = kvaudit("invalidate", store, *options, "--unknown", "--out", tmp_path / "all")
+    assert (run.code, run.json["unattributed"]) == (0, 0)
+    assert list(caches.stored_pages(tmp_path / "all")) == keys(NEW, logged[1])
+    assert "alice" not in run.words
+
+
+def test_events_that_hide_the_salt_attribute_nothing_to_a_tenant(tmp_path):
+    stream = CAPTURES / "vllm-0.16-collision/events.msgpack"
+    result = api.invalidate(stream, salt_files=salt_file(tmp_path, "acme"), dry_run=True)
+    assert result.unattributed == result.entries["total"]
+
+
+def test_nothing_is_removed_where_no_scheme_fits(kvaudit, tmp_path):
+    store = CAPTURES / "vllm-0.30-store/store"
+    run = kvaudit("invalidate", store, "--unknown", "--out", tmp_path / "new")
+    assert (run.code, list(tmp_path.iterdir())) == (3, [])
+    assert "--requests" in run.err
+
+
+def test_lmcache_names_give_their_tenant_away_without_a_log(kvaudit, tmp_path):
+    store, salts = CAPTURES / "lmcache-0.5.6-l2/store", salt_file(tmp_path, "tenant-a")
+    run = kvaudit("invalidate", store, "--salt-file", salts, "--out", tmp_path / "new")
+    assert (run.code, "tenant-a" in run.words) == (3, False)
+    files = truth("lmcache-0.5.6-l2")["files"]
+    others = {name for name, file in files.items() if file["owner"]["salt"] != "tenant-a"}
+    assert contents(tmp_path / "new").keys() == others != files.keys()
+
+
+def test_a_tenant_can_be_a_tag(tmp_path):
+    store, _, log = store_and_log("lmcache-0.5.6-fs-sha256_cbor")
+    name, value = next(
+        iter(next(line["tags"] for line in read_lines(log) if line.get("tags")).items())
+    )
+    salts = salt_file(tmp_path, json.dumps({"tags": {name: value}}))
+    api.invalidate(store, requests=log, salt_files=salts, out=tmp_path / "new")
+    gone = contents(store).keys() - contents(tmp_path / "new").keys()
+    assert gone
+    assert all(f"@{name}%{value}" in each for each in gone)
+
+
+def test_the_example_connector_can_be_invalidated(kvaudit, tmp_path):
+    store, *evidence = store_and_log("vllm-0.35-example-connector")
+    run = kvaudit("invalidate", store, *evidence, "--adapter", "acme", "--out", tmp_path / "new")
+    logged, left = read_lines(evidence[1]), {path.name for path in (tmp_path / "new").iterdir()}
+    writers = truth("vllm-0.35-example-connector")["store"]["folder_writers"]
+    assert run.code == 0
+    assert all(logged[writers[folder]]["lora_name"] != "acme" for folder in left)
+    assert left < writers.keys()
+
+
+@pytest.mark.parametrize("salt", [7, SALT_IDS["blake3"](b"alice")])
+def test_a_snapshot_keeps_its_scheme_and_its_other_lines(tmp_path, salt):
+    scheme, log = "trtllm-v2-scope", [request({"salt": salt}, 1, 2), request({"salt": 8}, 1, 2, 3)]
+    lines = caches.index_lines(scheme, log)
+    del lines[2]  # the other tenant's chain is broken, and must stay so
+    source = caches.write_index(tmp_path / "snapshot", scheme, lines)
+    api.invalidate(source, salt_files=salt_file(tmp_path, "7", "alice"), out=tmp_path / "new")
+    assert read_lines(tmp_path / "new/index.jsonl") == lines[2:]
+    assert json.loads((tmp_path / "new/manifest.json").read_text())["scheme"] == scheme
+
+
+def test_a_snapshots_shards_lose_the_pages(kvaudit, tmp_path):
+    source = shutil.copytree(
+        next((FIXTURES / "snapshots").glob("*/manifest.json")).parent, tmp_path / "old"
+    )
+    lines = read_lines(source / "index.jsonl")
+    adapter = next(line["scope"]["lora_id"] for line in lines if line["scope"].get("lora_id"))
+    assert kvaudit("invalidate", source, "--adapter", adapter, "--out", tmp_path / "new").code == 0
+    left = read_lines(tmp_path / "new/index.jsonl")
+    shards = json.loads((tmp_path / "new/manifest.json").read_text())["shards"]
+    assert all(line["scope"].get("lora_id") != adapter for line in left)
+    assert sum(shard["pages"] for shard in shards) == len(left) > 0
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [((), "holds no salt"), (('{"salt": "hunter2"',), ":1: not valid"), (('{"x": 1}',), "none of")],
+)
+def test_a_bad_salt_file_is_refused(kvaudit, tmp_path, lines, cause):
+    options = "--salt-file", salt_file(tmp_path, *lines), "--dry-run"
+    run = kvaudit("invalidate", *store_and_log("vllm-0.30-store"), *options)
+    assert (run.code, cause in run.err, "hunter2" in run.err) == (2, True, False)
+
+
+def test_something_must_be_selected(kvaudit):
+    run = kvaudit("invalidate", *store_and_log("vllm-0.30-store"), "--dry-run")
+    assert (run.code, "say what to remove" in run.err) == (2, True)
