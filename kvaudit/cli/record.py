@@ -23,7 +23,7 @@ def record_command(
     endpoints: Annotated[
         list[str],
         typer.Argument(
-            metavar="ENDPOINT...",
+            metavar="ENDPOINT",
             help="tcp://HOST:PORT or ipc://PATH for vLLM and SGLang, one for each data-parallel "
             "rank; http://HOST:PORT for TensorRT-LLM.",
         ),

@@ -65,13 +65,14 @@ def recording(endpoints, path, **options):
 class Publisher:
     """Sends what vLLM and SGLang send. An XPUB socket tells when the recorder has subscribed."""
 
-    def __init__(self, address=ANY_PORT, replay=ANY_PORT, *, connect=False, topic=b"kv"):
-        self.topic = topic
+    def __init__(self, address=ANY_PORT, replay=ANY_PORT, *, connect=False, lost=()):
+        self.topic = b"kv"
         self.replay_has_topic = True
         self.replay_limit = None
         """How many replies to send before dropping the rest, as a full socket does."""
         self.kept = {}
         self._next = 0
+        self.lose(*lost)
         self._context = zmq.Context()
         self._live = self._context.socket(zmq.XPUB)
         self._live.sndhwm = 0

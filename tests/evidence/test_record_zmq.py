@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 
 from kvaudit.core.errors import NotEnoughEvidence
@@ -114,17 +116,17 @@ def test_a_dead_replay_socket_does_not_hold_up_the_recording(engine, path, monke
 @pytest.mark.parametrize("lost", [0, 1, 3, 5, len(NEW)])
 def test_a_restart_is_kept_whichever_number_is_heard_first(tmp_path, path, lost):
     address, replayer = f"ipc://{tmp_path}/live", f"ipc://{tmp_path}/replay"
-    with recording([address], path, replay=[replayer]) as run:
-        with Publisher(address, replayer) as engine:
+    with ExitStack() as running:
+        engine = running.enter_context(Publisher(address, replayer))
+        with recording([address], path, replay=[replayer]) as run:
             engine.await_subscriber()
             engine.send(*OLD[:3])
             wait_for_messages(path, 3)
-        with Publisher(address, replayer) as engine:
-            engine.lose(*NEW[:lost])
+            running.close()
+            engine = running.enter_context(Publisher(address, replayer, lost=NEW[:lost]))
             engine.await_subscriber()
             engine.send(*NEW[lost:])
-            if lost < len(NEW):
-                wait_for_messages(path, 3 + len(NEW))
+            wait_for_messages(path, 3 + len(NEW))
     assert batches(path) == [*enumerate(OLD[:3]), *enumerate(NEW)]
     assert run.result().tally.restarts == 1
 

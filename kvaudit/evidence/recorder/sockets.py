@@ -40,13 +40,12 @@ def new_socket(context: zmq.Context[Socket], kind: int) -> Socket:
 def attach(socket: Socket, address: str, *, bind: bool = False) -> None:
     # ZeroMQ would delete whatever is there, be it the engine's own socket.
     if bind and address.startswith("ipc://") and os.path.lexists(address.removeprefix("ipc://")):
-        raise InputError(f"cannot bind {address}: it exists; if the engine made it, omit --bind")
+        raise InputError(f"cannot bind {address}: it exists; omit --bind, or remove it if stale")
     socket.setsockopt(zmq.IPV6, address.startswith("tcp://["))
     try:
         (socket.bind if bind else socket.connect)(address)
     except zmq.ZMQError as error:
         action = "bind" if bind else "connect to"
         hint = "; --bind needs a free port at an IP address of this machine" if bind else ""
-        raise InputError(
-            f"cannot {action} {address}: {zmq.strerror(error.errno or 0)}{hint}"
-        ) from None
+        cause = zmq.strerror(error.errno or 0)
+        raise InputError(f"cannot {action} {address}: {cause}{hint}") from None
