@@ -66,7 +66,6 @@ def summarise(command: str, found: Survey, migration: Migration, options: Option
         namespaces=_count_namespaces(seen, is_logged=found.evidence.requests > 0),
         schemes=tuple(summaries),
         notes=(*survivors, *found.notes, *filter(None, [found.ambiguity]), *dropped),
-        is_refused=found.is_refused,
         needs_trust=explanation is not None and _needs_trust(explanation, collides),
         can_migrate=not (migration.destination and migration.destination.refusals),
     )

@@ -42,7 +42,6 @@ class Survey:
     """Why the cache cannot be called clean, or be migrated."""
     ambiguity: str | None = None
     """Why a migration needs `--from`."""
-    is_refused: bool = False
 
     def remark(self, remarks: Iterable[Remark]) -> None:
         for text, is_doubt in remarks:

@@ -125,7 +125,8 @@ def collision_findings(
     if is_target:
         fault += f" Upgrading to {trial.scheme.name} does not fix it"
         separator = trial.separator(*pairs[0])
-        fault += f": give each its own {NOUNS[separator]}." if separator else "."
+        plainly = ", in letters and digits" if separator == "tags" else ""  # they are not escaped
+        fault += f": give each its own {NOUNS[separator]}{plainly}." if separator else "."
     locations = tuple(dict.fromkeys(group.locations))[:MOST_LOCATIONS]
     scheme = str(trial.scheme)
     yield Finding(

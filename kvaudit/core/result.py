@@ -47,8 +47,6 @@ class ScanResult(Judged):
     """False if the new release could use none of the pages. The notes say why."""
     unattributed: int | None = None
     """From `invalidate`: entries that stay, and may be among those that it was to remove."""
-    is_refused: bool = False
-    """Whether the new release could not use the pages. A note says why."""
     written: str | None = None
     """Where the result now is, if the command wrote one."""
 

@@ -26,9 +26,10 @@ def by_cause(findings: Sequence[Finding]) -> list[list[Finding]]:
 
 def show_findings(findings: Sequence[Finding], console: Console) -> None:
     causes = by_cause(findings)
-    by_rule: dict[str, list[int]] = {}
+    by_rule: dict[object, list[int]] = {}
     for number, alike in enumerate(causes):
-        by_rule.setdefault(alike[0].rule, []).append(number)
+        # Each scheme has its turn too: what the new one leaves unfixed must not be cut off.
+        by_rule.setdefault((alike[0].rule, alike[0].scheme), []).append(number)
     in_turn = [n for n in chain.from_iterable(zip_longest(*by_rule.values())) if n is not None]
     shown = sum(_show_cause(causes[number], console) for number in sorted(in_turn[:CAUSES_SHOWN]))
     if shown < len(findings):
