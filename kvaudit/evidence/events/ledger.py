@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import astuple
 from xxhash import xxh3_128_intdigest
 
 from kvaudit.core.columns import NONE, Table, key_bytes
@@ -42,7 +42,9 @@ def event_scope(
     return Scope(tuple((name, v) for name, v in fields.items() if v is not None), unknown)
 
 
-class Block(NamedTuple):
+class Block(msgspec.Struct, gc=False):
+    """One announced block, on its way to a row."""
+
     key: bytes
     parent: bytes | None
     tokens: Sequence[int]
@@ -51,6 +53,9 @@ class Block(NamedTuple):
     digests: Mapping[int, bytes] | None = None
     hides_more: bool = False
     """Whether its key also covers something that a record cannot express."""
+
+    def __repr__(self) -> str:
+        return f"Block({self.key.hex()})"
 
 
 class Ledger:
@@ -98,7 +103,7 @@ class Ledger:
 
     def record(self, line: int, pool: Pool, block: Block, *, another_node: bool = False) -> None:
         """Adds a record unless it repeats one. `another_node` is never a repeat."""
-        key, parent_key, tokens, scope, media, digests, hides_more = block
+        key, parent_key, tokens, scope, media, digests, hides_more = astuple(block)
         above = None if parent_key is None else self._row(pool, parent_key)
         parent = parent_key if above is None else above
         if scope is not self._last_scope[0]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
+
+import msgspec
 
 from kvaudit.core.streams import EventStream, Releases
 from kvaudit.evidence.events.ledger import Block, Ledger, hash_bytes
@@ -14,7 +16,7 @@ from kvaudit.evidence.events.spelling import Dialect, Survey
 from kvaudit.evidence.events.wire import Batch, Cleared, Stored, in_own_pool
 
 
-class Announced(NamedTuple):
+class Announced(msgspec.Struct, gc=False):
     """A store event, and where it came from."""
 
     line: int

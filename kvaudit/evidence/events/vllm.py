@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 from kvaudit.core.request import Media
@@ -114,6 +115,7 @@ class VllmReader(Reader):
         return event_scope(unknown, name, path, event.lora_id)
 
 
+@lru_cache(maxsize=1 << 16)
 def _with_salt(adapter: Scope, salt: _Salt) -> Scope:
     unknown = adapter.unknown if salt.known else adapter.unknown | _SALT
     return event_scope(unknown, salt=salt.value, **adapter.as_record())

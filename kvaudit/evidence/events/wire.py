@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Annotated, Any, NamedTuple
+from types import NoneType
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import UNSET, UnsetType
@@ -17,6 +18,7 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 Hash = int | Annotated[bytes, msgspec.Meta(min_length=8)]
 Text = str | None | UnsetType
 
+_UNNUMBERED = Step()
 _OWN_POOL = (UNSET, None, "GPU", "gpu")
 _ARRAY_HEADS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
 
@@ -89,7 +91,7 @@ _MAP = msgspec.msgpack.Decoder(Event)
 _ARRAY = msgspec.msgpack.Decoder(StoredArray | _RemovedArray | _ClearedArray)
 
 
-class Batch(NamedTuple):
+class Batch(msgspec.Struct, gc=False):
     line: int
     source: int
     rank: int | None
@@ -108,21 +110,19 @@ def batches(container: Container, remarks: Remarks) -> Iterator[Batch]:
     sequences = Sequences(remarks)
     eras: dict[int, int] = {}
     for line, (source, sequence, data) in enumerate(container.messages(remarks), 1):
-        step = Step() if sequence is None else sequences.step(source, sequence, line)
+        step = _UNNUMBERED if sequence is None else sequences.step(source, sequence, line)
         try:
             payload = _PAYLOAD.decode(data)
             rank, events = payload.rank, list(map(_event, payload.events))
         except PARSE_ERRORS:
             rank, events = None, [None]
-        remarks.count(Gap.UNFIT, line, events.count(None))
+        kinds = list(map(type, events))
+        remarks.count(Gap.UNFIT, line, kinds.count(NoneType))
         if step.missed:
             events.insert(0, None)
-        eras[source] = eras.get(source, 0) + (step.restarted or any(map(_is_reset, events)))
+        is_new_era = step.restarted or Cleared in kinds or _ClearedArray in kinds
+        eras[source] = eras.get(source, 0) + is_new_era
         yield Batch(line, source, rank, events, step.restarted, (source, eras[source]))
-
-
-def _is_reset(event: Event | None) -> bool:
-    return isinstance(event, Cleared)
 
 
 def _event(raw: msgspec.Raw) -> Event | None:
