@@ -31,7 +31,7 @@ def answer(function: Callable[..., Any], request: dict[str, Any], size: int) -> 
         return {"keys": [_spell(key) for key in keys]}
     except ValueError as error:
         return {"refused": _describe(error)}
-    except (OverflowError, struct.error) as error:
+    except (OverflowError, struct.error, IndexError) as error:  # the last is C++'s out_of_range
         return {"overflowed": _describe(error)}
     except (Exception, SystemExit) as error:
         return {"crashed": _describe(error)}
