@@ -16,6 +16,7 @@ class ExampleConnector(BuiltIn):
     fields = "lora_name,lora_path,lora_id:int,salt,mm"
     key_size = 16
     resumable = False
+    last_only = True
 
     def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
         if parent is not None:

@@ -39,30 +39,20 @@ def _header(file: BinaryIO) -> Header | None:
     return None
 
 
-def belied_by_header(site: Site, rows: np.ndarray, sizes: Sizes) -> Mask | None:
-    """Which of one class's files are not as long as they say. None if they have no header.
-
-    Files of the usual size are not opened if the first of them is whole.
-    """
-    is_usual = sizes[rows] == commonest(sizes[rows])
-
-    def header_bytes(row: int) -> int:
-        header = read_header(site, row)
-        return -1 if header is None else max(0, int(sizes[row]) - header.payload)
-
-    lengths = np.full(len(rows), header_bytes(int(rows[is_usual][0])))
-    lengths[~is_usual] = [header_bytes(row) for row in rows[~is_usual].tolist()]
-    if (lengths < 0).all():
-        return None
-    if not _can_be_header(lengths[is_usual]).any():
-        lengths[is_usual] = [header_bytes(row) for row in rows[is_usual].tolist()]
-    # The header does not count its groups, so a cut of one group's length shows only by comparison.
-    possible = _can_be_header(lengths)
-    wrong: Mask = ~possible | (lengths != commonest(lengths[possible]))
+def belied_by_header(site: Site, rows: np.ndarray, sizes: Sizes) -> Mask:
+    """Which of one class's files are not as long as they say. None is, if they have no header."""
+    found = [peek(site.root, site.entries.name(row), _payload) for row in rows.tolist()]
+    payloads = np.array([payload or 0 for payload in found], np.int64)
+    more = sizes[rows] - payloads - _FIRST_GROUP.size
+    possible = (payloads > 0) & (more >= 0) & (more % _GROUP_BYTES == 0)
+    if not possible.any() and 2 * np.count_nonzero(payloads) < len(rows):
+        return np.zeros(len(rows), np.bool_)
+    # A header does not count its groups, so a cut of one group's length shows only by comparison.
+    whole = possible & (more == commonest(more[possible]))
+    wrong: Mask = ~whole & np.array([payload is not None for payload in found], np.bool_)
     return wrong
 
 
-def _can_be_header(lengths: np.ndarray) -> Mask:
-    more = lengths - _FIRST_GROUP.size
-    can_be: Mask = (more >= 0) & (more % _GROUP_BYTES == 0)
-    return can_be
+def _payload(file: BinaryIO) -> int:
+    header = _header(file)
+    return header.payload if header else 0

@@ -64,8 +64,7 @@ class InProcessLayout(Layout):
         for members in rows_by_class(self.classes(site)):
             rows = members[~wrong[members]]
             if len(rows) and _chunk(site.forms[site.entries.form[rows[0]]]).backend == CONNECTOR:
-                belied = belied_by_header(site, rows, sizes)
-                wrong[rows] = False if belied is None else belied
+                wrong[rows] = belied_by_header(site, rows, sizes)
         return wrong
 
     def short(self, site: Site, sizes: Sizes) -> Mask:
