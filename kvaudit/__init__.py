@@ -4,7 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kvaudit.api import check, invalidate, migrate, scan
+    from kvaudit.api import (
+        PurgeResult,
+        RollbackResult,
+        check,
+        invalidate,
+        migrate,
+        purge,
+        rollback,
+        scan,
+        verify,
+    )
     from kvaudit.core.errors import InputError, KvauditError, NotEnoughEvidence, OperationFailed
     from kvaudit.core.findings import Finding
     from kvaudit.core.gate import CheckResult
@@ -21,14 +31,19 @@ __all__ = [
     "KvauditError",
     "NotEnoughEvidence",
     "OperationFailed",
+    "PurgeResult",
     "Request",
+    "RollbackResult",
     "ScanResult",
     "Scheme",
     "check",
     "get_scheme",
     "invalidate",
     "migrate",
+    "purge",
+    "rollback",
     "scan",
+    "verify",
     "write_snapshot",
 ]
 

@@ -8,31 +8,34 @@ from pathlib import Path
 
 from typing_extensions import Unpack
 
-from kvaudit.api.delivery import Delivery
+from kvaudit.api.delivery import Where, delivery
 from kvaudit.api.entry_lines import entry_lines
 from kvaudit.api.invalidation import select
-from kvaudit.api.migration import Migration, prepare, require_evidence
+from kvaudit.api.migration import Migration, prepare, require_evidence, require_usable
 from kvaudit.api.options import AuditOptions, Options, PathLike, paths
 from kvaudit.api.summary import summarise
 from kvaudit.api.survey import Survey, survey
 from kvaudit.core.errors import InputError
 from kvaudit.core.result import ScanResult
-from kvaudit.core.selection import ByAdapter, Selector
+from kvaudit.core.selection import ByAdapter
 from kvaudit.evidence.salts import read_salts
 from kvaudit.migration.output import check_output, write_output
 from kvaudit.migration.plan import plan_removal
-from kvaudit.stores.target import UNMOVED, Renaming
+from kvaudit.stores.target import UNMOVED, Depth, Renaming
 
 
 def scan(
     target: PathLike, *, to_scheme: str | None = None, **options: Unpack[AuditOptions]
 ) -> ScanResult:
     """Audits a cache against its evidence. It reads no page and writes nothing to the cache."""
-    settings = Options(to_scheme=to_scheme, **options)
-    found = _survey(Path(target), settings, read_pages=False, renames=False)
-    migration = prepare(found, settings)
-    _write_entries(found, migration, settings)
-    return summarise("scan", found, migration, settings)
+    return _audit("scan", Path(target), Options(to_scheme=to_scheme, **options), Depth.NAMES)
+
+
+def verify(
+    target: PathLike, *, to_scheme: str | None = None, **options: Unpack[AuditOptions]
+) -> ScanResult:
+    """`scan`, with every page read against its digest, header or expected size."""
+    return _audit("verify", Path(target), Options(to_scheme=to_scheme, **options), Depth.BYTES)
 
 
 def migrate(
@@ -40,6 +43,7 @@ def migrate(
     *,
     to_scheme: str,
     out: PathLike | None = None,
+    in_place: bool = False,
     dry_run: bool = False,
     trust_log: bool = False,
     like: PathLike | None = None,
@@ -50,15 +54,19 @@ def migrate(
 
     Raises NotEnoughEvidence, having changed nothing, where a poisoned page could be carried.
     """
+    path, where = Path(target), Where(out, in_place, dry_run)
     settings = Options(to_scheme=to_scheme, like=like, same_layout=same_layout, **options)
-    delivery = Delivery(Path(target), out, dry_run)
-    found = _survey(Path(target), settings, read_pages=True, renames=not dry_run)
-    migration = prepare(found, settings)
-    result = summarise("migrate", found, migration, settings)
-    if not dry_run:
-        require_evidence(found, migration, result, trust_log=trust_log)
-    _write_entries(found, migration, settings)
-    return delivery.deliver(found.target, migration, result)
+    with delivery(path, where, settings, "migrate") as courier:
+        if result := courier.taken_up():
+            return result
+        found = _survey(path, settings, Depth.DIGESTS, renames=path.is_dir())
+        migration = prepare(found, settings)
+        result = summarise("migrate", found, migration, settings)
+        require_usable(migration)
+        if not dry_run:
+            require_evidence(found, migration, result, trust_log=trust_log)
+        _write_entries(found, migration, settings)
+        return courier.deliver(found.target, migration, result)
 
 
 def invalidate(
@@ -69,6 +77,7 @@ def invalidate(
     prompts: PathLike | Sequence[PathLike] = (),
     unknown: bool = False,
     out: PathLike | None = None,
+    in_place: bool = False,
     dry_run: bool = False,
     to_scheme: str | None = None,
     **options: Unpack[AuditOptions],
@@ -77,34 +86,43 @@ def invalidate(
 
     The result has doubts if some of that may remain.
     """
+    path, where = Path(target), Where(out, in_place, dry_run)
     settings = Options(to_scheme=to_scheme, prompts=prompts, salt_files=salt_files, **options)
-    selectors: list[Selector] = [
-        *map(ByAdapter, [adapters] if isinstance(adapters, str) else adapters),
-        *(tenant for file in paths(salt_files) for tenant in read_salts(file)),
-    ]
-    if not (selectors or paths(prompts) or unknown):
+    words = [adapters] if isinstance(adapters, str) else list(adapters)
+    tenants = [tenant for file in paths(salt_files) for tenant in read_salts(file)]
+    if not (words or tenants or paths(prompts) or unknown):
         raise InputError("say what to remove: --adapter, --salt-file, --prompts or --unknown")
-    delivery = Delivery(Path(target), out, dry_run)
-    found = _survey(Path(target), settings, read_pages=False, renames=False)
-    removal = select(found, selectors, unknown=unknown)
-    renaming = Renaming.keeping(found.target.entries, ~removal.removed)
-    migration = Migration(plan_removal(removal.removed), UNMOVED, renaming)
-    result = summarise("invalidate", found, migration, settings)
-    result = replace(
-        result,
-        doubts=(*found.doubts, *removal.doubts),
-        notes=(*result.notes, *removal.notes),
-        unattributed=removal.unattributed,
-    )
-    _write_entries(found, migration, settings)
-    return delivery.deliver(found.target, migration, result)
+    salts = [scope.fields for tenant in tenants for scope in tenant.spellings]
+    intent = "invalidate", words, salts, [file.name for file in paths(prompts)], unknown
+    with delivery(path, where, settings, intent) as courier:
+        if result := courier.taken_up():
+            return result
+        found = _survey(path, settings, Depth.NAMES, renames=False)
+        removal = select(found, [*map(ByAdapter, words), *tenants], unknown=unknown)
+        renaming = Renaming.keeping(found.target.entries, ~removal.removed)
+        migration = Migration(plan_removal(removal.removed), UNMOVED, renaming)
+        result = summarise("invalidate", found, migration, settings)
+        result = replace(
+            result,
+            doubts=(*found.doubts, *removal.doubts),
+            notes=(*result.notes, *removal.notes),
+            unattributed=removal.unattributed,
+        )
+        _write_entries(found, migration, settings)
+        return courier.deliver(found.target, migration, result)
 
 
-def _survey(path: Path, options: Options, *, read_pages: bool, renames: bool) -> Survey:
+def _audit(command: str, path: Path, options: Options, depth: Depth) -> ScanResult:
+    found = _survey(path, options, depth, renames=False)
+    migration = prepare(found, options)
+    _write_entries(found, migration, options)
+    return summarise(command, found, migration, options)
+
+
+def _survey(path: Path, options: Options, depth: Depth, *, renames: bool) -> Survey:
     if options.entries is not None:
         check_output(Path(options.entries), [path, *options.inputs])
-    name_entries = renames or options.entries is not None
-    return survey(path, options, read_pages=read_pages, name_entries=name_entries)
+    return survey(path, options, depth, name_entries=renames or options.entries is not None)
 
 
 def _write_entries(found: Survey, migration: Migration, options: Options) -> None:

@@ -46,12 +46,16 @@ def prepare(found: Survey, options: Options) -> Migration:
     return Migration(plan, destination, Renaming(new, plan.carried, keys, plan.form, plan.forms))
 
 
+def require_usable(migration: Migration) -> None:
+    """Refuses, in a dry run too, pages that the new release could not use."""
+    if migration.destination and migration.destination.refusals:
+        raise InputError(" ".join(migration.destination.refusals))
+
+
 def require_evidence(
     found: Survey, migration: Migration, result: ScanResult, *, trust_log: bool
 ) -> None:
     """Refuses a migration that could carry a poisoned page, or lose sound ones for no reason."""
-    if migration.destination and migration.destination.refusals:
-        raise InputError(" ".join(migration.destination.refusals))
     if reasons := list(_objections(found, migration.plan, result, trust_log)):
         raise NotEnoughEvidence("\n".join(["nothing was migrated.", *reasons]))
 

@@ -11,26 +11,32 @@ from kvaudit.core.errors import InputError
 from kvaudit.core.scope import FIELDS, Scope
 from kvaudit.core.streams import EventStream
 from kvaudit.evidence.events import is_event_file, read_events
+from kvaudit.files.text import TextInput
 from kvaudit.schemes import candidates, get_scheme
 from kvaudit.schemes.shortened import SHORT
-from kvaudit.stores.recognise import open_target
+from kvaudit.stores.listing import read_listing
+from kvaudit.stores.recognise import open_folder
 from kvaudit.stores.stream import Pool, pool_of
 from kvaudit.stores.target import Target
 
 
-def readings(path: Path, options: Options, *, read_pages: bool) -> Iterator[Target]:
+def readings(path: Path, options: Options) -> Iterator[Target]:
     """The target, likeliest first. There are several only if two engines spell events like it."""
-    if not (path.is_file() and is_event_file(path)):
-        yield open_target(path, only=options.only, read_pages=read_pages)
+    if path.is_dir() or not (path.exists() or str(path) == "-"):
+        yield open_folder(path, options.only)
+        return
+    text = TextInput(path)
+    if not is_event_file(text):
+        yield read_listing(text, options.only)
         return
     if options.only:
         raise InputError(f"--only selects by file name, and {path} is an event stream")
     named = _named_engine(options)
-    stream = read_events(path, engine=named, adapter_paths=options.adapter_paths)
+    stream = read_events(text, engine=named, adapter_paths=options.adapter_paths)
     likeliest, *others = stream.senders
     yield pool_of(path, replace(stream, senders={likeliest: stream.senders[likeliest]}))
     for engine in others if named is None else ():
-        stream = read_events(path, engine=engine, adapter_paths=options.adapter_paths)
+        stream = read_events(text, engine=engine, adapter_paths=options.adapter_paths)
         yield pool_of(path, replace(stream, senders={engine: stream.senders[engine]}))
 
 

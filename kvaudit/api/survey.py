@@ -13,6 +13,7 @@ from kvaudit.api.choice import Choice, Chooser
 from kvaudit.api.evidence import Evidence, Logs
 from kvaudit.api.explanation import Explanation
 from kvaudit.api.options import Options
+from kvaudit.api.quarantine import remarks_on
 from kvaudit.api.shortcomings import Remark
 from kvaudit.api.streams import readings
 from kvaudit.audit.claims import owners
@@ -25,7 +26,7 @@ from kvaudit.core.entries import Codes
 from kvaudit.core.scheme import Scheme
 from kvaudit.schemes import lineage
 from kvaudit.stores.stream import Pool
-from kvaudit.stores.target import Target
+from kvaudit.stores.target import Depth, Target
 
 
 @dataclass(repr=False, eq=False)
@@ -48,10 +49,13 @@ class Survey:
             (self.doubts if is_doubt else self.notes).append(text)
 
 
-def survey(path: Path, options: Options, *, read_pages: bool, name_entries: bool) -> Survey:
+def survey(path: Path, options: Options, depth: Depth, *, name_entries: bool) -> Survey:
     """With `name_entries`, the new keys are kept whole, at 32 bytes a block."""
     logs, unexplained = Logs(options), []
-    for target in readings(path, options, read_pages=read_pages):
+    doubts, notes = remarks_on(path)
+    for target in readings(path, options):
+        target.read(depth)
+        target.doubts[:0], target.notes[:0] = doubts, notes
         found = _survey(target, Evidence(target, options, logs), options, name_entries)
         if found.explanation:
             return found
@@ -132,6 +136,11 @@ def _explain(found: Survey, choice: Choice, facts: Facts) -> Explanation | None:
         line = lineage(old)
         if fit := fit_miskeyed(facts.index, line[: line.index(old)][::-1], choice.block_size):
             found.remark([shortcomings.older_writer(fit.scheme, old)])
+        elif len(facts.entries) > 1 and facts.index.miskeyed[facts.index.observed.whole].all():
+            found.doubts.append(
+                f"No line of the index hashes to its key under {old}. Check the manifest's scheme, "
+                "with its options, and its block size."
+            )
     generations = list(dict.fromkeys([*choice.since(old), choice.new]))
     judgement = judge(facts, generations)
 

@@ -119,6 +119,8 @@ def collision_findings(
     pairs = [(values[a], values[b]) for a, b in group.pairs]
     names = tuple(dict.fromkeys(label(values[member]) for member in group.members))
     causes = dict.fromkeys(trial.why(*pair) for pair in pairs[:PAIRS_EXPLAINED])
+    # "The key leaves out the adapter" says nothing beside "... the adapter and salt".
+    causes = {a: None for a in causes if not any(_says_more(b, a) for b in causes)}
     effect = impact(pairs, trial.scheme.kind)
     fault = f"get one key for the same tokens: {'; '.join(list(causes)[:3])}."
     fault += f" {CONSEQUENCES[effect]}"
@@ -146,6 +148,10 @@ def collision_findings(
         message = f"{listing(names)} hold the same two values in swapped fields, and get one key."
         effect = impact(swapped, trial.scheme.kind)
         yield Finding("order-blind", scheme, message, locations, names, effect)
+
+
+def _says_more(cause: str, other: str) -> bool:
+    return set(cause.replace(",", "").split()) > set(other.replace(",", "").split())
 
 
 def _told_apart(trial: Trial, first: Scope, second: Scope) -> bool:

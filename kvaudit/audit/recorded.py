@@ -40,7 +40,7 @@ def add_records(builder: BlocksBuilder, records: Records, logged: Blocks) -> Ids
             builder.see(scope, records.location(row))
 
     guesser = _Guesser(builder.hasher, records, logged, logged_scope)
-    lengths = np.diff(records.bounds)
+    lengths, size = np.diff(records.bounds), builder.hasher.block_size
     row_of_record = np.full(len(records), NONE, np.int32)
     for batch in _batches(records.paths(records.whole & unexplained)):
         chains = [(path, guesser.complete(records.request(path), path[0])) for path in batch]
@@ -50,7 +50,8 @@ def add_records(builder: BlocksBuilder, records: Records, logged: Blocks) -> Ids
         starts = np.cumsum(hashed.counts) - hashed.counts
         for path, start, count in zip(paths, starts.tolist(), hashed.counts.tolist(), strict=True):
             on_path = np.asarray(path)
-            depth = (np.cumsum(lengths[on_path]) - 1) // builder.hasher.block_size
+            reach = max(lengths[path[0]] - size, 0)  # a first record holds its lookahead too
+            depth = (np.cumsum(lengths[on_path]) - reach - 1) // size
             own = (records.scope[on_path] == records.scope[path[-1]]) & (depth >= 0)
             own &= depth < count
             row_of_record[on_path[own]] = rows[start + depth[own]]

@@ -176,5 +176,5 @@ def damage_findings(entries: Entries, index: Index | None, scheme: str | None) -
         if len(rows):
             lines = rows[:MOST_LOCATIONS].tolist()
             locations = map(index.observed.records.location, lines) if index else ()
-            message = f"Entries whose {cause}: {len(rows):,}."
+            message = f"Entries whose {cause}: {len(rows):,}. --entries FILE names them."
             yield Finding("damaged-entry", scheme, message, tuple(locations), entries=len(rows))

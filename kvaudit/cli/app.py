@@ -15,8 +15,9 @@ from kvaudit.cli.explain import explain_command
 from kvaudit.cli.hash import hash_command
 from kvaudit.cli.invalidate import invalidate_command
 from kvaudit.cli.migrate import migrate_command
+from kvaudit.cli.quarantine import purge_command, rollback_command
 from kvaudit.cli.record import record_command
-from kvaudit.cli.scan import scan_command
+from kvaudit.cli.scan import scan_command, verify_command
 from kvaudit.cli.schemes import schemes_command
 from kvaudit.core.errors import KvauditError, OperationFailed
 
@@ -32,6 +33,9 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "scan": scan_command,
     "migrate": migrate_command,
     "invalidate": invalidate_command,
+    "rollback": rollback_command,
+    "purge": purge_command,
+    "verify": verify_command,
     "check": check_command,
     "record": record_command,
     "hash": hash_command,

@@ -58,6 +58,6 @@ def migrate_command(
         **where.keywords(),
         **audit.keywords(),
     )
-    repeated = [*audit.repeated(), *(["--like", str(like)] if like else [])]
+    repeated = [*audit.repeated(), "--to", to_scheme, *(["--like", str(like)] if like else [])]
     repeated += ["--same-layout"] if same_layout else []
     emit(result, report, evidence=repeated, private=audit.reveal)

@@ -92,7 +92,12 @@ class ResultFlags:
     out: Annotated[
         Path | None, option("Result", "--out", metavar="DIR", help="Write a new cache here.")
     ] = None
-    dry_run: Annotated[bool, option("Result", "--dry-run", help="Show the plan alone.")] = False
+    in_place: Annotated[
+        bool, option("Result", "--in-place", help="Change the cache itself. It can be rolled back.")
+    ] = False
+    dry_run: Annotated[
+        bool, option("Result", "--dry-run", help="Show the plan, and check that it can be applied.")
+    ] = False
 
     def keywords(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

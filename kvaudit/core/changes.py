@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+CONTROL = ".kvaudit"
+"""The folder in a cache that holds journals and quarantines. It is no part of the cache."""
+
+_INODE_BITS = 27
+_PRIME = (1 << 36) - 5
 
 
 class Move(NamedTuple):
@@ -23,6 +30,8 @@ class NewFile(NamedTuple):
     chunks: Callable[[], Iterable[bytes | memoryview]]
     like: str | None = None
     """The existing file whose mode it takes. Without one it is for its owner alone."""
+    size: int = 0
+    """About how many bytes it takes."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,12 @@ class Changes:
     """Whether the files make sense only together, so that one that has changed fails the whole."""
 
 
-def file_stamp(inode: int, size: int, mtime_ns: int) -> int:
+def file_stamp(status: os.stat_result) -> int:
     """63 bits that change when a file is replaced or rewritten, and survive a rename or a link."""
-    return (inode * 0x9E3779B97F4A7C15 + size * 0xBF58476D1CE4E5B9 + mtime_ns) % 2**63
+    contents = (status.st_size * 0xBF58476D1CE4E5B9 + status.st_mtime_ns) % _PRIME
+    return contents << _INODE_BITS | status.st_ino % ((1 << _INODE_BITS) - 1)
+
+
+def same_stamp(first: Any, second: Any, *, is_copy: bool) -> Any:
+    """For stamps, or columns of them. A faithful copy of a cache keeps all but the inodes."""
+    return (first ^ second) >> (_INODE_BITS * is_copy) == 0

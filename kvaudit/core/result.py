@@ -49,6 +49,8 @@ class ScanResult(Judged):
     """From `invalidate`: entries that stay, and may be among those that it was to remove."""
     written: str | None = None
     """Where the result now is, if the command wrote one."""
+    in_place: bool = False
+    """Whether that is the target itself, so that what was invalidated is in its quarantine."""
 
     @property
     def coverage(self) -> float:

@@ -13,21 +13,40 @@ import fcntl
 import os
 import shutil
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 UNSUPPORTED = frozenset(
     {errno.EXDEV, errno.EPERM, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
     | {errno.ENOTTY, errno.EBADF, errno.EACCES}
 )
 """How a filesystem says "not this way", as opposed to "something broke"."""
+TOO_MANY_LINKS = frozenset({errno.EMLINK})
+"""This one file cannot be linked, and others can."""
+
+Transfer = Callable[[str, str], None]
 
 _AT_FDCWD = -100
 _RENAME_NOREPLACE = 1
 _FICLONE = 0x40049409
 _COPY_BUFFER = 1 << 20
 _libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Attributes(Protocol):
+    """The part of a file's status that another can take after."""
+
+    @property
+    def st_mode(self) -> int: ...
+    @property
+    def st_uid(self) -> int: ...
+    @property
+    def st_gid(self) -> int: ...
+    @property
+    def st_atime_ns(self) -> int: ...
+    @property
+    def st_mtime_ns(self) -> int: ...
 
 
 def mkdir(path: str, mode: int = 0o700) -> None:
@@ -67,7 +86,7 @@ def copy_special(source: str, target: str, status: os.stat_result) -> None:
         os.mknod(target, stat.S_IFMT(status.st_mode) | 0o600, status.st_rdev)
 
 
-def take_access(path: str, like: os.stat_result) -> None:
+def take_access(path: str, like: Attributes) -> None:
     """Give `path` the mode of `like`, and as much of its owner and group as is permitted."""
     for owner in (like.st_uid, -1):
         try:
@@ -80,7 +99,7 @@ def take_access(path: str, like: os.stat_result) -> None:
         os.chmod(path, stat.S_IMODE(like.st_mode))
 
 
-def take_times(path: str, like: os.stat_result) -> None:
+def take_times(path: str, like: Attributes) -> None:
     os.utime(path, ns=(like.st_atime_ns, like.st_mtime_ns), follow_symlinks=False)
 
 

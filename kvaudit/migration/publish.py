@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import stat
 from collections import Counter
@@ -14,6 +13,7 @@ from typing import Literal
 from kvaudit.core.changes import Changes, NewFile, file_stamp
 from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.migration import disk
+from kvaudit.migration.names import check_name, parent
 from kvaudit.migration.staging import check_vacant, stage_path, staged
 
 _Outcome = Literal["linked", "cloned", "copied", "changed"]
@@ -43,10 +43,10 @@ def publish_files(destination: Path, files: Iterable[NewFile]) -> None:
     """Create `destination`, for its owner alone. Files are taken and written one by one."""
     with staged(destination) as stage:
         for file in files:
-            _check_name(file.name, destination)
-            for parent in reversed(Path(file.name).parents):
-                if not os.path.isdir(f"{stage.folder}/{parent}"):
-                    disk.mkdir(f"{stage.folder}/{parent}")
+            check_name(file.name, destination)
+            for above in reversed(Path(file.name).parents):
+                if not os.path.isdir(f"{stage.folder}/{above}"):
+                    disk.mkdir(f"{stage.folder}/{above}")
             disk.write(f"{stage.folder}/{file.name}", file.chunks())
         disk.sync_tree(stage.folder)
 
@@ -89,29 +89,28 @@ class _Tree:
         self._folders = {"": os.stat(source)}
 
     def carry(self, name: str, new_name: str, stamp: int | None) -> _Outcome:
-        _check_name(name, self._root)
-        _check_name(new_name, self._root)
+        check_name(name, self._root)
+        check_name(new_name, self._root)
         source, target = self._source + name, self._target + new_name
         placed = False
         try:
-            self._make_folder(_parent(new_name), _parent(name))
+            self._make_folder(parent(new_name), parent(name))
             outcome = self._transfer(source, target)
             placed = True
             # Checked afterwards, so that a file replaced during the transfer is noticed too.
-            now = os.lstat(source)
-            if stamp is None or stamp == file_stamp(now.st_ino, now.st_size, now.st_mtime_ns):
+            if stamp is None or stamp == file_stamp(os.lstat(source)):
                 return outcome
         except (FileNotFoundError, NotADirectoryError):
-            if not os.path.isdir(self._target + _parent(new_name)) and os.path.lexists(source):
+            if not os.path.isdir(self._target + parent(new_name)) and os.path.lexists(source):
                 raise  # It is the destination that went missing.
         if placed:
             disk.unlink(target)
         return "changed"
 
     def write(self, file: NewFile) -> None:
-        _check_name(file.name, self._root)
+        check_name(file.name, self._root)
         target = self._target + file.name
-        self._make_folder(_parent(file.name), _parent(file.like or ""))
+        self._make_folder(parent(file.name), parent(file.like or ""))
         disk.write(target, file.chunks())
         if file.like is not None:
             disk.take_access(target, os.stat(self._source + file.like))
@@ -126,7 +125,7 @@ class _Tree:
     def _make_folder(self, folder: str, origin: str) -> None:
         if folder in self._folders:
             return
-        self._make_folder(_parent(folder), _parent(origin))
+        self._make_folder(parent(folder), parent(origin))
         like = os.stat(self._source + (folder if _is_folder(self._source + folder) else origin))
         disk.mkdir(self._target + folder)
         self._folders[folder] = like
@@ -139,7 +138,7 @@ class _Tree:
             except OSError as error:
                 if error.errno in disk.UNSUPPORTED:
                     self._can_link = False
-                elif error.errno != errno.EMLINK:  # Only this file has too many links.
+                elif error.errno not in disk.TOO_MANY_LINKS:
                     raise
         status = os.lstat(source)
         outcome = self._duplicate(source, target, status)
@@ -161,16 +160,6 @@ class _Tree:
                 self._can_clone = False
         disk.copy(source, target)
         return "copied"
-
-
-def _parent(name: str) -> str:
-    return name.rpartition("/")[0]
-
-
-def _check_name(name: str, folder: Path) -> None:
-    padded = f"/{name}/"
-    if "/../" in padded or "/./" in padded or "//" in padded or "\0" in padded:
-        raise InputError(f"{folder}: a file's name is not a plain path inside the folder")
 
 
 def _is_folder(path: str) -> bool:

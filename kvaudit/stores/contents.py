@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import zipfile
 from collections.abc import Callable
@@ -17,6 +18,8 @@ Sizes = NDArray[np.int64]
 """By entry. -1 for anything but a regular file."""
 
 T = TypeVar("T")
+
+_READ_BYTES = 128 << 10
 
 
 def usual_sizes(classes: np.ndarray, sizes: Sizes) -> Sizes:
@@ -52,7 +55,20 @@ def peek(root: Path | None, name: str, look: Callable[[BinaryIO], T]) -> T | Non
 
 
 def _without_waiting(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NONBLOCK)
+    return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW)
+
+
+def reads_whole(file: BinaryIO) -> bool:
+    """Whether the disk gives every byte that the file is said to have."""
+    descriptor, length = file.fileno(), 0
+    try:
+        while chunk := os.read(descriptor, _READ_BYTES):
+            length += len(chunk)
+    except OSError as error:
+        if error.errno not in (errno.EIO, errno.EBADMSG):
+            raise
+        return False
+    return length == os.fstat(descriptor).st_size
 
 
 def archive_is_whole(file: BinaryIO) -> bool | None:

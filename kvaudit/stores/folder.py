@@ -2,63 +2,20 @@
 
 from __future__ import annotations
 
-import os
-import stat
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvaudit.core.changes import Changes, Move, NewFile, file_stamp
-from kvaudit.core.errors import OperationFailed
+from kvaudit.core.changes import Changes, Move, NewFile
+from kvaudit.stores.contents import peek, reads_whole
 from kvaudit.stores.named import Named, Sorter
-from kvaudit.stores.target import Destination, Renaming
-
-
-class File(NamedTuple):
-    name: str
-    size: int
-    """-1 for anything but a regular file."""
-    stamp: int
-    links_to_folder: bool
-
-
-def walk(root: Path) -> Iterator[File]:
-    """Everything under `root` that is not a folder, in a fixed order. Links are not followed."""
-    pending = [""]
-    while pending:
-        folder = pending.pop()
-        try:
-            with os.scandir(os.path.join(root, folder)) as listing:
-                items = sorted(listing, key=lambda item: item.name)
-            pending += (f"{folder}{item.name}/" for item in items[::-1] if _is_folder(item))
-            yield from filter(None, (_file(folder, item) for item in items))
-        except FileNotFoundError:
-            continue  # evicted while we were listing
-        except OSError as error:
-            raise OperationFailed(f"cannot list all of {root}: {error.strerror}") from None
-
-
-def _is_folder(item: os.DirEntry[str]) -> bool:
-    return item.is_dir(follow_symlinks=False)
-
-
-def _file(folder: str, item: os.DirEntry[str]) -> File | None:
-    if _is_folder(item):
-        return None
-    try:
-        status = item.stat(follow_symlinks=False)
-    except FileNotFoundError:
-        return None
-    stamp = file_stamp(status.st_ino, status.st_size, status.st_mtime_ns)
-    if stat.S_ISREG(status.st_mode):
-        return File(folder + item.name, status.st_size, stamp, False)
-    return File(folder + item.name, -1, stamp, os.path.isdir(item.path))
+from kvaudit.stores.target import Depth, Destination, Renaming
+from kvaudit.stores.walk import File
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
@@ -66,6 +23,18 @@ class Folder(Named):
     stamps: NDArray[np.int64]
     others: list[str] = field(default_factory=list)
     """The names that are not entries, or that `--only` leaves out."""
+
+    def read(self, depth: Depth) -> None:
+        """No engine stores a checksum. Sizes and headers are checked already, so this reads on."""
+        if depth is not Depth.BYTES:
+            return
+        rows = np.flatnonzero(~self.entries.damaged).tolist()
+        found = [peek(self.path, self.entries.name(row), reads_whole) for row in rows]
+        self.entries.damaged[rows] = [whole is False for whole in found]
+        self.notes.append(
+            f"Files read to their end: {found.count(True):,}. The engine keeps no checksum, so a "
+            "wrong byte in one of the right size shows only with --model."
+        )
 
     def changes(self, renaming: Renaming, destination: Destination) -> Changes:
         def moves() -> Iterator[Move]:
@@ -75,7 +44,7 @@ class Folder(Named):
 
         like = next(filter(self.layout.is_metadata, self.others), None)
         new_files = [
-            NewFile(name, partial(list, (text,)), like)
+            NewFile(name, partial(list, (text,)), like, len(text))
             for name, text in destination.files.items()
             if name not in self.others
         ]

@@ -11,7 +11,7 @@ from kvaudit.core.changes import Changes
 from kvaudit.core.columns import Mask
 from kvaudit.core.entries import Entries, Form
 from kvaudit.stores.snapshot import Snapshot
-from kvaudit.stores.target import Destination, Renaming, Target
+from kvaudit.stores.target import Depth, Destination, Renaming, Target
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
@@ -27,18 +27,24 @@ class Indexed(Target):
         parents = renaming.keys[self.index.parent.clip(0)]
         return self.snapshot.rewrite(renaming.carried, renaming.keys, parents, str(renaming.scheme))
 
+    def read(self, depth: Depth) -> None:
+        if depth >= Depth.DIGESTS:
+            self.entries.damaged[:] = self.snapshot.damaged(read_pages=True)
+        if depth is Depth.BYTES:
+            self.notes += self.snapshot.unverified()
+
     def missing(self) -> Mask:
         return self.snapshot.damaged(read_pages=False)
 
 
-def read_snapshot(path: Path, *, read_pages: bool) -> Indexed:
+def read_snapshot(path: Path) -> Indexed:
     snapshot = Snapshot.open(path)
     index = snapshot.records()
     entries = Entries(
         keys=index.keys,
         form=np.zeros(len(index), np.int32),
         forms=[Form(index.keys.shape[1])],
-        damaged=snapshot.damaged(read_pages),
+        damaged=snapshot.damaged(read_pages=False),
     )
     return Indexed(
         path=path,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,15 @@ from kvaudit.core.errors import InputError
 from kvaudit.core.records import Records
 from kvaudit.core.result import TargetKind
 from kvaudit.core.scheme import Kind, Scheme
+
+
+class Depth(IntEnum):
+    """How much of a cache is read."""
+
+    NAMES = 0
+    DIGESTS = 1
+    """The pages that have a digest to check."""
+    BYTES = 2
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -100,6 +110,11 @@ class Target:
 
     def changes(self, renaming: Renaming, destination: Destination) -> Changes:
         raise read_only(self.path)
+
+    def read(self, depth: Depth) -> None:
+        """Marks the entries that reading shows to be damaged."""
+        if depth is Depth.BYTES:
+            raise InputError(f"{self.path} has no pages to verify. `kvaudit scan` audits its keys")
 
     def missing(self) -> Mask:
         """Entries that no result can hold, since their bytes are not there to carry."""

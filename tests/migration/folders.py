@@ -1,5 +1,6 @@
 """Small folders, and faults in the write layer, for tests of what writes a cache."""
 
+import inspect
 import os
 import stat
 from pathlib import Path
@@ -39,7 +40,7 @@ def changes_to(root, new_names=None, new_files=()):
     moves = []
     for name in sorted(contents(root)):
         status = os.lstat(root / name)
-        stamp = file_stamp(status.st_ino, status.st_size, status.st_mtime_ns)
+        stamp = file_stamp(status)
         moves.append(Move(name, (new_names or {}).get(name, name), stamp))
     return Changes(root, lambda: moves, new_files)
 
@@ -67,7 +68,7 @@ def before_each_write(monkeypatch, hook):
         return call
 
     for name, value in list(vars(disk).items()):
-        if getattr(value, "__module__", None) == disk.__name__ and not name.startswith("_"):
+        if inspect.isfunction(value) and value.__module__ == disk.__name__ and name[0] != "_":
             monkeypatch.setattr(disk, name, hooked(name, value))
 
 

@@ -247,7 +247,7 @@ def test_rewrite_keeps_shrinks_and_drops_shards(path, tmp_path):
     assert {move.new_name for move in changes.moves()} == {None, SHARDS[2], "notes", "link"}
     for move in changes.moves():
         status = os.lstat(path / move.name)
-        assert move.stamp == file_stamp(status.st_ino, status.st_size, status.st_mtime_ns)
+        assert move.stamp == file_stamp(status)
 
     publish_changes(changes, new := tmp_path / "new")
     manifest = json.loads((new / "manifest.json").read_text())

@@ -22,6 +22,10 @@ MEANINGS = {
     "damaged": "missing, short or wrong",
 }
 STATUS_STYLES = {"sound": "green", "unknown": "yellow"}
+AFTER_IN_PLACE = {
+    "rollback": "To undo it:",
+    "purge": "The quarantine is still on disk. To empty it, and give up the rollback:",
+}
 KINDS = {"snapshot": "snapshot", "store": "store", "listing": "listing", "events": "event stream"}
 
 
@@ -42,6 +46,12 @@ def render_scan(result: ScanResult, console: Console, evidence: Sequence[str] | 
     if removes or (result.from_scheme and result.can_migrate):
         console.line()
         show(console, plain(_removal(result) if removes else _plan(result)))
+    if result.in_place and result.actions["keep"] < result.entries["total"]:
+        for command_name, effect in AFTER_IN_PLACE.items():
+            show(console, plain(effect))
+            show_whole(
+                console, plain(f"  kvaudit {command_name} {shlex.quote(result.target)}", "bold")
+            )
     if evidence is not None and (command := _next_command(result, evidence)):
         show(console, plain(_next_step(result)))
         show_whole(console, plain(f"  {shlex.join(command)}", "bold"))
@@ -52,7 +62,9 @@ def _headline(result: ScanResult) -> tuple[Text, Text]:
     total = counted(entries["total"], "entry", "entries")
     if result.command == "invalidate":
         word = "INCOMPLETE" if result.doubts else "DONE" if result.written else "PLAN"
-        removed = "removed" if result.written else "to remove"
+        removed = (
+            "quarantined" if result.in_place else "left out" if result.written else "to remove"
+        )
         summary = f"  {result.actions['invalidate']:,} of {total} {removed}"
         return plain(word, "bold yellow" if result.doubts else "bold green"), plain(summary)
     if result.written:
@@ -71,7 +83,7 @@ def _headline(result: ScanResult) -> tuple[Text, Text]:
 
 
 def _subject(result: ScanResult) -> str:
-    parts = [f"{KINDS[result.kind]} {result.target}"]
+    parts = [f"{result.target} ({KINDS[result.kind]})"]
     if result.from_scheme:
         parts += [result.from_scheme, f"blocks of {result.block_size}"]
     if result.requests:
@@ -109,7 +121,8 @@ def _side_by_side(result: ScanResult) -> Table:
 def _plan(result: ScanResult) -> str:
     keep, rekey, invalidate = (f"{count:,}" for count in result.actions.values())
     if result.written:
-        return f"Under {result.to_scheme}: {keep} kept, {rekey} rekeyed, {invalidate} left behind."
+        fate = "quarantined" if result.in_place else "left behind"
+        return f"Under {result.to_scheme}: {keep} kept, {rekey} rekeyed, {invalidate} {fate}."
     return (
         f"Migrating to {result.to_scheme} keeps {keep}, rekeys {rekey}, invalidates {invalidate}."
     )
@@ -118,7 +131,7 @@ def _plan(result: ScanResult) -> str:
 def _removal(result: ScanResult) -> str:
     kept = counted(result.actions["keep"], "entry", "entries")
     where = f"{result.written} holds the other {kept}; {result.target} is as it was. "
-    return (where if result.written else "") + (
+    return (where if result.written and not result.in_place else "") + (
         "A running engine still has its own copy in memory: restart it, or reset its prefix cache."
     )
 
@@ -140,7 +153,8 @@ def _next_command(result: ScanResult, evidence: Sequence[str]) -> list[str] | No
         or not (result.to_scheme and result.can_migrate)
     ):
         return None
-    command = ["kvaudit", "migrate", result.target, *evidence, "--to", result.to_scheme]
+    command = ["kvaudit", "migrate", result.target, *evidence]
+    command += [] if "--to" in evidence else ["--to", result.to_scheme]
     if result.kind in ("listing", "events"):
         return [*command, "--dry-run", "--entries", "plan.jsonl"]
     return [*command, *["--trust-log"][: result.needs_trust], "--out", "migrated"]

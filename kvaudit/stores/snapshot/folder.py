@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
-from kvaudit.core.changes import file_stamp
+from kvaudit.core.changes import CONTROL, file_stamp
 from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.files.errors import unreadable
 
@@ -23,7 +23,7 @@ class Folder:
 
     def stamps(self) -> dict[str, int]:
         """Of everything that is not a folder, by name."""
-        return {name: _stamp(status) for name, status in self._files.items()}
+        return {name: file_stamp(status) for name, status in self._files.items()}
 
     def size(self, name: str) -> int | None:
         """None unless `name` is a regular file. A symbolic link, which may lead out, is refused."""
@@ -58,7 +58,7 @@ class Folder:
         return OperationFailed(f"{self.path / name}: changed while in use; stop what writes to it")
 
     def _check_unchanged(self, name: str) -> None:
-        if _stamp(os.lstat(self.path / name)) != _stamp(self._files[name]):
+        if file_stamp(os.lstat(self.path / name)) != file_stamp(self._files[name]):
             raise self.changed(name)
 
 
@@ -69,10 +69,6 @@ def _walk(root: Path) -> Iterator[tuple[str, os.stat_result]]:
         with os.scandir(root / prefix) as entries:
             for entry in entries:
                 if entry.is_dir(follow_symlinks=False):
-                    pending.append(f"{prefix}{entry.name}/")
+                    pending += [] if entry.name == CONTROL else [f"{prefix}{entry.name}/"]
                 else:
                     yield prefix + entry.name, entry.stat(follow_symlinks=False)
-
-
-def _stamp(status: os.stat_result) -> int:
-    return file_stamp(status.st_ino, status.st_size, status.st_mtime_ns)

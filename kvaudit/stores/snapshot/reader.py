@@ -87,6 +87,17 @@ class Snapshot:
             damaged[rows] = (self._pages.digests(index.page[rows]) != index.digest[rows]).any(1)
         return damaged
 
+    def unverified(self) -> Iterator[str]:
+        """What `damaged` cannot vouch for."""
+        own = {MANIFEST, INDEX, *(shard.file for shard in self._manifest.shards)}
+        others = self._folder.stamps().keys() - own
+        if not self.has_pages:
+            yield "The snapshot is an index alone, so no page was read."
+        elif count := np.count_nonzero(~self._index.has_digest):
+            yield f"Pages without a digest, in which a wrong byte cannot be noticed: {count:,}."
+        if others:
+            yield f"Leftover files, which the manifest does not name: {len(others):,}."
+
     def rewrite(
         self, carried: Mask, keys: KeyBytes, parents: KeyBytes | None, scheme: str
     ) -> Changes:

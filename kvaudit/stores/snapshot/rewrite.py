@@ -46,11 +46,13 @@ class Rewrite:
                 dropped.add(entry.file)
                 if shard is None or not len(own):
                     continue
-                new_files.append(NewFile(entry.file, partial(_shard_of, shard, own), entry.file))
+                size = (self.folder.size(entry.file) or 0) * len(own) // entry.pages
+                chunks = partial(_shard_of, shard, own)
+                new_files.append(NewFile(entry.file, chunks, entry.file, size))
             listed.append({**self.document["shards"][number], "pages": len(own)})
         if dropped or self.scheme != self.manifest.scheme or not self._index_stands():
             manifest = encode_manifest({**self.document, "scheme": self.scheme, "shards": listed})
-            new_files.append(NewFile(INDEX, self._index, INDEX))
+            new_files.append(NewFile(INDEX, self._index, INDEX, self.folder.size(INDEX) or 0))
             new_files.append(NewFile(MANIFEST, lambda: [manifest], MANIFEST))
             dropped |= {INDEX, MANIFEST}
         moves = [

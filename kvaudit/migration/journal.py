@@ -1,0 +1,162 @@
+"""The journal of an in-place run: all that it will do, written once, before it does any of it."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import xxhash
+
+from kvaudit.core.errors import InputError
+from kvaudit.files.errors import PARSE_ERRORS, Malformed, bad_input, unreadable
+from kvaudit.migration.names import check_name
+from kvaudit.migration.runs import JOURNAL, Run
+
+FORMAT, VERSION = "kvaudit-journal", 1
+_ROWS_PER_LINE = 1000
+_LONGEST_LINE = 64 << 20
+
+
+class Item(NamedTuple):
+    """One file. Its place in the journal is the number that it is held under."""
+
+    name: str | None
+    """None for a file that the run creates."""
+    new_name: str | None
+    """None for a file that goes to the quarantine."""
+    stamp: int | None
+
+
+class Folder(NamedTuple):
+    """A folder that the run writes in. One that did not exist has its model's attributes."""
+
+    name: str
+    existed: bool
+    st_mode: int
+    st_uid: int
+    st_gid: int
+    st_atime_ns: int
+    st_mtime_ns: int
+
+
+class Header(msgspec.Struct, frozen=True):
+    command: str
+    """Stands for the command's options, so that the same command is known again."""
+    evidence: str
+    """Stands for its input files as they were."""
+    report: dict[str, Any]
+    indivisible: bool = False
+    inode: int = 0
+    """The run folder's. If that changes, the cache was copied, and no inode says anything."""
+    format: str = FORMAT
+    version: int = VERSION
+
+
+class _Line(msgspec.Struct, forbid_unknown_fields=True):
+    folders: list[Folder] = []
+    items: list[Item] = []
+
+
+def encode(header: Header, folders: Iterable[Folder], items: Iterable[Item]) -> Iterator[bytes]:
+    digest = xxhash.xxh3_128()
+
+    def line(value: object) -> bytes:
+        data = json.dumps(value, separators=(",", ":")).encode() + b"\n"
+        digest.update(data)
+        return data
+
+    yield line({"format": FORMAT, "version": VERSION} | msgspec.structs.asdict(header))
+    # Most files stay, and an empty new name says so at half the size.
+    brief = ((name, "" if new == name else new, stamp) for name, new, stamp in items)
+    for kind, rows in (("folders", iter(folders)), ("items", brief)):
+        while batch := list(islice(rows, _ROWS_PER_LINE)):
+            yield line({kind: batch})
+    yield line({"end": digest.hexdigest()})
+
+
+class Journal:
+    """Checked from end to end when it is opened, so that no step acts on half of one."""
+
+    def __init__(self, run: Run) -> None:
+        self._place = Path(run.path, JOURNAL)
+        self._root = run.root
+        try:
+            descriptor = os.open(self._place, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        except OSError as error:
+            raise unreadable(self._place, error) from None
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.close(descriptor)
+            raise InputError(f"{self._place}: is not a file")
+        self._file = open(descriptor, "rb")  # noqa: SIM115 - it outlives the renames of its folder
+        self.folders: list[Folder] = []
+        """Parents first."""
+        try:
+            self.header = self._check()
+        except BaseException:
+            self.close()
+            raise
+        self.is_copy = os.lstat(run.path).st_ino != self.header.inode
+
+    def close(self) -> None:
+        self._file.close()
+
+    def items(self) -> Iterator[tuple[int, Item]]:
+        """With their numbers. One reading at a time."""
+        rows = (
+            row
+            for line in islice(self._lines(), 1, None)
+            for row in json.loads(line).get("items", ())
+        )
+        for number, (name, new_name, stamp) in enumerate(rows):
+            yield number, Item(name, name if new_name == "" else new_name, stamp)
+
+    def _lines(self) -> Iterator[bytes]:
+        self._file.seek(0)
+        return iter(lambda: self._file.readline(_LONGEST_LINE), b"")
+
+    def _check(self) -> Header:
+        digest, number, header = xxhash.xxh3_128(), 1, None
+        try:
+            for line in self._lines():
+                value = json.loads(line)
+                if header is None:
+                    header = _header(value)
+                elif value == {"end": digest.hexdigest()} and not self._file.read(1):
+                    return header
+                elif isinstance(value, dict) and "end" in value:
+                    raise Malformed("the journal is damaged: its checksum is wrong")
+                else:
+                    self._take(msgspec.convert(value, _Line))
+                digest.update(line)
+                number += 1
+            raise Malformed("the journal is cut short")
+        except PARSE_ERRORS as error:
+            raise bad_input(f"{self._place}:{number}", error) from None
+
+    def _take(self, line: _Line) -> None:
+        for folder in line.folders:
+            if not all(0 <= value < 2**32 for value in folder[2:5]):
+                raise Malformed("a folder's mode or owner is out of range")
+            if folder.name:
+                check_name(f"{folder.name}/file", self._place)
+        for name, new_name, _ in line.items:
+            if name is None and not new_name:
+                raise Malformed("a file has no name")
+            for each in (name, new_name or None):
+                if each is not None:
+                    check_name(each, self._place)
+        self.folders += line.folders
+
+
+def _header(value: object) -> Header:
+    if not isinstance(value, dict) or value.get("format") != FORMAT:
+        raise Malformed("not a kvaudit journal")
+    if value.get("version") != VERSION:
+        raise Malformed(f"this kvaudit reads journals of version {VERSION} only; upgrade it")
+    return msgspec.convert(value, Header)

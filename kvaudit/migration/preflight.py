@@ -1,0 +1,137 @@
+"""Finds out, before anything changes, whether the changes can be made. A dry run does too."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import stat
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from kvaudit.core.changes import Changes
+from kvaudit.core.errors import OperationFailed
+from kvaudit.migration import disk
+from kvaudit.migration.journal import Folder
+from kvaudit.migration.names import check_name, parent
+
+_BYTES_PER_NAME = 256
+"""For a name in a folder, or in the journal."""
+_BYTES_PER_FOLDER = 4096
+
+
+class Footprint(NamedTuple):
+    """What an in-place run touches."""
+
+    folders: list[Folder]
+    """Parents first. Empty if nothing changes."""
+    files: int
+    """All of the cache's, and the new ones."""
+
+
+def check_in_place(changes: Changes) -> Footprint:
+    root, folders, files = changes.root, _Folders(changes.root), len(changes.new_files)
+    for name, new_name, _ in changes.moves():
+        files += 1
+        if new_name != name:
+            folders.add(name, name)
+            folders.add(new_name or name, name)
+    for file in changes.new_files:
+        folders.add(file.name, file.like or file.name)
+    if folders.found:
+        created = sum(not folder.existed for folder in folders.found.values())
+        needed = _size_of_new_files(changes) + files * _BYTES_PER_NAME + created * _BYTES_PER_FOLDER
+        _check_space(root, needed, created + len(changes.new_files))
+    return Footprint(list(folders.found.values()), files)
+
+
+def check_out(changes: Changes, destination: Path) -> bool:
+    """Returns whether files can be hard-linked there, which it tries."""
+    final = Path(os.path.realpath(destination))
+    nearest = next(each for each in final.parents if os.path.lexists(each))
+    if not os.access(nearest, os.W_OK | os.X_OK, effective_ids=True):
+        raise OperationFailed(f"{destination}: cannot be created, as {nearest} is not writable")
+    prefix = os.path.join(changes.root, "")
+    carried = (prefix + name for name, new_name, _ in changes.moves() if new_name is not None)
+    first = next(carried, None)
+    needed, can_link = _size_of_new_files(changes), first is None or _try(disk.link, first, nearest)
+    if first and not can_link:
+        is_cloned = os.path.isfile(first) and _try(disk.clone, first, nearest)
+        for path in (first, *carried):
+            with suppress(FileNotFoundError):
+                status = os.lstat(path)
+                needed += 0 if is_cloned else status.st_size
+                if stat.S_ISREG(status.st_mode) and not os.access(path, os.R_OK):
+                    raise OperationFailed(f"{changes.root}: could not be read: Permission denied")
+    _check_space(nearest, needed, len(changes.new_files))
+    return can_link
+
+
+class _Folders:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._device = os.stat(root).st_dev
+        self.found: dict[str, Folder] = {}
+
+    def add(self, name: str, origin: str) -> None:
+        """Adds the folders above a file. A missing one takes after its like above `origin`."""
+        check_name(name, self._root)
+        self._add(parent(name), parent(origin))
+
+    def _add(self, name: str, origin: str) -> None:
+        if name in self.found:
+            return
+        if name:
+            self._add(parent(name), parent(origin))
+        own = self._writable(name)
+        like = own or self._writable(origin) or self.found[parent(name)]
+        times = like.st_atime_ns, like.st_mtime_ns
+        self.found[name] = Folder(name, bool(own), like.st_mode, like.st_uid, like.st_gid, *times)
+
+    def _writable(self, name: str) -> os.stat_result | None:
+        """Errors name no folder but the root, since a name can hold a salt."""
+        path = os.path.join(self._root, name)
+        try:
+            status = os.lstat(path)
+        except FileNotFoundError:
+            return None
+        if not stat.S_ISDIR(status.st_mode):
+            raise OperationFailed(f"{self._root}: a link or a file is where a folder belongs")
+        if status.st_dev != self._device:
+            raise OperationFailed(
+                f"{self._root}: spans filesystems; run once on each, or use --out"
+            )
+        if not os.access(path, os.W_OK | os.X_OK, effective_ids=True):
+            where = "a folder in it is" if name else "it is"
+            raise OperationFailed(f"{self._root}: {where} not writable; run as its owner")
+        return status
+
+
+def _try(transfer: disk.Transfer, source: str, folder: Path) -> bool:
+    trial = os.path.join(folder, f".kvaudit-trial-{secrets.token_hex(8)}")
+    try:
+        transfer(source, trial)
+    except FileNotFoundError:
+        return True  # evicted just now; the run finds out for itself
+    except OSError as error:
+        if error.errno in disk.UNSUPPORTED | disk.TOO_MANY_LINKS:
+            return error.errno in disk.TOO_MANY_LINKS
+        raise OperationFailed(f"{folder}: could not be written: {error.strerror}") from None
+    disk.unlink(trial)
+    return True
+
+
+def _size_of_new_files(changes: Changes) -> int:
+    return sum(file.size for file in changes.new_files)
+
+
+def _check_space(folder: Path, size: int, inodes: int) -> None:
+    free = os.statvfs(folder)
+    available = free.f_bavail * free.f_frsize
+    if free.f_blocks and size > available:
+        raise OperationFailed(
+            f"{folder}: not enough space: about {size / 2**20:,.1f} MiB is needed, and "
+            f"{available / 2**20:,.1f} MiB is free"
+        )
+    if free.f_files and inodes > free.f_favail:
+        raise OperationFailed(f"{folder}: not enough space: {inodes:,} more inodes are needed")

@@ -1,0 +1,116 @@
+"""The in-place runs that a cache remembers. Each is a folder, whose name says how far it got.
+
+Every file that a run touches passes through that folder. So a run is two steps, lifting files out
+from their old names and lowering them to their new ones, and a rollback is the same two backwards.
+A step is durable before the next begins, and can be repeated from whatever the disk holds.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from enum import Enum
+from pathlib import Path
+
+from kvaudit.core.changes import CONTROL
+from kvaudit.core.errors import InputError
+from kvaudit.migration import disk
+
+JOURNAL = "journal"
+HELD_PER_FOLDER = 4096
+
+
+class Phase(Enum):
+    PREPARING = "preparing"
+    """The journal is not whole, and the cache is untouched."""
+    WITHDRAWING = "withdrawing"
+    PLACING = "placing"
+    DONE = "done"
+    RECALLING = "recalling"
+    RESTORING = "restoring"
+    RESTORED = "restored"
+    """Rolled back. All that is left is to delete the run."""
+    DISPLACED = "displaced"
+    """Rolled back, but for files whose names something else has taken since."""
+    PURGING = "purging"
+
+    @property
+    def is_midway(self) -> bool:
+        return self in (Phase.WITHDRAWING, Phase.PLACING, Phase.RECALLING, Phase.RESTORING)
+
+    @property
+    def is_litter(self) -> bool:
+        return self in (Phase.PREPARING, Phase.RESTORED, Phase.PURGING)
+
+
+_NAME = re.compile(rf"(\d{{4,9}})\.({'|'.join(phase.value for phase in Phase)})")
+
+
+@dataclass(frozen=True)
+class Run:
+    root: Path
+    number: int
+    phase: Phase
+
+    @property
+    def name(self) -> str:
+        return f"{CONTROL}/{self.number:04}.{self.phase.value}"
+
+    @property
+    def path(self) -> str:
+        return os.path.join(self.root, self.name)
+
+    def shelf(self, item: int) -> str:
+        return f"{self.name}/{item // HELD_PER_FOLDER}"
+
+    def held(self, item: int) -> str:
+        """A bare number, which no engine takes for one of its files."""
+        return f"{self.shelf(item)}/{item}"
+
+    def enter(self, phase: Phase) -> Run:
+        """Durable on return, even if an earlier process renamed the folder and died."""
+        entered = replace(self, phase=phase)
+        if entered != self:
+            disk.rename(self.path, entered.path)
+        disk.sync(os.path.join(self.root, CONTROL))
+        return entered
+
+    def delete(self) -> None:
+        assert self.phase.is_litter
+        self.enter(self.phase)
+        disk.remove_tree(self.path)
+
+
+def runs_of(root: Path) -> list[Run]:
+    """Oldest first."""
+    control = root / CONTROL
+    try:
+        if not stat.S_ISDIR(os.lstat(control).st_mode):
+            raise InputError(f"{control}: is not the folder that kvaudit keeps there; move it")
+        with os.scandir(control) as listing:
+            names = [(item.name, item.is_dir(follow_symlinks=False)) for item in listing]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    runs = []
+    for name, is_folder in names:
+        if match := _NAME.fullmatch(name):
+            runs.append(Run(root, int(match[1]), Phase(match[2])))
+            if not is_folder or runs[-1].name != f"{CONTROL}/{name}":
+                raise InputError(f"{control / name}: is not a run that kvaudit wrote; move it")
+    return sorted(runs, key=lambda run: run.number)
+
+
+def clear_litter(root: Path) -> None:
+    """Removes what no rollback needs, and the control folder once it is empty."""
+    for run in runs_of(root):
+        if run.phase.is_litter:
+            run.delete()
+    control = os.path.join(root, CONTROL)
+    with suppress(FileNotFoundError):
+        disk.sync(control)
+        if not os.listdir(control):
+            disk.rmdir(control)
+            disk.sync(str(root))

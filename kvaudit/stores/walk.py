@@ -1,0 +1,53 @@
+"""The files of a cache's folder."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from kvaudit.core.changes import CONTROL, file_stamp
+from kvaudit.core.errors import OperationFailed
+
+
+class File(NamedTuple):
+    name: str
+    size: int
+    """-1 for anything but a regular file."""
+    stamp: int
+    links_to_folder: bool
+
+
+def walk(root: Path) -> Iterator[File]:
+    """Everything under `root` that is not a folder, in a fixed order. Links are not followed."""
+    pending = [""]
+    while pending:
+        folder = pending.pop()
+        try:
+            with os.scandir(os.path.join(root, folder)) as listing:
+                items = sorted(listing, key=lambda item: item.name)
+            inner = (item.name for item in items[::-1] if _is_folder(item))
+            pending += (f"{folder}{name}/" for name in inner if name != CONTROL)
+            yield from filter(None, (_file(folder, item) for item in items))
+        except FileNotFoundError:
+            continue  # evicted while we were listing
+        except OSError as error:
+            raise OperationFailed(f"cannot list all of {root}: {error.strerror}") from None
+
+
+def _is_folder(item: os.DirEntry[str]) -> bool:
+    return item.is_dir(follow_symlinks=False)
+
+
+def _file(folder: str, item: os.DirEntry[str]) -> File | None:
+    if _is_folder(item):
+        return None
+    try:
+        status = item.stat(follow_symlinks=False)
+    except FileNotFoundError:
+        return None
+    if stat.S_ISREG(status.st_mode):
+        return File(folder + item.name, status.st_size, file_stamp(status), False)
+    return File(folder + item.name, -1, file_stamp(status), os.path.isdir(item.path))
