@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import typer
 
@@ -14,7 +15,9 @@ from kvaudit.cli.options import (
     ToScheme,
     with_groups,
 )
-from kvaudit.core.result import ScanResult
+
+if TYPE_CHECKING:
+    from kvaudit.core.result import ScanResult
 
 
 @with_groups
@@ -46,7 +49,7 @@ def verify_command(
 
 
 def _audit(
-    operation: Callable[..., ScanResult],
+    operation: Callable[..., "ScanResult"],
     target: Path,
     audit: AuditFlags,
     report: ReportFlags,
