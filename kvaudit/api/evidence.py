@@ -20,7 +20,7 @@ from kvaudit.core.records import Records
 from kvaudit.core.request import Location, Request
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
-from kvaudit.evidence.requests import RequestLog
+from kvaudit.evidence.requests import RequestLog, Tally, require_matches
 from kvaudit.stores.target import Target
 
 
@@ -28,8 +28,15 @@ class Logs:
     """Opened once for a command, since a pipe can be."""
 
     def __init__(self, options: Options) -> None:
-        self.requests = RequestLog(paths(options.requests), adapter_paths=options.adapter_paths)
-        self.prompts = RequestLog(paths(options.prompts), adapter_paths=options.adapter_paths)
+        self.requests, self.prompts = (
+            RequestLog(
+                paths(given),
+                adapter_paths=options.adapter_paths,
+                fields=options.fields,
+                skip_bad_lines=options.skip_bad_lines,
+            )
+            for given in (options.requests, options.prompts)
+        )
 
 
 class Evidence:
@@ -41,13 +48,17 @@ class Evidence:
         self.records += [] if target.index is None else [target.index]
 
         # These are known once `facts` or `read_through` has run.
-        self.requests = 0
+        self.tally, self.prompt_tally = Tally(), Tally()
         self.logged: dict[Scope, Location | None] = {}
         """Each scope in the logs, and where it first is."""
         self.observed: list[Observed] = []
         """One for each of `records`."""
         self.prompt_rows: list[Ids] = []
         """The blocks of the prompts to invalidate."""
+
+    @property
+    def requests(self) -> int:
+        return self.tally.requests
 
     @property
     def has_history(self) -> bool:
@@ -62,21 +73,21 @@ class Evidence:
 
     def read_through(self) -> None:
         """For when there is nothing to hash with. A broken log is an error all the same."""
-        self.requests = 0
-        for request in self._logs.requests.requests():
-            self.requests += 1
+        self.tally, self.prompt_tally = Tally(), Tally()
+        for request in self._logs.requests.requests(self.tally):
             self.logged.setdefault(request.scope, request.location)
+        for _ in self._logs.prompts.parsed(self.prompt_tally):
+            pass
         self._observe()
 
     def facts(self, hasher: Hasher, keys: Numbering, key: Ids, own: Sequence[Scheme]) -> Facts:
         """`own` are the schemes under which an index may have been written."""
         builder = BlocksBuilder(hasher, keys)
-        self.requests = 0
-        for batch in self._logs.requests.batches():
-            hashed = hasher(batch.requests())
-            self.requests += len(hashed.scope)
-            builder.add(hashed)
-        self.prompt_rows = [builder.add(hasher(b.requests())) for b in self._logs.prompts.batches()]
+        self.tally, self.prompt_tally = Tally(), Tally()
+        for requests in self._logs.requests.parsed(self.tally):
+            builder.add(hasher(requests))
+        prompts = self._logs.prompts.parsed(self.prompt_tally)
+        self.prompt_rows = [builder.add(hasher(requests)) for requests in prompts]
         logged = builder.build()
         firsts = (next(iter(places), None) for places in logged.scopes.sightings)
         self.logged = dict(zip(logged.scopes.values, firsts, strict=False))
@@ -94,6 +105,7 @@ class Evidence:
         return [Stream(each, match_keys(each.records, keys)) for each in observed]
 
     def _observe(self) -> None:
+        require_matches(self._logs.requests.fields, [self.tally, self.prompt_tally])
         recorded = [scope for records in self.records for scope in records.scopes]
         _refuse_ambiguous_paths([*self.logged, *recorded], self._adapter_paths)
         self.observed = [

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import TypedDict
 
 from kvaudit.core.errors import InputError
+from kvaudit.files.limits import MAX_BLOCK_SIZE
 
 PathLike = str | os.PathLike[str]
-
-MAX_BLOCK_SIZE = 1 << 20
 
 
 class AuditOptions(TypedDict, total=False):
@@ -23,6 +22,9 @@ class AuditOptions(TypedDict, total=False):
     from_scheme: str | None
     block_size: int | None
     adapter_paths: Mapping[str, str]
+    fields: Mapping[str, str]
+    """Where the logs keep a field, such as `{"tokens": "body.input_ids"}`."""
+    skip_bad_lines: bool
     only: str | None
     min_coverage: float
     entries: PathLike | None
@@ -40,6 +42,8 @@ class Options:
     to_scheme: str | None = None
     block_size: int | None = None
     adapter_paths: Mapping[str, str] = field(default_factory=dict)
+    fields: Mapping[str, str] = field(default_factory=dict)
+    skip_bad_lines: bool = False
     only: str | None = None
     min_coverage: float = 0.95
     entries: PathLike | None = None

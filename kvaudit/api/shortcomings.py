@@ -28,6 +28,12 @@ def older_writer(shown: Scheme, stated: Scheme) -> Remark:
     return Remark(f"{text}Pass --from {shown}.", is_doubt=True)
 
 
+def log_remarks(evidence: Evidence) -> Iterator[Remark]:
+    for tally in (evidence.tally, evidence.prompt_tally):
+        yield from (Remark(doubt, is_doubt=True) for doubt in tally.doubts())
+    yield from (Remark(note, is_doubt=False) for note in evidence.tally.notes())
+
+
 def stream_remarks(evidence: Evidence, *, is_target: bool) -> Iterator[Remark]:
     """A log makes up for lost events, except in the stream that says which entries there are."""
     for number, stream in enumerate(evidence.streams):

@@ -81,6 +81,7 @@ def _survey(target: Target, evidence: Evidence, options: Options, name_entries: 
     else:
         evidence.read_through()
 
+    found.remark(shortcomings.log_remarks(evidence))
     found.remark(shortcomings.stream_remarks(evidence, is_target=isinstance(target, Pool)))
     if found.explanation:
         found.status = found.explanation.judgement.status

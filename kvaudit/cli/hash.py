@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from kvaudit.cli.options import FieldPaths, assignments
 from kvaudit.core.errors import InputError
 
 
@@ -17,12 +18,14 @@ def hash_command(
     ],
     requests: Annotated[
         list[Path],
-        typer.Option(metavar="FILE", help="A request log, or - for standard input. Repeatable."),
+        typer.Option(metavar="FILE", help="A request log, a folder of them, or -. Repeatable."),
     ],
     block_size: Annotated[int, typer.Option(metavar="N", min=1, help="Tokens in a block.")],
+    field: FieldPaths = None,
 ) -> None:
     """Print each request's block keys, one JSON line a request."""
-    from kvaudit.evidence.requests import RequestLog
+    from kvaudit.evidence.requests import RequestLog, Tally, require_matches
+    from kvaudit.report.terminal import printable
     from kvaudit.schemes import get_scheme
 
     chosen = get_scheme(scheme)
@@ -30,9 +33,14 @@ def hash_command(
         print(f"warning: {chosen.warning}", file=sys.stderr)
     if chosen.unstable:
         raise InputError(f"{chosen} has no fixed keys: {chosen.unstable}")
-    for request in RequestLog(requests).requests():
+    log = RequestLog(requests, fields=assignments("--field", "FIELD=PATH", field))
+    tally = Tally()
+    for request in log.requests(tally):
         try:
             keys, suffix = chosen.keys(request, block_size), chosen.suffix(request.scope)
         except ValueError as error:
             raise InputError(f"{request.location}: {error}") from None
         print(json.dumps({"keys": [key.hex() for key in keys], "suffix": suffix}))
+    require_matches(log.fields, [tally])
+    for doubt in tally.doubts():
+        print(f"warning: {printable(doubt)}", file=sys.stderr)

@@ -71,6 +71,15 @@ ToScheme = Annotated[
     str | None,
     option("Schemes", "--to", metavar="SCHEME", help="The scheme to compare. Default: the newest."),
 ]
+FieldPaths = Annotated[
+    list[str] | None,
+    option(
+        "Evidence",
+        "--field",
+        metavar="FIELD=PATH",
+        help="Where the log keeps a field, such as tokens=body.input_ids. Repeatable.",
+    ),
+]
 FailOn = Annotated[
     Threshold, option("Output", "--fail-on", help="Exit 1 on a finding this severe, or more.")
 ]
@@ -111,9 +120,18 @@ class AuditFlags:
             "Evidence",
             "--requests",
             metavar="FILE",
-            help="A request log, or - for standard input. Repeatable.",
+            help="A request log, a folder of them, or - for standard input. Repeatable.",
         ),
     ] = None
+    field: FieldPaths = None
+    skip_bad_lines: Annotated[
+        bool,
+        option(
+            "Evidence",
+            "--skip-bad-lines",
+            help="Count a log's bad lines and go on. The result is then never clean.",
+        ),
+    ] = False
     events: Annotated[
         list[Path] | None,
         option(
@@ -171,6 +189,8 @@ class AuditFlags:
             "requests": self.requests or [],
             "events": self.events or [],
             "adapter_paths": assignments("--adapter-path", "NAME=PATH", self.adapter_path),
+            "fields": assignments("--field", "FIELD=PATH", self.field),
+            "skip_bad_lines": self.skip_bad_lines,
             "only": self.only,
             "min_coverage": self.min_coverage,
             "from_scheme": self.from_scheme,

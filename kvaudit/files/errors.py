@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import json
 import re
 
 import msgspec
@@ -12,6 +13,10 @@ from kvaudit.core.errors import InputError, KvauditError, OperationFailed
 
 class Malformed(ValueError):
     """What is wrong with a record, in words that are safe to print. The reader adds the place."""
+
+
+class CutShort(InputError):
+    """A file stops in mid-air, as when its writer was killed. All before the cut has been read."""
 
 
 PARSE_ERRORS = (ValueError, msgspec.DecodeError, RecursionError)
@@ -24,19 +29,38 @@ _MISMATCH = re.compile(
     r"(?P<cause>Expected `.*?|Object missing required field `\w+`|\w+(?: value)? out of range)"
     r"(?: - at `\$\.?(?P<path>[\w.\[\]]*)`)?"
 )
+_POSITION = re.compile(r"\(byte (\d+)\)$")
+
+
+def refused(place: object, cause: str, kind: type[InputError] = InputError) -> InputError:
+    """`place` is a file or a `Location`."""
+    return kind(f"{_one_line(place)}: {cause}")
 
 
 def bad_input(place: object, error: BaseException) -> InputError:
-    """`place` is a file or a `Location`."""
-    return InputError(f"{place}: {_cause(error)}")
+    return refused(place, cause_of(error))
+
+
+def bad_document(file: object, text: bytes, error: BaseException) -> InputError:
+    """For JSON of many lines: a fault in its syntax is placed by line, not by byte."""
+    if isinstance(error, json.JSONDecodeError):
+        return refused(f"{file}:{error.lineno}", "not valid JSON")
+    if position := _POSITION.search(str(error)):
+        line = text.count(b"\n", 0, int(position[1])) + 1
+        return refused(f"{file}:{line}", "not valid JSON")
+    return bad_input(file, error)
 
 
 def unreadable(file: object, error: OSError) -> KvauditError:
     kind = InputError if error.errno in _WRONG_PATH else OperationFailed
-    return kind(f"{file}: cannot be read: {error.strerror or 'input/output error'}")
+    return kind(f"{_one_line(file)}: cannot be read: {error.strerror or 'input/output error'}")
 
 
-def _cause(error: BaseException) -> str:
+def _one_line(place: object) -> str:
+    return str(place).replace("\n", "\\n")
+
+
+def cause_of(error: BaseException) -> str:
     if isinstance(error, Malformed):
         return str(error)
     if isinstance(error, UnicodeError) or "utf-8" in str(error).lower():
@@ -51,5 +75,5 @@ def _cause(error: BaseException) -> str:
         return f"{match['path']}: {cause}" if match["path"] else cause
     if "truncated" in str(error):
         return "not valid JSON: it is cut short"
-    position = re.search(r"\(byte (\d+)\)$", str(error))
+    position = _POSITION.search(str(error))
     return f"not valid JSON near byte {position[1]}" if position else "not valid JSON"

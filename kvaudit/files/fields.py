@@ -5,18 +5,18 @@ A bad value raises one of `errors.PARSE_ERRORS`; the caller knows the place and 
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Annotated, Any, TypedDict, cast
+from typing import Annotated, TypedDict, cast
 
 import msgspec
 
 from kvaudit.core.request import Media
-from kvaudit.core.scope import FIELDS, Scope, Value
+from kvaudit.core.scope import FIELDS, Scope, Tags, Value
 from kvaudit.files.errors import Malformed
+from kvaudit.files.objects import refuse_unclear
 
-_CANONICAL = {name: name for name in FIELDS} | {
+CANONICAL = {name: name for name in FIELDS} | {
     "cache_salt": "salt",
     "cache_salt_id": "salt",
     "lora_task_id": "lora_id",
@@ -35,7 +35,7 @@ class ScopeFields(TypedDict, total=False):
     cache_salt: int | str | None
     cache_salt_id: int | str | None
     extra_key: str | None
-    tags: dict[str, str] | None
+    tags: dict[str, str | None] | None
 
 
 class DigestSlot(msgspec.Struct, gc=False):
@@ -51,26 +51,35 @@ class MediaItem(msgspec.Struct, gc=False):
     length: Annotated[int, msgspec.Meta(ge=1)]
 
 
-def parse_scope(raw: object) -> Scope:
-    """The scope in any mapping, whose other fields are ignored."""
-    return scope_of(msgspec.convert(raw, ScopeFields))
+_SCOPE = msgspec.json.Decoder(ScopeFields)
+
+
+def parse_scope(text: bytes) -> Scope:
+    """The scope in a JSON object, whose other fields are ignored."""
+    fields = _SCOPE.decode(text)
+    refuse_unclear(text, tuple(fields))
+    return scope_of(fields)
 
 
 def scope_of(record: ScopeFields, adapter_paths: Mapping[str, str] | None = None) -> Scope:
     """The scope of fields whose types are checked. Equal scopes come back as one object."""
     fields: dict[str, Value] = {}
     for spelling, raw in record.items():
-        name = _CANONICAL.get(spelling)
+        name = CANONICAL.get(spelling)
         if name is None or raw is None:
             continue
-        value = tuple(raw.items()) if isinstance(raw, dict) else cast("int | str", raw)
+        value = _tags(raw) if isinstance(raw, dict) else cast("int | str", raw)
         if fields.setdefault(name, value) != value:
-            raise conflict(s for s in record if _CANONICAL.get(s) == name)
+            raise conflict(s for s in record if CANONICAL.get(s) == name)
     if adapter_paths and not fields.get("lora_path"):
         path = adapter_paths.get(record.get("lora_name") or "")
         if path:
             fields["lora_path"] = path
     return _interned(tuple(fields.items()))
+
+
+def _tags(tags: Mapping[str, str | None]) -> Tags:
+    return tuple((name, value) for name, value in tags.items() if value is not None)
 
 
 @lru_cache(maxsize=1 << 16)
@@ -125,16 +134,3 @@ def hex_bytes(text: str, what: str, size: int | None = None) -> bytes:
     if not value or (size is not None and len(value) != size):
         raise Malformed(f"{what} is not {size} bytes in hex" if size else f"{what} is not hex")
     return value
-
-
-def refuse_repeats(text: bytes, record: Mapping[str, object]) -> None:
-    """Refuses JSON that gives a field of `record` two values: parsers differ on which counts."""
-    # A line is mostly lists of numbers, and no name starts between a bracket and the next quote.
-    names = b"".join(part[part.find(b'"') :] for part in text.split(b"["))
-    suspects = [name for name in record if names.count(f'"{name}"'.encode()) > 1]
-    if not suspects:
-        return
-    seen: dict[str, Any] = {}
-    for name, value in json.loads(text, object_pairs_hook=list):
-        if name in suspects and seen.setdefault(name, value) != value:
-            raise Malformed(f"{name} is given twice, with different values")

@@ -1,30 +1,23 @@
-"""Line-oriented input, from a file or a pipe, plain or compressed, in bounded pieces."""
+"""The one place that reads text: from a file or a pipe, however packed or encoded, in pieces."""
 
 from __future__ import annotations
 
 import codecs
 import io
 import os
-import stat
-import sys
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
-from functools import partial
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-import zstandard
-
-from kvaudit.core.errors import InputError
-from kvaudit.files.errors import unreadable
+from kvaudit.core.request import Location
+from kvaudit.files import limits
+from kvaudit.files.chunks import Source
+from kvaudit.files.compression import inflated, is_compressed
+from kvaudit.files.encoding import normalised, wide_encoding
+from kvaudit.files.errors import CutShort, refused
 
 PIECE_BYTES = 4 << 20
-MAX_LINE_BYTES = 256 << 20
-
-_READ_BYTES = 256 << 10
-_INFLATE_BYTES = 4 << 10  # Fed this little at a time, the best-packed input yields 128 MiB.
 
 
 class Piece(NamedTuple):
@@ -33,134 +26,106 @@ class Piece(NamedTuple):
     file: str
     first_line: int
     data: bytes
+    numbers: Sequence[int] = ()
+    """Where each line stood, if the file had them in another shape."""
 
     def lines(self) -> Iterator[tuple[int, bytes]]:
         """The lines that are not blank, with their numbers."""
-        for number, line in enumerate(io.BytesIO(self.data), self.first_line):
+        if self.data.isspace():
+            return
+        numbers = self.numbers or count(self.first_line)
+        for number, line in zip(numbers, io.BytesIO(self.data), strict=False):
             if not line.isspace():
                 yield number, line
 
 
 class TextInput:
-    """Input that can be read any number of times. `-` is standard input.
-
-    What a pipe delivered is kept in memory, compressed: it holds prompts, so never on disk.
-    """
+    """Input that can be read any number of times. `-` is standard input."""
 
     def __init__(self, path: str | Path) -> None:
-        self._path = os.fspath(path)
-        self._is_stdin = self._path == "-"
-        self._kept: list[bytes] | None = None
-        self.label = "<stdin>" if self._is_stdin else self._path
+        self._source = Source(os.fspath(path))
+        self.label = self._source.label
         self.size: int | None = None
-        """Bytes of text. For a pipe or a compressed file, known once it has been read through."""
-        try:
-            self._is_pipe = self._is_stdin or _is_pipe(self._path)
-            if not self._is_pipe:
-                with open(self._path, "rb") as file:
-                    if _compression(file.read(4)) is None:
-                        self.size = os.fstat(file.fileno()).st_size
-        except OSError as error:
-            raise unreadable(self.label, error) from None
-
-    def pieces(self, size: int = PIECE_BYTES) -> Iterator[Piece]:
-        """The whole text, cut at the first convenient line end after every `size` bytes."""
-        line, held, total = 1, 0, 0
-        parts: list[bytes] = []
-        for chunk in self.chunks():
-            held += len(chunk)
-            total += len(chunk)
-            end = chunk.rfind(b"\n") + 1 if held >= size else 0
-            if end:
-                piece = self._piece(line, [*parts, chunk[:end]])
-                yield piece
-                line += piece.data.count(b"\n")
-                parts, held = [chunk[end:]], len(chunk) - end
-                continue
-            parts.append(chunk)
-            if held > size + MAX_LINE_BYTES:
-                line += sum(part.count(b"\n") for part in parts)
-                raise InputError(f"{self.label}:{line}: longer than {MAX_LINE_BYTES >> 20} MiB")
-        self.size = total
-        if held:
-            yield self._piece(line, parts)
-
-    def _piece(self, line: int, parts: list[bytes]) -> Piece:
-        data = b"".join(parts)
-        return Piece(self.label, line, data.removeprefix(codecs.BOM_UTF8) if line == 1 else data)
+        """About how many bytes of text. Unless it is a plain file, known once it has been read."""
+        if self._source.size is not None:
+            head = next(self._source.chunks(), b"")
+            if not (is_compressed(head) or wide_encoding(head)):
+                self.size = self._source.size
 
     def chunks(self) -> Iterator[bytes]:
-        """All the bytes, inflated. A chunk may end anywhere, and may be empty."""
-        chunks = self._replay() if self._is_pipe else self._read()
-        head = next(chunks, b"")
-        compression = _compression(head)
-        chunks = chain([head], chunks)
-        return chunks if compression is None else _inflate(chunks, compression, self.label)
+        """All the bytes, inflated and no more. A chunk may end anywhere, and may be empty."""
+        return inflated(self._source.chunks(), self.label)
 
-    def _replay(self) -> Iterator[bytes]:
-        if self._kept is None:
-            self._kept = list(map(zstandard.ZstdCompressor(level=1).compress, self._read()))
-        return map(zstandard.ZstdDecompressor().decompress, self._kept)
+    def text(self) -> Iterator[bytes]:
+        """`chunks` as UTF-8 with no byte order mark, and with LF for every line end."""
+        total = 0
+        for chunk in normalised(self.chunks(), self.label):
+            total += len(chunk)
+            yield chunk
+        self.size = total
 
-    def _read(self) -> Iterator[bytes]:
-        try:
-            with (
-                nullcontext(sys.stdin.buffer) if self._is_stdin else open(self._path, "rb") as file
-            ):
-                yield from iter(partial(file.read, _READ_BYTES), b"")
-        except OSError as error:
-            raise unreadable(self.label, error) from None
+    def pieces(self, size: int = PIECE_BYTES) -> Iterator[Piece]:
+        return line_pieces(self.text(), self.label, size)
 
-
-def _is_pipe(path: str) -> bool:
-    mode = os.stat(path).st_mode
-    return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
+    def whole(self) -> bytes:
+        text = bytearray()
+        for chunk in self.text():
+            text += chunk
+            if len(text) > limits.MAX_DOCUMENT_BYTES:
+                limit = limits.mebibytes(limits.MAX_DOCUMENT_BYTES)
+                raise refused(self.label, f"larger than {limit}")
+        return _without_marks(bytes(text))
 
 
-class _Frame(Protocol):
-    """The decompressor of one gzip member or zstd frame."""
-
-    @property
-    def eof(self) -> bool: ...
-    @property
-    def unused_data(self) -> bytes: ...
-    def decompress(self, data: bytes, /) -> bytes: ...
-
-
-class _Compression(NamedTuple):
-    name: str
-    magic: tuple[bytes, ...]
-    new_frame: Callable[[], _Frame]
-
-
-_ZSTD_SKIPPABLE = tuple(bytes([0x50 + n]) + b"\x2a\x4d\x18" for n in range(16))
-_COMPRESSIONS = (
-    _Compression("gzip", (b"\x1f\x8b",), lambda: zlib.decompressobj(wbits=31)),
-    _Compression(
-        "zstd",
-        (b"\x28\xb5\x2f\xfd", *_ZSTD_SKIPPABLE),
-        lambda: zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj(),
-    ),
-)
-
-
-def _compression(head: bytes) -> _Compression | None:
-    return next((kind for kind in _COMPRESSIONS if head.startswith(kind.magic)), None)
-
-
-def _inflate(chunks: Iterable[bytes], compression: _Compression, label: str) -> Iterator[bytes]:
-    """Follows the frames itself, because zstandard's reader takes a cut for the end."""
-    frame = compression.new_frame()
+def line_pieces(text: Iterable[bytes], label: str, size: int) -> Iterator[Piece]:
+    """The text, cut at the first convenient line end after every `size` bytes."""
+    line, blank = 1, 0
     try:
-        for chunk in chunks:
-            for start in range(0, len(chunk), _INFLATE_BYTES):
-                data = chunk[start : start + _INFLATE_BYTES]
-                while data:
-                    if frame.eof:
-                        frame = compression.new_frame()
-                    yield frame.decompress(data)
-                    data = frame.unused_data if frame.eof else b""
-    except (zlib.error, zstandard.ZstdError):
-        raise InputError(f"{label}: the {compression.name} data is corrupt") from None
-    if not frame.eof:
-        raise InputError(f"{label}: the {compression.name} data is cut short")
+        for data in _whole_lines(text, size):
+            blank = blank + len(data) if data.isspace() else 0
+            if blank > limits.MAX_LINE_BYTES:
+                limit = limits.mebibytes(limits.MAX_LINE_BYTES)
+                raise refused(Location(label, line), f"more than {limit} of blank lines")
+            yield Piece(label, line, _without_marks(data))
+            line += data.count(b"\n")
+    except OverflowError:
+        raise too_long(Location(label, line)) from None
+
+
+def too_long(place: Location) -> Exception:
+    return refused(place, f"longer than {limits.mebibytes(limits.MAX_LINE_BYTES)}")
+
+
+def _whole_lines(text: Iterable[bytes], size: int) -> Iterator[bytes]:
+    """Raises OverflowError at a line that is too long. The lines before a fault come first."""
+    ended: list[bytes] = []
+    begun: list[bytes] = []
+    held = length = 0
+    try:
+        for chunk in text:
+            end = chunk.rfind(b"\n") + 1
+            length += chunk.find(b"\n") if end else len(chunk)
+            if length > limits.MAX_LINE_BYTES:
+                raise OverflowError
+            held += len(chunk)
+            if not end:
+                begun.append(chunk)
+                continue
+            ended += (*begun, chunk[:end])
+            begun, length = [chunk[end:]], len(chunk) - end
+            if held >= size:
+                data, ended, held = b"".join(ended), [], length
+                yield data
+    except (CutShort, OverflowError):
+        if ended:
+            yield b"".join(ended)
+        raise
+    if held:
+        yield b"".join([*ended, *begun])
+
+
+def _without_marks(lines: bytes) -> bytes:
+    """Files that were joined end to end each bring a byte order mark."""
+    if codecs.BOM_UTF8[:1] not in lines:  # one byte is found far faster than three
+        return lines
+    return lines.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")

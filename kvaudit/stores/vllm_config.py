@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Scheme
-from kvaudit.files.errors import unreadable
+from kvaudit.files.errors import PARSE_ERRORS, bad_document, refused
+from kvaudit.files.limits import MAX_BLOCK_SIZE
+from kvaudit.files.nesting import refuse_deep
+from kvaudit.files.objects import refuse_huge
+from kvaudit.files.text import TextInput
 
 CONFIG = "config.json"
 
@@ -20,6 +25,11 @@ _RENAMED = {
     "block_size": "tokens_per_block",
 }
 """Keys as they were spelled up to 0.25."""
+
+_REQUIRED: dict[str, Callable[[object], bool]] = {
+    "model_name": lambda name: isinstance(name, str) and name != "" and name.isprintable(),
+    "tokens_per_hash": lambda size: type(size) is int and 1 <= size <= MAX_BLOCK_SIZE,
+}
 
 _PAGE_DEFINING = {
     "model_name": "model",
@@ -40,24 +50,25 @@ _PAGE_DEFINING = {
 class StoreConfig:
     path: Path
     text: bytes
+    """As plain UTF-8, which is what vLLM reads."""
     spelled: dict[str, Any]
     values: dict[str, Any]
     """With every key as current releases spell it."""
 
     @classmethod
     def read(cls, path: Path) -> StoreConfig:
+        text = TextInput(path).whole()
         try:
-            text = path.read_bytes()
-            spelled = json.loads(text)
-            values = json.loads(text, object_hook=_respell)
-        except OSError as error:
-            raise unreadable(path, error) from None
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}:{getattr(error, 'lineno', 1)}: not valid JSON") from None
-        for key, kind in (("model_name", str), ("tokens_per_hash", int)):
-            value = values.get(key) if isinstance(values, dict) else None
-            if type(value) is not kind or not value or (isinstance(value, int) and value < 0):
-                raise InputError(f"{path}: not the {CONFIG} of a vLLM store: no valid {key}")
+            refuse_huge(text)
+            refuse_deep(text)
+            # Not msgspec: the folder's name is a hash of what this parser makes of the file.
+            spelled = json.loads(text.decode())
+            values = json.loads(text.decode(), object_hook=_respell)
+        except PARSE_ERRORS as error:
+            raise bad_document(path, text, error) from None
+        for key, is_valid in _REQUIRED.items():
+            if not (isinstance(values, dict) and is_valid(values.get(key))):
+                raise refused(path, f"not the {CONFIG} of a vLLM store: no valid {key}")
         return cls(path, text, spelled, values)
 
     @property

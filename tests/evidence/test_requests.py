@@ -14,7 +14,7 @@ import zstandard
 from kvaudit.core.errors import InputError
 from kvaudit.core.request import Request
 from kvaudit.evidence.requests import RequestLog
-from kvaudit.files import text
+from kvaudit.files import limits
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 SKIPPABLE_FRAME = b"\x50\x2a\x4d\x18\x02\0\0\0ab"
@@ -104,7 +104,7 @@ def test_adapter_paths_fill_only_what_is_missing(log_of):
         (b'{"tokens": [1], "salt": "hunter2", "salt": null}', "salt is given twice"),
         (b'{"tokens": [1], "salt": true}', "salt: expected"),
         (b'{"tokens": [1], "salt": "hunter2\xff"}', "UTF-8"),
-        (b'{"tokens": [1], "tags": {"hunter2": 31337}}', "tags[...]: expected `str`"),
+        (b'{"tokens": [1], "tags": {"hunter2": 31337}}', "tags[...]: expected `str | null`"),
         (b'{"tokens": [1], "mm": [{"id": "a", "offset": 0, "length": 2}]}', "mm[0]"),
         (b'{"tokens": [1], "mm": [{"id": "a", "offset": -1, "length": 2}]}', "mm[0]"),
         (b'{"tokens": [1], "mm": [{"id": "a", "offset": 0}]}', "`length`"),
@@ -153,7 +153,7 @@ def test_batches_survive_pickling_and_know_their_lines(log_of):
     batches = pickle.loads(pickle.dumps(list(log.batches())))
     assert len(batches) == 3
     assert sum(batch.size for batch in batches) == log.size
-    requests = [request for batch in batches for request in batch.requests()]
+    requests = [request for batch in batches for request in batch.parse().requests]
     assert firsts(requests) == [r.location.line for r in requests] == list(range(1, 1001))
 
 
@@ -172,14 +172,14 @@ def test_a_named_pipe_can_be_read_again(tmp_path):
     assert firsts(log.requests()) == firsts(log.requests()) == list(range(9000))
 
 
-@pytest.mark.parametrize("name", ["absent", ""])
+@pytest.mark.parametrize("name", ["absent", "absent/log"])
 def test_a_wrong_path_is_refused_at_once(tmp_path, name):
     with pytest.raises(InputError, match="cannot be read"):
         RequestLog([tmp_path / name])
 
 
 def test_an_endless_line_is_refused(log_of, monkeypatch):
-    monkeypatch.setattr(text, "MAX_LINE_BYTES", 1 << 20)
+    monkeypatch.setattr(limits, "MAX_LINE_BYTES", 1 << 20)
     with pytest.raises(InputError, match=":3: longer than 1 MiB"):
         list(log_of(gzip.compress(numbered(2) + b"1" * (8 << 20))).requests())
 

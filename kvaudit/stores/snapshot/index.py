@@ -18,14 +18,14 @@ from kvaudit.core.scope import Scope
 from kvaudit.files.errors import PARSE_ERRORS, Malformed, bad_input
 from kvaudit.files.fields import (
     MediaItem,
-    ScopeFields,
     Slots,
     hex_bytes,
     media_of,
-    refuse_repeats,
-    scope_of,
+    parse_scope,
     split_digests,
 )
+from kvaudit.files.objects import refuse_huge, refuse_unclear
+from kvaudit.files.records import record_pieces
 from kvaudit.files.text import TextInput
 from kvaudit.stores.snapshot.folder import Folder
 from kvaudit.stores.snapshot.manifest import INDEX
@@ -67,7 +67,7 @@ class _Json(msgspec.Struct, gc=False):
 
 
 _LINE = msgspec.json.Decoder(_Json)
-_SCOPE = msgspec.json.Decoder(ScopeFields)
+_NAMES = _Json.__struct_fields__
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
@@ -97,7 +97,13 @@ class LineParser:
 
 
 def _parse(number: int, text: bytes) -> IndexLine:
+    refuse_huge(text)
     raw = _LINE.decode(text)
+    # Each field has a colon. A line with none to spare repeats no field, and hides nothing deep.
+    scope = bytes(raw.scope)
+    optional = (raw.foreign, raw.page, raw.digest, raw.mm)
+    if text.count(b":") != scope.count(b":") + len(_NAMES) - optional.count(None):
+        refuse_unclear(text, _NAMES)
     key = hex_bytes(raw.key, "key")
     tokens, digests = split_digests(raw.tokens)
     if not tokens:
@@ -107,7 +113,7 @@ def _parse(number: int, text: bytes) -> IndexLine:
         key,
         None if raw.parent is None else hex_bytes(raw.parent, "parent", len(key)),
         tokens,
-        _scope(bytes(raw.scope)),
+        _scope(scope),
         raw.foreign,
         raw.page,
         None if raw.digest is None else hex_bytes(raw.digest, "digest", DIGEST_BYTES),
@@ -118,17 +124,17 @@ def _parse(number: int, text: bytes) -> IndexLine:
 
 @lru_cache(maxsize=1 << 16)
 def _scope(text: bytes) -> Scope:
+    if text == b"null":
+        return Scope()
     if not text.startswith(b"{"):
         raise Malformed("scope is not an object")
-    fields = _SCOPE.decode(text)
-    refuse_repeats(text, fields)
-    return scope_of(fields)
+    return parse_scope(text)
 
 
 def read_texts(folder: Folder) -> Iterator[tuple[int, bytes]]:
     """The index's lines, unparsed, with their numbers."""
     with folder.reading(INDEX):
-        for piece in TextInput(folder.path / INDEX).pieces(1 << 20):
+        for piece in record_pieces(TextInput(folder.path / INDEX), 1 << 20):
             yield from piece.lines()
 
 
@@ -139,6 +145,8 @@ def read_lines(folder: Folder) -> Iterator[IndexLine]:
 
 def edited(text: bytes, changes: Mapping[str, object]) -> bytes:
     """A valid line with some fields set. The others stay exactly as they were spelled."""
+    if b"\t" in text:  # it was indented
+        text = msgspec.json.format(text, indent=-1)
     return msgspec.json.encode({**_FIELDS.decode(text), **changes}) + b"\n"
 
 

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import codecs
-import os
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Annotated, Any
 
 import msgspec
 
-from kvaudit.files.errors import PARSE_ERRORS, Malformed, bad_input
+from kvaudit.files.errors import PARSE_ERRORS, Malformed, bad_document
+from kvaudit.files.limits import MAX_BLOCK_SIZE
+from kvaudit.files.objects import refuse_huge, refuse_unclear
+from kvaudit.files.text import TextInput
 from kvaudit.stores.snapshot.folder import Folder
 
 MANIFEST = "manifest.json"
 INDEX = "index.jsonl"
 FORMAT = "kvaudit-snapshot"
 VERSION = 1
-MAX_BYTES = 64 << 20
 
 TOKEN_AXES: Mapping[str, int | None] = {"HND": 3, "NHD": 2, "opaque": None}
 """By layout: the axis of a page that runs over its tokens."""
@@ -30,7 +30,7 @@ class ShardEntry(msgspec.Struct):
 
 class Manifest(msgspec.Struct):
     scheme: Annotated[str, msgspec.Meta(min_length=1)]
-    block_size: Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+    block_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_BLOCK_SIZE)]
     layout: str = "HND"
     shards: list[ShardEntry] = []
 
@@ -44,16 +44,15 @@ class Manifest(msgspec.Struct):
 
 def read_manifest(folder: Folder) -> tuple[Manifest, dict[str, Any]]:
     """The manifest, and its JSON with the fields that this version does not know."""
-    with folder.reading(MANIFEST) as descriptor:
-        size = os.fstat(descriptor).st_size
-        text = os.pread(descriptor, min(size, MAX_BYTES), 0)
+    with folder.reading(MANIFEST):
+        text = TextInput(folder.path / MANIFEST).whole()
     try:
-        if size > MAX_BYTES:
-            raise Malformed(f"larger than {MAX_BYTES >> 20} MiB")
-        document = msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
+        refuse_huge(text)
+        document = msgspec.json.decode(text, type=dict[str, Any])
+        refuse_unclear(text, ("format", "version", *Manifest.__struct_fields__))
         return parse_manifest(document), document
     except PARSE_ERRORS as error:
-        raise bad_input(folder.path / MANIFEST, error) from None
+        raise bad_document(folder.path / MANIFEST, text, error) from None
 
 
 def parse_manifest(document: Mapping[str, Any]) -> Manifest:
@@ -64,7 +63,8 @@ def parse_manifest(document: Mapping[str, Any]) -> Manifest:
         raise Malformed("version is missing or not an integer")
     if version != VERSION:
         raise Malformed(f"version {version} is unknown; this kvaudit reads version {VERSION}")
-    manifest = msgspec.convert(document, Manifest)
+    given = {name: value for name, value in document.items() if value is not None}
+    manifest = msgspec.convert(given, Manifest)
     if manifest.layout not in TOKEN_AXES:
         raise Malformed(f"layout is not one of {', '.join(TOKEN_AXES)}")
     taken = {MANIFEST, INDEX}

@@ -19,10 +19,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from kvaudit.files.errors import PARSE_ERRORS
+from kvaudit.files.limits import MAX_HEADER_BYTES
 from kvaudit.stores.snapshot.folder import Folder
 
 TENSOR = "kv"
-MAX_HEADER_BYTES = 1 << 20
 CHUNK_BYTES = 1 << 20
 
 _LENGTH_BYTES = 8

@@ -1,0 +1,107 @@
+"""From the lines of one file to requests, with a tally of what was not read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from re import Pattern
+
+from kvaudit.core.request import Location, Request
+from kvaudit.evidence.requests.mapping import FieldMap
+from kvaudit.evidence.requests.record import NoTokens, decode_record, request_of
+from kvaudit.evidence.requests.strangers import FAMILIES, strangers
+from kvaudit.evidence.requests.tally import MOST_NAMES, FileTally, NearMiss, Tally
+from kvaudit.files.errors import PARSE_ERRORS, cause_of, refused
+from kvaudit.files.fields import CANONICAL
+from kvaudit.files.objects import outline, refuse_huge, refuse_unclear
+
+_LINES_SURVEYED = 16
+"""Of each batch. The others are surveyed only if they show a sign of a near miss."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a log is to be read."""
+
+    adapter_paths: dict[str, str]
+    fields: FieldMap
+    skip_bad_lines: bool
+
+
+class LineParser:
+    def __init__(self, file: str, reading: Reading) -> None:
+        self._file, self._reading = file, reading
+        self._own = FileTally(has_scope=not reading.fields.absent.isdisjoint(CANONICAL))
+        self.tally = Tally({file: self._own})
+        # Families that need no more looking for: a near miss is known, or ruled out.
+        self._settled = frozenset(
+            family.field for family in FAMILIES if family.spellings & reading.fields.absent
+        )
+        self._ruled_out = self._settled
+
+    def requests(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[Request]:
+        for number, line in lines:
+            location = Location(self._file, number)
+            try:
+                request = self._parse(line, location)
+            except PARSE_ERRORS as error:
+                self._reject(line, location, error)
+                continue
+            self._own.requests += 1
+            yield request
+
+    def _parse(self, line: bytes, location: Location) -> Request:
+        fields = self._reading.fields
+        refuse_huge(line)
+        text = fields.respelled(line, self.tally.matched) if fields.paths else line
+        record, shape = decode_record(text), outline(line)
+        names = tuple(record)
+        refuse_unclear(text, names, shape if text is line else None)
+        request = request_of(record, location, self._reading.adapter_paths)
+
+        has_scope, signs = _sought(names, self._settled)
+        if has_scope:
+            self._own.has_scope = True
+        elif self._own.requests < _LINES_SURVEYED:
+            self._survey(line, names, location.line)
+        for sign in signs:
+            if sign.search(shape):
+                self._survey(line, names, location.line)
+                break
+        return request
+
+    def _survey(self, line: bytes, names: tuple[str, ...], number: int) -> None:
+        own, fields = self._own, self._reading.fields
+        for path, shown, meant, is_faint in strangers(line):
+            family = next((each for each in FAMILIES if meant in each.spellings), None)
+            is_accounted_for = meant in fields.absent or (
+                family and (family.field in self._ruled_out or family.spellings & set(names))
+            )
+            if is_accounted_for or path in fields.paths.values():
+                continue
+            if meant is None:
+                if len(own.other_names) < MOST_NAMES and shown != "*":
+                    own.other_names[shown] = None
+                continue
+            own.near_misses.setdefault(shown, NearMiss(number, meant, is_faint))
+            if family and not is_faint:
+                self._settled |= {family.field}
+
+    def _reject(self, line: bytes, location: Location, error: BaseException) -> None:
+        cause = cause_of(error)
+        if isinstance(error, NoTokens):
+            path = self._reading.fields.paths.get("tokens")
+            cause += f", or --field tokens={path} to match" if path else ", or --field tokens=PATH"
+        if not self._reading.skip_bad_lines:
+            raise refused(location, cause) from None
+        self._own.skipped += 1
+        self._own.first_skipped = self._own.first_skipped or f"{location}: {cause}"
+        self._own.has_object |= line.lstrip().startswith(b"{")
+
+
+@lru_cache(maxsize=1 << 10)
+def _sought(names: tuple[str, ...], settled: frozenset[str]) -> tuple[bool, list[Pattern[bytes]]]:
+    """Whether a record with these names has a scope field, and the signs of those that it lacks."""
+    lacking = (f for f in FAMILIES if f.field not in settled and f.spellings.isdisjoint(names))
+    return any(name in CANONICAL for name in names), [s for f in lacking for s in f.signs]

@@ -1,0 +1,66 @@
+"""What must hold of a JSON object's text before its decoded value can be believed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+import msgspec
+
+from kvaudit.files import limits
+from kvaudit.files.errors import Malformed
+from kvaudit.files.nesting import refuse_deep
+
+_LOWER_CASE = bytes(range(256)).lower()
+_FILLER = b"0123456789, \t"
+
+
+class _Name:
+    """Equal to nothing but itself, so that a dict keeps a name that is given twice."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, _: type, text: str) -> None:
+        self.text = text
+
+
+_MEMBERS = msgspec.json.Decoder(dict[_Name, msgspec.Raw], dec_hook=_Name)
+
+
+def members(text: bytes | msgspec.Raw) -> list[tuple[str, msgspec.Raw]]:
+    """An object's names and unparsed values, in order, repeats included."""
+    return [(name.text, value) for name, value in _MEMBERS.decode(text).items()]
+
+
+def refuse_huge(text: bytes) -> None:
+    """Before decoding, which takes many times the text's memory."""
+    if len(text) > limits.MAX_TOKENS and text.count(b",") > limits.MAX_TOKENS:
+        raise Malformed(f"more than {limits.MAX_TOKENS:,} tokens or other values")
+
+
+def outline(text: bytes) -> bytes:
+    """In lower case, without numbers and spacing. Little is left of a line of tokens."""
+    return text.translate(_LOWER_CASE, _FILLER)
+
+
+def refuse_unclear(text: bytes, names: tuple[str, ...], shape: bytes | None = None) -> None:
+    """Refuses what parsers differ on: deep nesting, and two values for one of `names`."""
+    shape = outline(text) if shape is None else shape
+    refuse_deep(shape)
+    for quoted in _quoted(names):
+        if shape.count(quoted) > 1:
+            return refuse_repeats(members(text), names)
+    return None
+
+
+def refuse_repeats(pairs: Iterable[tuple[str, msgspec.Raw]], names: tuple[str, ...]) -> None:
+    seen: dict[str, msgspec.Raw] = {}
+    for name, value in pairs:
+        first = seen.setdefault(name, value) if name in names else value
+        if first is not value and msgspec.json.decode(first) != msgspec.json.decode(value):
+            raise Malformed(f"{name} is given twice, with different values")
+
+
+@lru_cache(maxsize=1 << 10)
+def _quoted(names: tuple[str, ...]) -> list[bytes]:
+    return [f'"{name}"'.encode() for name in names]
