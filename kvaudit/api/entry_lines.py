@@ -16,12 +16,13 @@ def entry_lines(
     for entry, (its_status, its_action) in enumerate(zip(status, action, strict=True)):
         line: dict[str, str | None] = {
             "key": entries.key(entry).hex(),
-            "name": entries.name(entry),
+            "name": entries.name_as_given(entry),
             "status": statuses[its_status],
             "action": actions[its_action],
             "new_key": None,
             "new_name": None,
         }
         if renaming and renaming.carried[entry]:
-            line |= {"new_key": renaming.key(entry).hex(), "new_name": renaming.name(entry)}
+            new_name = line["name"] if its_action == Action.KEEP else renaming.name(entry)
+            line |= {"new_key": renaming.key(entry).hex(), "new_name": new_name}
         yield json.dumps(line).encode() + b"\n"

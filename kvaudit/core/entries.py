@@ -72,5 +72,9 @@ class Entries:
     def name(self, entry: int) -> str:
         return self.forms[int(self.form[entry])].name(self.key(entry))
 
+    def name_as_given(self, entry: int) -> str:
+        """A listing may spell a name otherwise than the engine does."""
+        return self.name(entry)
+
     def allowed_by(self, scheme: Scheme) -> Mask:
         return np.array([form.allows(scheme) for form in self.forms], np.bool_)[self.form]

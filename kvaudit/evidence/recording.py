@@ -8,10 +8,11 @@ from typing import Literal, NamedTuple
 import msgpack
 
 from kvaudit.core.errors import InputError
+from kvaudit.files.limits import MAX_MESSAGE_BYTES
 
 FORMAT = "kvaudit-recording"
 VERSION = 1
-MAX_PAYLOAD_BYTES = 256 << 20
+MAX_PAYLOAD_BYTES = MAX_MESSAGE_BYTES
 
 Transport = Literal["zmq", "http"]
 

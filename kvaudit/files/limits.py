@@ -9,6 +9,8 @@ MAX_DEPTH = 256
 """Arrays and objects inside one another."""
 MAX_MESSAGE_BYTES = 256 << 20
 """A msgpack batch or a JSON event."""
+MAX_EVENTS = 1 << 20
+"""In one batch."""
 MAX_DOCUMENT_BYTES = 64 << 20
 """A file that is read whole."""
 MAX_HEADER_BYTES = 1 << 20

@@ -16,6 +16,8 @@ from kvaudit.core.findings import Finding
 from kvaudit.core.request import Location
 from kvaudit.files.errors import PARSE_ERRORS, Malformed, bad_input
 from kvaudit.files.fields import parse_tokens
+from kvaudit.files.limits import MAX_BLOCK_SIZE
+from kvaudit.files.nesting import refuse_deep
 from kvaudit.files.text import TextInput
 from kvaudit.probes.cases import Case, by_kind, fields_of, fixed_cases
 from kvaudit.probes.probe import Kit
@@ -36,7 +38,7 @@ class _Locked(msgspec.Struct):
 
 
 class _Document(msgspec.Struct):
-    block_size: Annotated[int, msgspec.Meta(ge=1)]
+    block_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_BLOCK_SIZE)]
     cases: Annotated[list[_Locked], msgspec.Meta(min_length=1)]
 
 
@@ -61,11 +63,12 @@ class Lock:
     def read(cls, path: Path) -> Lock:
         if not path.exists():
             raise InputError(f"{path}: no such file. Add --update-lock to create it")
-        text = b"".join(piece.data for piece in TextInput(path).pieces())
+        text = TextInput(path).whole()
         if conflicts := _lines(rb"(?m)^<{7}", text):
             place = Location(str(path), conflicts[0])
             raise InputError(f"{place}: a merge conflict. Resolve it, or pass --update-lock")
         try:
+            refuse_deep(text)
             header = msgspec.json.decode(text, type=_Header)
             if (header.format, header.version) != (FORMAT, VERSION):
                 raise Malformed(f"not a {FORMAT} of version {VERSION}")

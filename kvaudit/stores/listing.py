@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,20 +14,25 @@ from xxhash import xxh3_128_digest
 from kvaudit.audit.keys import Numbering
 from kvaudit.core.columns import NONE, Table, Words
 from kvaudit.core.errors import InputError
-from kvaudit.files.text import TextInput
+from kvaudit.files.chunks import peek
+from kvaudit.files.records import strings
+from kvaudit.files.text import PIECE_BYTES, TextInput, line_pieces
+from kvaudit.stores.capitals import AnyCaseSorter, lowered
+from kvaudit.stores.layout import Layout
 from kvaudit.stores.layouts import LAYOUTS, layout_of
 from kvaudit.stores.named import Named, Sorter
 
 _SIZES_UNSEEN = "A listing shows no sizes, so damaged files are not found."
+_ARRAY = re.compile(rb'\s*\[\s*(?:"|null\s*,)')
 
 
 def read_listing(path: Path | TextInput, only: str | None = None) -> Named:
     """A pipe can be read only once, so whoever has looked at it passes its `TextInput`."""
     text = path if isinstance(path, TextInput) else TextInput(path)
-    layout = layout_of(_names(text), only) or (layout_of(_names(text), None) if only else None)
+    layout = _layout(text, only) or (_layout(text, None) if only else None)
     if layout is None:
         raise _not_a_listing(text)
-    sorter = Sorter(layout, LAYOUTS, only)
+    sorter = AnyCaseSorter(layout, LAYOUTS, only)
     _sort(_batches(text), sorter)
     site = sorter.site(None)
     where = Path("-" if text.label == "<stdin>" else text.label)
@@ -35,11 +42,23 @@ def read_listing(path: Path | TextInput, only: str | None = None) -> Named:
     return listing
 
 
+def _layout(text: TextInput, only: str | None) -> Layout | None:
+    return layout_of((lowered(name) for name in _names(text) if (only or "") in name), None)
+
+
 def _batches(text: TextInput) -> Iterator[list[str]]:
-    for piece in text.pieces():
-        lines = piece.data.decode(errors="surrogateescape").split("\n")
-        names = (line.removesuffix("\r").removeprefix("./") for line in lines)
+    for lines in _lines(text):
+        names = (line.strip(" \t").removeprefix("./") for line in lines)
         yield [name for name in names if name.strip() and name != "." and name[-1] != "/"]
+
+
+def _lines(text: TextInput) -> Iterator[list[str]]:
+    head, chunks = peek(text.text(), 4 << 10)
+    if _ARRAY.match(head):
+        return strings(chunks, text.label)
+    ended = (chunk.replace(b"\0", b"\n") for chunk in chunks)  # as by `find -print0`
+    pieces = (p.data for p in line_pieces(ended, text.label, PIECE_BYTES) if not p.data.isspace())
+    return (data.decode(errors="surrogateescape").split("\n") for data in pieces)
 
 
 def _names(text: TextInput) -> Iterator[str]:
@@ -80,8 +99,8 @@ def _digests(names: Iterable[str]) -> Words:
 
 
 def _not_a_listing(text: TextInput) -> InputError:
-    first = next(_names(text), "").lstrip()
-    is_log = first.startswith("{") and any(
+    first = "".join(islice(_names(text), 8)).lstrip()
+    is_log = first.startswith(("{", "[")) and any(
         field in first for field in ('tokens"', 'token_ids"', 'input_ids"')
     )
     cause = "no line is a name that a known engine stores" if first else "it lists no file"

@@ -45,7 +45,7 @@ class Sorter:
         """Takes one name. Returns its kind if it is not an entry's."""
         if self._only and self._only not in name:
             kind = EXCLUDED
-        elif parsed := self.layout.parse(name):
+        elif parsed := self._parse(name):
             self._form.append(self._forms.id(parsed[0]))
             self._keys += parsed[1].ljust(WIDEST_KEY, b"\0")
             return None
@@ -56,6 +56,9 @@ class Sorter:
             kind = self.layout.leftover(name) or next(fitting, STRAY)
         self.others[kind] += 1
         return kind
+
+    def _parse(self, name: str) -> tuple[Form, bytes] | None:
+        return self.layout.parse(name)
 
     def site(self, root: Path | None) -> Site:
         entries = Entries(

@@ -110,6 +110,6 @@ def _configs(site: Site) -> dict[str, StoreConfig | None]:
         configs[folder] = None
         if site.root and (match := _RANK_FOLDER.fullmatch(folder)):
             path = site.root / match["above"] / match["store"] / CONFIG
-            if path.is_file() and not path.is_symlink():
+            if path.is_file() and not (path.is_symlink() or path.parent.is_symlink()):
                 configs[folder] = StoreConfig.read(path)
     return configs

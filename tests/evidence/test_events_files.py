@@ -13,8 +13,9 @@ import pytest
 import zstandard
 
 from kvaudit.core.errors import InputError
-from kvaudit.evidence.events import framing, is_event_file, read_events
+from kvaudit.evidence.events import is_event_file, read_events
 from kvaudit.evidence.recording import Message, pack_end, pack_header, pack_message
+from kvaudit.files import limits, nesting
 from kvaudit.files.text import TextInput
 from tests.captures import CAPTURES
 
@@ -62,7 +63,7 @@ PACKINGS = {
 def test_every_packing_reads_alike(file, monkeypatch, packing, step):
     plain, packed = PACKINGS[packing]
     expected = summary(read_events(file(plain)))
-    monkeypatch.setattr(framing, "_STEP_BYTES", step)
+    monkeypatch.setattr(nesting, "CHUNK_BYTES", step)
     assert is_event_file(file(packed))
     assert summary(read_events(file(packed))) == expected
 
@@ -120,7 +121,7 @@ def test_a_file_in_which_nothing_fits_is_refused(file, data, message):
 
 
 def test_an_endless_value_is_refused(file, monkeypatch):
-    monkeypatch.setattr(framing, "MAX_VALUE_BYTES", 1 << 20)
+    monkeypatch.setattr(limits, "MAX_MESSAGE_BYTES", 1 << 20)
     for start in (b"\x92\x01\xdd\x7f\xff\xff\xff", b'{"event_id": "'):
         with pytest.raises(InputError, match="events:1: longer than 1 MiB"):
             read_events(file(start + b"1" * (3 << 20)))

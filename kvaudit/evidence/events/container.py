@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from kvaudit.core.errors import InputError
 from kvaudit.evidence.events.framing import json_objects, msgpack_values
 from kvaudit.evidence.events.remarks import Remarks
 from kvaudit.evidence.recording import Message, RecordingReader, is_recording
+from kvaudit.files import limits
+from kvaudit.files.errors import CutShort
 from kvaudit.files.text import TextInput
 
 Encoding = Literal["msgpack", "json"]
@@ -29,7 +29,7 @@ class Container:
 
     def __init__(self, text: TextInput) -> None:
         self.label = text.label
-        self._text = text
+        self._read = text.chunks
         self.head = head = self._head()
         self.is_recording = is_recording(head)
         self.encoding: Encoding | None = None
@@ -38,8 +38,10 @@ class Container:
             self.encoding = "msgpack" if transport == "zmq" else "json"
         elif _BATCH.match(head):
             self.encoding = "msgpack"
-        elif _JSON.match(head.removeprefix(codecs.BOM_UTF8)):
-            self.encoding = "json"
+        else:
+            self._read = text.text  # Only what is not binary may be transcoded.
+            self.head = self._head()
+            self.encoding = "json" if _JSON.match(self.head) else None
 
     def messages(self, remarks: Remarks) -> Iterator[Message]:
         """Each msgpack batch, or each JSON event."""
@@ -60,19 +62,17 @@ class Container:
 
     def _head(self) -> bytes:
         """The start, long enough to reach past the empty answers of an idle server."""
-        parts, length = [], 0
+        parts, length, total = [], 0, 0
         for chunk in self._chunks(Remarks(self.label)):
             parts.append(chunk)
-            length += len(chunk if length else chunk.lstrip(b"[], \t\r\n" + codecs.BOM_UTF8))
-            if length >= _HEAD_BYTES:
+            length += len(chunk if length else chunk.lstrip(b"[], \t\r\n"))
+            total += len(chunk)
+            if length >= _HEAD_BYTES or total > limits.MAX_DOCUMENT_BYTES:
                 break
         return b"".join(parts)
 
     def _chunks(self, remarks: Remarks) -> Iterable[bytes]:
         try:
-            yield from self._text.chunks()
-        except InputError as error:
-            # A compressor that was killed leaves a file that is good up to the cut.
-            if not str(error).endswith("data is cut short"):
-                raise
+            yield from self._read()
+        except CutShort:  # A compressor that was killed leaves a file that is good up to the cut.
             remarks.cut()

@@ -5,25 +5,23 @@ from __future__ import annotations
 import codecs
 import re
 from collections.abc import Iterable, Iterator
-from typing import cast
 
 import msgpack
-import numpy as np
 
 from kvaudit.core.errors import InputError
 from kvaudit.evidence.events.remarks import Remarks
+from kvaudit.files import limits
+from kvaudit.files.chunks import CHUNK_BYTES
+from kvaudit.files.nesting import Nesting, steps
 
-MAX_VALUE_BYTES = 256 << 20
-
-_STEP_BYTES = 256 << 10
 _BETWEEN_OBJECTS = b"[], \t\r\n" + codecs.BOM_UTF8
 _EVENT_LINE = re.compile(rb'\n\[?\{"event_id"')
 
 
 def msgpack_values(chunks: Iterable[bytes], remarks: Remarks) -> Iterator[bytes]:
-    unpacker = msgpack.Unpacker(max_buffer_size=MAX_VALUE_BYTES + _STEP_BYTES)
+    unpacker = msgpack.Unpacker(max_buffer_size=limits.MAX_MESSAGE_BYTES + CHUNK_BYTES)
     held, start, number = bytearray(), 0, 1
-    for step in _steps(chunks):
+    for step in steps(chunks):
         unpacker.feed(step)
         held += step
         try:
@@ -69,8 +67,8 @@ def _object_edges(chunks: Iterable[bytes]) -> Iterator[tuple[bytes, list[int]]]:
 
     A line that was cut would swallow the rest, so a line that starts an event ends any object.
     """
-    braces, inside = _Braces(), False
-    for step in _steps(chunks):
+    braces, inside = Nesting(), False
+    for step in steps(chunks):
         while step:
             edges = braces.edges(step)
             begins = set(edges[inside::2])
@@ -81,48 +79,11 @@ def _object_edges(chunks: Iterable[bytes]) -> Iterator[tuple[bytes, list[int]]]:
             inside ^= bool(len(edges) % 2)
             if end < len(step):
                 edges += [end] * inside
-                braces, inside = _Braces(), False
+                braces, inside = Nesting(), False
             yield step[:end], edges
             step = step[end:]
 
 
-class _Braces:
-    """Finds where outermost objects begin and end. In columns, as every token is an object."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._in_string = False
-        self._escaped = False
-
-    def edges(self, data: bytes) -> list[int]:
-        text = np.frombuffer(self._without_escapes(data), np.uint8)
-        quotes = np.flatnonzero(text == ord('"'))
-        braces = np.flatnonzero((text == ord("{")) | (text == ord("}")))
-        braces = braces[np.searchsorted(quotes, braces) % 2 == self._in_string]
-        self._in_string ^= bool(len(quotes) % 2)
-
-        opens = text[braces] == ord("{")
-        depth = np.concatenate(([self._depth], np.where(opens, 1, -1))).cumsum()
-        depth -= np.minimum.accumulate(depth.clip(max=0))  # A stray brace closes nothing.
-        self._depth = int(depth[-1])
-        edges = (braces + ~opens)[np.diff(depth > 0)]
-        return cast("list[int]", edges.tolist())
-
-    def _without_escapes(self, data: bytes) -> bytes:
-        if self._escaped and data.startswith((b"\\", b'"')):
-            data = b"_" + data[1:]
-        if b"\\" in data:
-            data = data.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-        self._escaped = data.endswith(b"\\")
-        return data
-
-
-def _steps(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    for chunk in chunks:
-        for start in range(0, len(chunk), _STEP_BYTES):
-            yield chunk[start : start + _STEP_BYTES]
-
-
 def _refuse_endless(held: bytearray, file: str, number: int) -> None:
-    if len(held) > MAX_VALUE_BYTES:
-        raise InputError(f"{file}:{number}: longer than {MAX_VALUE_BYTES >> 20} MiB")
+    if len(held) > limits.MAX_MESSAGE_BYTES:
+        raise InputError(f"{file}:{number}: longer than {limits.MAX_MESSAGE_BYTES >> 20} MiB")

@@ -26,7 +26,7 @@ _Hash = int | _Digest
 
 _NO_ADAPTER = frozenset(ADAPTER_FIELDS)
 _NOTHING = _NO_ADAPTER | {"salt"}
-_MEDIA_DIGEST = re.compile(r"[0-9a-f]{64}")
+_MEDIA_DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 
 
 class _Token(msgspec.Struct, gc=False):
@@ -186,4 +186,4 @@ def _media(block: _Block, following: list[_Block]) -> Iterator[Media]:
         if _MEDIA_DIGEST.fullmatch(key.hash):
             inside = running_on.get(key.hash, 0)
             offset = -key.start_offset or (size - inside if 0 < inside <= size else 0)
-            yield Media(key.hash, offset, size - offset)
+            yield Media(key.hash.lower(), offset, size - offset)

@@ -13,6 +13,7 @@ from msgspec import UNSET, UnsetType
 from kvaudit.evidence.events.container import Container
 from kvaudit.evidence.events.remarks import Gap, Remarks, Sequences, Step
 from kvaudit.files.errors import PARSE_ERRORS
+from kvaudit.files.limits import MAX_BLOCK_SIZE, MAX_EVENTS, MAX_TOKENS
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Hash = int | Annotated[bytes, msgspec.Meta(min_length=8)]
@@ -28,9 +29,9 @@ class Stored(msgspec.Struct, tag="BlockStored", gc=False):
 
     block_hashes: list[Hash]
     parent_block_hash: Hash | None
-    token_ids: list[Count | list[Count]]
+    token_ids: Annotated[list[Count | list[Count]], msgspec.Meta(max_length=MAX_TOKENS)]
     """Pairs under EAGLE. As a tuple beside a bounded integer, they crash msgspec 0.23."""
-    block_size: Count
+    block_size: Annotated[int, msgspec.Meta(ge=0, le=MAX_BLOCK_SIZE)]
     lora_id: int | None = None
     medium: Text = UNSET
     lora_name: Text | dict[str, Any] = UNSET
@@ -80,7 +81,7 @@ class _ClearedArray(Cleared, tag="AllBlocksCleared", array_like=True):
 
 class _Payload(msgspec.Struct, array_like=True, gc=False):
     time: float
-    events: list[msgspec.Raw]
+    events: Annotated[list[msgspec.Raw], msgspec.Meta(max_length=MAX_EVENTS)]
     rank: int | None = None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -25,10 +26,10 @@ def is_snapshot(path: str | Path) -> bool:
     """Whether a folder is meant as one. It may be broken: `Snapshot.open` then says how."""
     manifest = Path(path, MANIFEST)
     try:
-        if not manifest.is_file():
-            return False
-        if Path(path, INDEX).exists():
+        if os.path.lexists(manifest) and os.path.lexists(Path(path, INDEX)):
             return True
+        if manifest.is_symlink() or not manifest.is_file():
+            return False
         with manifest.open("rb") as file:
             return FORMAT.encode() in file.read(1 << 20)
     except OSError:
