@@ -8,7 +8,7 @@ VLLM_FIXTURE := fixtures/captures/vllm-0.30-store
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[dev,runtime]'
+	$(BIN)/pip install --quiet --editable '.[dask,dev,runtime]'
 	touch $@
 
 demo: $(READY)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import islice
+from operator import attrgetter
 
 from kvaudit.api.options import Options, paths
 from kvaudit.api.streams import streams_for
+from kvaudit.api.workers import Workers
 from kvaudit.audit.blocks import BlocksBuilder
-from kvaudit.audit.hashing import Hasher
+from kvaudit.audit.hashing import Hashed, Hasher
 from kvaudit.audit.index import check_index
 from kvaudit.audit.keys import Numbering
 from kvaudit.audit.observed import Observed, match_keys, observe, with_logged_paths
@@ -16,11 +19,12 @@ from kvaudit.audit.recorded import add_records
 from kvaudit.audit.statuses import Facts, Stream
 from kvaudit.core.columns import Ids
 from kvaudit.core.errors import InputError
+from kvaudit.core.progress import Stage, tracked
 from kvaudit.core.records import Records
 from kvaudit.core.request import Location, Request
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
-from kvaudit.evidence.requests import RequestLog, Tally, require_matches
+from kvaudit.evidence.requests import Batch, RequestLog, Tally, require_matches
 from kvaudit.stores.target import Target
 
 
@@ -40,8 +44,8 @@ class Logs:
 
 
 class Evidence:
-    def __init__(self, target: Target, options: Options, logs: Logs) -> None:
-        self._target, self._logs = target, logs
+    def __init__(self, target: Target, options: Options, logs: Logs, workers: Workers) -> None:
+        self._target, self._logs, self._workers = target, logs, workers
         self._adapter_paths = options.adapter_paths
         self.streams = streams_for(target, options)
         self.records: list[Records] = [stream.records for stream in self.streams]
@@ -84,8 +88,14 @@ class Evidence:
         """`own` are the schemes under which an index may have been written."""
         builder = BlocksBuilder(hasher, keys)
         self.tally, self.prompt_tally = Tally(), Tally()
-        for requests in self._logs.requests.parsed(self.tally):
-            builder.add(hasher(requests))
+        log = self._logs.requests
+        batches = tracked(log.batches(), Stage("Hashing", "bytes", log.size), attrgetter("size"))
+        # A root that this process drew at random would be another in each worker.
+        spread = map if any(scheme.unstable for scheme in hasher.schemes) else self._workers.map
+        for hashed, tally in spread(partial(_hash_batch, hasher), batches):
+            builder.add(hashed)
+            self.tally.add(tally)
+        self.tally.require_logs()
         prompts = self._logs.prompts.parsed(self.prompt_tally)
         self.prompt_rows = [builder.add(hasher(requests)) for requests in prompts]
         logged = builder.build()
@@ -113,6 +123,11 @@ class Evidence:
             for stream in self.streams
         ]
         self.observed += map(observe, self.records[len(self.streams) :])
+
+
+def _hash_batch(hasher: Hasher, batch: Batch) -> tuple[Hashed, Tally]:
+    requests, tally = batch.parse()
+    return hasher(requests), tally
 
 
 def _refuse_ambiguous_paths(scopes: Iterable[Scope], adapter_paths: Mapping[str, str]) -> None:

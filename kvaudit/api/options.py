@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict
@@ -30,6 +31,12 @@ class AuditOptions(TypedDict, total=False):
     entries: PathLike | None
     """A file to write one line an entry to."""
     reveal: bool
+    jobs: int | None
+    """Processes that hash. By default, one for each core that is available."""
+    scheduler: str | None
+    """The address of a Dask scheduler, whose workers hash instead."""
+    executor: Executor | None
+    """Any executor that hashes instead. It is left open."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,9 @@ class Options:
     min_coverage: float = 0.95
     entries: PathLike | None = None
     reveal: bool = False
+    jobs: int | None = None
+    scheduler: str | None = None
+    executor: Executor | None = None
     like: PathLike | None = None
     same_layout: bool = False
     prompts: PathLike | Sequence[PathLike] = ()
@@ -62,6 +72,10 @@ class Options:
     def __post_init__(self) -> None:
         if self.block_size is not None and not 1 <= self.block_size <= MAX_BLOCK_SIZE:
             raise InputError(f"--block-size must be between 1 and {MAX_BLOCK_SIZE:,}")
+        if self.jobs is not None and self.jobs < 1:
+            raise InputError("--jobs must be 1 or more")
+        if self.scheduler and self.executor:
+            raise InputError("give a scheduler or an executor, not both")
         if not 0 <= self.min_coverage <= 1:
             raise InputError("--min-coverage is a share of the entries, between 0 and 1")
 

@@ -12,14 +12,15 @@ from kvaudit.api import shortcomings
 from kvaudit.api.choice import Choice, Chooser
 from kvaudit.api.evidence import Evidence, Logs
 from kvaudit.api.explanation import Explanation
+from kvaudit.api.halfway import standing_of
 from kvaudit.api.options import Options
-from kvaudit.api.quarantine import remarks_on
 from kvaudit.api.shortcomings import Remark
 from kvaudit.api.streams import readings
+from kvaudit.api.workers import Workers
 from kvaudit.audit.claims import owners
 from kvaudit.audit.detection import fit_miskeyed, generations_shown
 from kvaudit.audit.hashing import Hasher
-from kvaudit.audit.keys import Numbering, number_entries
+from kvaudit.audit.keys import PRINT_WORDS, Numbering, number_entries
 from kvaudit.audit.statuses import Facts, judge, judge_unexplained
 from kvaudit.core.columns import NONE, Ids
 from kvaudit.core.entries import Codes
@@ -52,20 +53,23 @@ class Survey:
 def survey(path: Path, options: Options, depth: Depth, *, name_entries: bool) -> Survey:
     """With `name_entries`, the new keys are kept whole, at 32 bytes a block."""
     logs, unexplained = Logs(options), []
-    doubts, notes = remarks_on(path)
-    for target in readings(path, options):
-        target.read(depth)
-        target.doubts[:0], target.notes[:0] = doubts, notes
-        found = _survey(target, Evidence(target, options, logs), options, name_entries)
-        if found.explanation:
-            return found
-        unexplained.append(found)
+    before = standing_of(path)
+    with Workers(options.jobs, options.executor, options.scheduler) as workers, before.blamed():
+        workers.expect(logs.requests.size)
+        for target in readings(path, options):
+            target.read(depth)
+            doubts, notes = standing_of(path, target.nested)  # a run may have begun meanwhile
+            target.doubts[:0], target.notes[:0] = dict.fromkeys(before.doubts + doubts), notes
+            found = _survey(target, Evidence(target, options, logs, workers), options, name_entries)
+            if found.explanation:
+                return found
+            unexplained.append(found)
     return unexplained[0]
 
 
 def _survey(target: Target, evidence: Evidence, options: Options, name_entries: bool) -> Survey:
     found = Survey(target, evidence, notes=[*target.notes], doubts=[*target.doubts])
-    keys, key = _stored_keys(target)
+    keys, key = _stored_keys(target, evidence)
     chooser = Chooser(target, options, evidence, keys)
     found.notes += [f"{s.warning}." for s in (chooser.stated, chooser.asked) if s and s.warning]
     if choice := chooser.choose():
@@ -88,7 +92,7 @@ def _survey(target: Target, evidence: Evidence, options: Options, name_entries: 
         found.remark(shortcomings.refused_requests(found.explanation, evidence))
         found.remark(shortcomings.hidden_fields(found.explanation))
         return found
-    keys, key = _stored_keys(target)
+    keys, key = _stored_keys(target, evidence)
     found.status = judge_unexplained(target.entries, key, evidence.keyed_streams(keys), len(keys))
     if len(target.entries):
         chooser = Chooser(target, options, evidence, keys)
@@ -96,9 +100,10 @@ def _survey(target: Target, evidence: Evidence, options: Options, name_entries: 
     return found
 
 
-def _stored_keys(target: Target) -> tuple[Numbering, Ids]:
+def _stored_keys(target: Target, evidence: Evidence) -> tuple[Numbering, Ids]:
     """Every key that the target is known to have held, and the number of each entry's."""
-    keys = Numbering()
+    keys = Numbering(PRINT_WORDS if evidence.streams else 2)
+    keys.reserve(len(target.entries) * 21 // 10)  # an old key and a new one each, and some evicted
     key = number_entries(target.entries, keys)
     if isinstance(target, Pool):
         keys.number_keys(target.stream.records.keys)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kvaudit.audit.hashing import Hashed, Hasher, Refusals, mix
+from kvaudit.audit.contents import mix
+from kvaudit.audit.hashing import Hashed, Hasher, Refusals
 from kvaudit.audit.keys import Numbering
 from kvaudit.audit.scopes import Scopes
 from kvaudit.core.columns import NONE, Column, Ids, KeyBytes, Table, Words
@@ -52,6 +53,7 @@ class BlocksBuilder:
         self.hasher = hasher
         self.keys = keys
         self._rows = Numbering(words=2)
+        self._rows.reserve(len(keys) * 21 // 20)  # there is about a block for each stored key
         self._parent, self._scope = Column(np.int32), Column(np.int32)
         self._claims = {scheme: Column(np.int32) for scheme in hasher.schemes}
         self._new_keys = Column(np.uint8, hasher.keep.key_size) if hasher.keep else None

@@ -13,7 +13,8 @@ from kvaudit.core.entries import Entries
 
 PRINT_WORDS = 3
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
-_SLICE = 1 << 16
+_HALF = np.uint64(32)
+_SLICE = 1 << 15
 """Rows handled at a time, so that temporary arrays stay small."""
 
 
@@ -45,6 +46,8 @@ class Numbering:
     """Numbers rows of words in the order met: a hash table with linear probing, in NumPy."""
 
     def __init__(self, words: int = PRINT_WORDS) -> None:
+        """With 2 words it folds fingerprints to 128 bits, and short hashes cannot be matched."""
+        self._words = words
         self._values = Column(np.uint64, words)
         self._slots = np.full(1 << 10, NONE, np.int32)
 
@@ -59,7 +62,9 @@ class Numbering:
         """The number of each value. New ones get the next numbers."""
         numbers = np.empty(len(values), np.int32)
         for start in range(0, len(values), _SLICE):
-            numbers[start : start + _SLICE] = self._number(values[start : start + _SLICE])
+            numbers[start : start + _SLICE] = self._number(
+                self._folded(values[start : start + _SLICE])
+            )
         return numbers
 
     def number_keys(self, keys: KeyBytes) -> Ids:
@@ -68,7 +73,7 @@ class Numbering:
 
     def find(self, values: Words) -> Ids:
         """The number of each value, or NONE."""
-        numbers = np.full(len(values), NONE, np.int32)
+        numbers, values = np.full(len(values), NONE, np.int32), self._folded(values)
         pending, slot = np.arange(len(values)), self._home(values)
         while len(pending):
             held = self._slots[slot]
@@ -77,6 +82,13 @@ class Numbering:
             numbers[pending[hit]] = held[hit]
             pending, slot = pending[~hit], self._next(slot[~hit])
         return numbers
+
+    def _folded(self, values: Words) -> Words:
+        if values.shape[1] == self._words:
+            return values
+        folded = values[:, :2].copy()
+        folded[:, 0] += values[:, 2] * _SPREAD
+        return folded
 
     def _number(self, values: Words) -> Ids:
         known = len(self)
@@ -93,9 +105,12 @@ class Numbering:
 
     def reserve(self, count: int) -> None:
         """Makes room for `count` values."""
+        self._values.reserve(count)
         if count * 3 <= len(self._slots) * 2:
             return
-        self._slots = np.full(1 << (count * 3 // 2).bit_length(), NONE, np.int32)
+        size = max(count * 3 // 2 + 1, 2 * len(self._slots))
+        del self._slots  # before its successor is made
+        self._slots = np.full(size, NONE, np.int32)
         for start in range(0, len(self), _SLICE):
             values = self.values[start : start + _SLICE]
             self._place(np.arange(start, start + len(values), dtype=np.int32), values)
@@ -121,12 +136,12 @@ class Numbering:
         return equal
 
     def _home(self, values: Words) -> np.ndarray:
-        unused_bits = np.uint64(65 - len(self._slots).bit_length())
         mixed = reduce(lambda total, word: total * _SPREAD + word, values.T)
-        return np.asarray((mixed * _SPREAD) >> unused_bits).view(np.int64)
+        fraction = (mixed * _SPREAD) >> _HALF
+        return np.asarray((fraction * np.uint64(len(self._slots))) >> _HALF).view(np.int64)
 
     def _next(self, slots: np.ndarray) -> np.ndarray:
-        return np.asarray((slots + 1) & (len(self._slots) - 1))
+        return np.asarray(np.where(slots + 1 == len(self._slots), 0, slots + 1))
 
 
 def number_entries(entries: Entries, keys: Numbering) -> Ids:
@@ -134,7 +149,6 @@ def number_entries(entries: Entries, keys: Numbering) -> Ids:
     sizes = np.array([form.key_size for form in entries.forms])
     marks = suffix_marks([form.suffix for form in entries.forms])
     numbers = np.empty(len(entries), np.int32)
-    keys.reserve(len(keys) + len(entries))
     for start in range(0, len(entries), _SLICE):
         part = slice(start, start + _SLICE)
         form = entries.form[part]

@@ -134,7 +134,7 @@ class _Guesser:
         return order, self._logged.content[order]
 
     def _is_logged(self, request: Request) -> bool:
-        content = self._hasher.last_content(request)
+        content = self._hasher.contents.last(request)
         if content is None:
             return not any(scheme.short_blocks for scheme in self._hasher.schemes)
         order, contents = self._by_content

@@ -15,6 +15,7 @@ from kvaudit.cli.explain import explain_command
 from kvaudit.cli.hash import hash_command
 from kvaudit.cli.invalidate import invalidate_command
 from kvaudit.cli.migrate import migrate_command
+from kvaudit.cli.progress import progress_bars
 from kvaudit.cli.quarantine import purge_command, rollback_command
 from kvaudit.cli.record import record_command
 from kvaudit.cli.scan import scan_command, verify_command
@@ -49,7 +50,8 @@ for _name, _command in COMMANDS.items():
 
 def main(arguments: list[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="kvaudit")
+        with progress_bars():
+            app(arguments, prog_name="kvaudit")
     except KvauditError as error:
         _complain(str(error))
         sys.exit(error.exit_code)

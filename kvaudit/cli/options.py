@@ -183,6 +183,21 @@ class AuditFlags:
         option("Output", "--entries", metavar="FILE", help="Write one JSON line an entry."),
     ] = None
     reveal: Annotated[bool, option("Output", "--reveal", help="Print salts in the report.")] = False
+    jobs: Annotated[
+        int | None,
+        option(
+            "Speed", "--jobs", "-j", metavar="N", help="Processes that hash. Default: one a core."
+        ),
+    ] = None
+    scheduler: Annotated[
+        str | None,
+        option(
+            "Speed",
+            "--scheduler",
+            metavar="ADDRESS",
+            help="Hash on this Dask cluster. The log is sent to it.",
+        ),
+    ] = None
 
     def keywords(self) -> "AuditOptions":
         return {
@@ -197,6 +212,8 @@ class AuditFlags:
             "block_size": self.block_size,
             "entries": self.entries,
             "reveal": self.reveal,
+            "jobs": self.jobs,
+            "scheduler": self.scheduler,
         }
 
     def repeated(self) -> list[str]:

@@ -60,13 +60,16 @@ class Column(Generic[Number]):
 
     def extend(self, rows: NDArray[Any]) -> None:
         end = self._length + len(rows)
-        if end > len(self._data):
-            # Pages that are never written cost no memory, so spare room is free.
-            grown = np.empty((4 * end, *self._data.shape[1:]), self._data.dtype)
-            grown[: self._length] = self.values
-            self._data = grown
+        self.reserve(end)
         self._data[self._length : end] = rows
         self._length = end
+
+    def reserve(self, length: int) -> None:
+        if length > len(self._data):
+            # Pages that are never written cost no memory, so spare room is free.
+            grown = np.empty((3 * length, *self._data.shape[1:]), self._data.dtype)
+            grown[: self._length] = self.values
+            self._data = grown
 
     def truncate(self, length: int) -> None:
         self._length = length

@@ -23,3 +23,9 @@ class OperationFailed(KvauditError):
     """The disk or the operating system refused."""
 
     exit_code = 4
+
+
+def missing_extra(feature: str, extra: str) -> InputError:
+    return InputError(
+        f"{feature} needs the `{extra}` extra: in a clone of kvaudit, run pip install '.[{extra}]'"
+    )

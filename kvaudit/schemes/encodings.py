@@ -11,7 +11,7 @@ import struct
 import sys
 from abc import ABC, abstractmethod
 from functools import lru_cache
-from itertools import pairwise
+from io import BytesIO
 from typing import Any
 
 import cbor2
@@ -69,8 +69,8 @@ def _runs(encoding: Encoding, tokens: bytes, block_size: int) -> list[bytes]:
     cells, sizes = encoding.cells(np.frombuffer(tokens, np.uint32))
     used = _USED_BYTES.take(sizes).view(np.bool_)
     data = cells.astype("<u8", copy=False).view(np.uint8).compress(used).tobytes()
-    ends = sizes.reshape(-1, block_size).sum(axis=1).cumsum().tolist()
-    return [data[start:end] for start, end in pairwise([0, *ends])]
+    lengths = np.add.reduceat(sizes, np.arange(0, len(sizes), block_size), dtype=np.int32)
+    return list(map(BytesIO(data).read, lengths.tolist()))
 
 
 class Pickle(Encoding):

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from hashlib import sha256
-from typing import Protocol
+from itertools import pairwise
+from typing import Any, Protocol
 
+import numpy as np
 from xxhash import xxh3_128
 
 from kvaudit.core.request import Tokens
@@ -43,8 +46,19 @@ class Algorithm:
         other_extras: Mapping[int, object],
     ) -> list[bytes]:
         """The keys of the whole blocks. Each has `extra`, unless `other_extras` has its number."""
+        whole = tokens[: len(tokens) // block_size * block_size]
+        others = tuple(other_extras.items())
+        return list(_chain(self, root, whole.tobytes(), whole.dtype, block_size, extra, others))
+
+    def compute(
+        self,
+        root: bytes,
+        tokens: Tokens,
+        block_size: int,
+        extra: object,
+        other_extras: Mapping[int, object],
+    ) -> list[bytes]:
         count = len(tokens) // block_size
-        tokens = tokens[: count * block_size]
 
         def link(parent: bytes, index: int) -> bytes:
             block = tuple(tokens[index * block_size : (index + 1) * block_size].tolist())
@@ -68,19 +82,15 @@ class Algorithm:
                 keys.append(key)
             return keys
 
-        heads = {
-            size: self.encoding.head(self.key_size, block_size, size + len(tail))
-            for size in set(map(len, runs))
-        }
-        irregular = {0, *other_extras}  # A root need not be as long as a key.
+        before, after = _heads(self.encoding, self.key_size, block_size, len(tail))
         hasher, join = self.hasher, b"".join
-        for index, run in enumerate(runs):
-            if index in irregular:
-                key = link(key, index)
-            else:
-                before, after = heads[len(run)]
-                key = hasher(join((before, key, after, run, tail))).digest()
-            keys.append(key)
+        irregular = sorted({0, *other_extras, count})  # A root need not be as long as a key.
+        for first, stop in pairwise(irregular[: irregular.index(count) + 1]):
+            keys.append(key := link(key, first))
+            keys += [
+                key := hasher(join((before[len(run)], key, after, run, tail))).digest()
+                for run in runs[first + 1 : stop]
+            ]
         return keys
 
     def _tail(self, tokens: Tokens, block_size: int, extra: object) -> bytes | None:
@@ -90,6 +100,29 @@ class Algorithm:
         tail = self.encoding.tail(block_size, extra, integer=self.integer)
         longest = 48 + self.key_size + 5 * block_size + len(tail)
         return tail if longest <= MAX_MESSAGE else None
+
+
+# Generations that are hashed in a row often have the same chain for a request.
+@lru_cache(maxsize=1)
+def _chain(
+    algorithm: Algorithm,
+    root: bytes,
+    tokens: bytes,
+    dtype: np.dtype[Any],
+    block_size: int,
+    extra: object,
+    others: tuple[tuple[int, object], ...],
+) -> list[bytes]:
+    return algorithm.compute(root, np.frombuffer(tokens, dtype), block_size, extra, dict(others))
+
+
+@lru_cache(maxsize=256)
+def _heads(
+    encoding: Encoding, key_size: int, block_size: int, tail: int
+) -> tuple[list[bytes], bytes]:
+    """What precedes a parent key, by the length of the run, and what follows it."""
+    heads = [encoding.head(key_size, block_size, run + tail) for run in range(5 * block_size + 1)]
+    return [before for before, _ in heads], heads[0][1]
 
 
 ALGORITHMS = {

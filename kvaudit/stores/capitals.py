@@ -1,4 +1,4 @@
-"""Listings whose hashes were put in upper case on their way, by a database or a spreadsheet."""
+"""Names as listings have them: repeated, or put in upper case by a database or a spreadsheet."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
+from kvaudit.audit.keys import Numbering
 from kvaudit.core.entries import Entries, Form
 from kvaudit.stores.layout import Layout, Site
 from kvaudit.stores.named import Sorter
@@ -50,9 +53,12 @@ class _Spellings:
 @dataclass(frozen=True, repr=False, eq=False)
 class _Listed(Entries):
     spellings: _Spellings = field(default_factory=_Spellings)
+    rows: np.ndarray | None = None
+    """Where each entry was among the names, if some were repeats."""
 
     def name_as_given(self, entry: int) -> str:
-        return self.spellings.get(entry) or self.name(entry)
+        row = entry if self.rows is None else int(self.rows[entry])
+        return self.spellings.get(row) or self.name(entry)
 
 
 class AnyCaseSorter(Sorter):
@@ -69,5 +75,18 @@ class AnyCaseSorter(Sorter):
 
     def site(self, root: Path | None) -> Site:
         entries = super().site(root).entries
-        columns = entries.keys, entries.form, entries.forms, entries.damaged
-        return Site(_Listed(*columns, self._spellings), root)
+        rows = _first_mentions(entries)
+        kept = slice(None) if rows is None else rows
+        columns = entries.keys[kept], entries.form[kept], entries.forms, entries.damaged[kept]
+        return Site(_Listed(*columns, self._spellings, rows), root)
+
+
+def _first_mentions(entries: Entries) -> np.ndarray | None:
+    """None if no name repeats, which a sort of one word a name nearly always shows."""
+    words = entries.keys.view(np.uint64)
+    brief = np.sort(words[:, 0] + entries.form.astype(np.uint64))
+    if (brief[1:] != brief[:-1]).all():
+        return None
+    names = Numbering(words=words.shape[1] + 1)
+    numbers = names.number(np.column_stack((words, entries.form.astype(np.uint64))))
+    return np.asarray(np.unique(numbers, return_index=True)[1])

@@ -34,6 +34,8 @@ class Site:
 class Layout(ABC):
     title: str
     engines: tuple[str, ...]
+    spells_keys_in_hex = False
+    """Whether any key, in full-width hex, in place of an entry's own gives a name of its form."""
 
     @abstractmethod
     def parse(self, name: str) -> tuple[Form, bytes] | None:

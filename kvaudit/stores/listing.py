@@ -4,25 +4,34 @@ from __future__ import annotations
 
 import re
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, compress, islice, pairwise
 from pathlib import Path
 
 import numpy as np
 from xxhash import xxh3_128_digest
 
 from kvaudit.audit.keys import Numbering
-from kvaudit.core.columns import NONE, Table, Words
+from kvaudit.core.changes import CONTROL
+from kvaudit.core.columns import NONE, Mask, Table, Words
 from kvaudit.core.errors import InputError
+from kvaudit.core.progress import Stage, tracked
 from kvaudit.files.chunks import peek
 from kvaudit.files.records import strings
-from kvaudit.files.text import PIECE_BYTES, TextInput, line_pieces
+from kvaudit.files.text import TextInput, line_pieces
+from kvaudit.migration.runs import HALFWAY, phase_of
 from kvaudit.stores.capitals import AnyCaseSorter, lowered
 from kvaudit.stores.layout import Layout
 from kvaudit.stores.layouts import LAYOUTS, layout_of
-from kvaudit.stores.named import Named, Sorter
+from kvaudit.stores.named import WIDEST_KEY, Named, Sorter
+from kvaudit.stores.templates import Lines, Template
 
 _SIZES_UNSEEN = "A listing shows no sizes, so damaged files are not found."
+_RUN = re.compile(rf"(?:^|/){re.escape(CONTROL)}(?:/([^/]*)|$)")
+_PIECE_BYTES = 1 << 20
+_LINES_WORTH_A_TEMPLATE = 61  # A prime, so as not to keep step with ranks or folders.
+_MISSES = 4
 _ARRAY = re.compile(rb'\s*\[\s*(?:"|null\s*,)')
 
 
@@ -33,12 +42,15 @@ def read_listing(path: Path | TextInput, only: str | None = None) -> Named:
     if layout is None:
         raise _not_a_listing(text)
     sorter = AnyCaseSorter(layout, LAYOUTS, only)
-    _sort(_batches(text), sorter)
+    reader = _Reader(sorter, only)
+    reader.read(text)
     site = sorter.site(None)
     where = Path("-" if text.label == "<stdin>" else text.label)
     listing = Named(where, "listing", site.entries, layout=layout, site=site)
     listing.hear(sorter)
     listing.notes.append(_SIZES_UNSEEN)
+    if any(phase and phase.is_midway for phase in map(phase_of, reader.runs)):
+        listing.doubts.insert(0, HALFWAY.format("The store that was listed"))
     return listing
 
 
@@ -46,43 +58,99 @@ def _layout(text: TextInput, only: str | None) -> Layout | None:
     return layout_of((lowered(name) for name in _names(text) if (only or "") in name), None)
 
 
-def _batches(text: TextInput) -> Iterator[list[str]]:
-    for lines in _lines(text):
-        names = (line.strip(" \t").removeprefix("./") for line in lines)
-        yield [name for name in names if name.strip() and name != "." and name[-1] != "/"]
-
-
-def _lines(text: TextInput) -> Iterator[list[str]]:
+def _pieces(text: TextInput) -> Iterator[bytes]:
     head, chunks = peek(text.text(), 4 << 10)
     if _ARRAY.match(head):
-        return strings(chunks, text.label)
+        return (
+            "\n".join(each).encode(errors="surrogateescape") for each in strings(chunks, text.label)
+        )
     ended = (chunk.replace(b"\0", b"\n") for chunk in chunks)  # as by `find -print0`
-    pieces = (p.data for p in line_pieces(ended, text.label, PIECE_BYTES) if not p.data.isspace())
-    return (data.decode(errors="surrogateescape").split("\n") for data in pieces)
+    return (p.data for p in line_pieces(ended, text.label, _PIECE_BYTES) if not p.data.isspace())
+
+
+def _name(line: bytes) -> str:
+    """Empty if the line names no file."""
+    name = line.decode(errors="surrogateescape").strip(" \t").removeprefix("./")
+    return name if name.strip() and name != "." and name[-1] != "/" else ""
 
 
 def _names(text: TextInput) -> Iterator[str]:
-    for batch in _batches(text):
-        yield from batch
+    for data in _pieces(text):
+        yield from filter(None, map(_name, data.split(b"\n")))
 
 
-def _sort(batches: Iterable[list[str]], sorter: Sorter) -> None:
-    """Each name once. Lines are remembered by their digests, which take no object."""
-    lines, folders = Numbering(words=2), Numbering(words=2)
-    kinds: Table[str] = Table()
-    other_line, other_kind = array("i"), array("i")
-    for names in batches:
-        known = len(lines)
-        numbers, first = np.unique(lines.number(_digests(names)), return_index=True)
-        is_new = numbers >= known
-        for number, row in zip(numbers[is_new].tolist(), first[is_new].tolist(), strict=True):
-            if kind := sorter.add(names[row]):
-                other_line.append(number)
-                other_kind.append(kinds.id(kind))
-        folders.number(_digests(_ancestors(names)))
-    is_folder = folders.find(lines.values[np.asarray(other_line, np.int32)]) != NONE
-    counts = np.bincount(np.asarray(other_kind, np.int32)[is_folder])
-    sorter.others.subtract(dict(zip(kinds.values, counts.tolist(), strict=False)))
+class _Reader:
+    """Takes each name once, and no folder's. Nothing that it keeps is an object for a line."""
+
+    def __init__(self, sorter: Sorter, only: str | None) -> None:
+        self._sorter, self._only = sorter, only
+        self._others = Numbering(words=2)
+        self._kinds: Table[str] = Table()
+        self._kind = array("i")
+        self._may_be_folders = False
+        self.runs: set[str] = set()
+        """The folders of in-place runs. What is in them is no part of the store."""
+
+    def read(self, text: TextInput) -> None:
+        pieces = tracked(_pieces(text), Stage("Reading names", "bytes", text.size), len)
+        for data, following in pairwise(chain(pieces, [b""])):
+            lines = Lines(data)
+            self._take_one_by_one(lines, self._take_alike(lines), following)
+        kind = np.asarray(self._kind, np.int32)
+        if self._may_be_folders:
+            folders = Numbering(words=2)
+            for data in _pieces(text):
+                folders.number(_digests(_ancestors(list(map(_name, data.split(b"\n"))))))
+            kind = kind[folders.find(self._others.values) == NONE]
+        counts = np.bincount(kind).tolist()
+        self._sorter.others = Counter(dict(zip(self._kinds.values, counts, strict=False)))
+
+    def _take_alike(self, lines: Lines) -> Mask:
+        """Returns the lines that are left."""
+        left = np.ones(len(lines), np.bool_)
+        keys, form = np.zeros((len(lines), WIDEST_KEY), np.uint8), np.zeros(len(lines), np.int32)
+        if not self._sorter.layout.spells_keys_in_hex:
+            return left
+        misses = 0
+        for row in range(0, len(lines), _LINES_WORTH_A_TEMPLATE):
+            if misses > _MISSES or not left[row]:
+                continue
+            if template := self._template(lines[row]):
+                rows, found = template.read(lines, left)
+                keys[rows, : found.shape[1]], form[rows] = found, self._sorter.number(template.form)
+                left[rows] = False
+                misses += len(rows) < _LINES_WORTH_A_TEMPLATE
+        self._sorter.add_parsed(keys[~left], form[~left])
+        return left
+
+    def _template(self, line: bytes) -> Template | None:
+        name = _name(line)
+        if parsed := self._sorter.layout.parse(name):
+            template = Template.of(parsed[0], "./" if line.startswith(b"./") else "")
+            wanted = (self._only or "").encode(errors="surrogateescape")
+            first, *others = template.fixed_parts
+            if any(wanted in part for part in (first.removeprefix(b"./"), *others)):
+                return template
+        return None
+
+    def _take_one_by_one(self, lines: Lines, chosen: Mask, following: bytes) -> None:
+        others: dict[str, str] = {}
+        for start, end in zip(
+            lines.starts[chosen].tolist(), lines.ends[chosen].tolist(), strict=True
+        ):
+            line = lines.data[start:end]
+            after = (lines.data, end + 1) if end + 1 < len(lines.data) else (following, 0)
+            if after[0].startswith(line + b"/", after[1]):
+                continue  # `find` prints a folder just before its contents
+            name = _name(line)
+            if CONTROL in name and (match := _RUN.search(name)):
+                self.runs.add(match[1] or "")
+            elif name and (kind := self._sorter.add(name)):
+                others[name] = kind
+                self._may_be_folders |= "." not in name.rpartition("/")[2]
+        known = len(self._others)
+        is_new = (self._others.number(_digests(others)) >= known).tolist()
+        self._kind.extend(map(self._kinds.id, compress(others.values(), is_new)))
 
 
 def _ancestors(names: Sequence[str]) -> set[str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kvaudit.core.columns import Table
+from kvaudit.core.columns import Ids, KeyBytes, Table
 from kvaudit.core.entries import Entries, Form
 from kvaudit.core.scheme import Scheme
 from kvaudit.stores.layout import Layout, Site
@@ -56,6 +56,14 @@ class Sorter:
             kind = self.layout.leftover(name) or next(fitting, STRAY)
         self.others[kind] += 1
         return kind
+
+    def number(self, form: Form) -> int:
+        return self._forms.id(form)
+
+    def add_parsed(self, keys: KeyBytes, form: Ids) -> None:
+        """Takes many entries, with the `number` of each one's form."""
+        self._keys += keys.data
+        self._form.frombytes(form.tobytes())
 
     def _parse(self, name: str) -> tuple[Form, bytes] | None:
         return self.layout.parse(name)

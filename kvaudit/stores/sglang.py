@@ -59,6 +59,7 @@ _form = lru_cache(maxsize=4096)(Page)
 class SglangLayout(Layout):
     title = "SGLang's HiCache file store"
     engines = ("sglang",)
+    spells_keys_in_hex = True
 
     def parse(self, name: str) -> tuple[Form, bytes] | None:
         folder, slash, file = name.rpartition("/")

@@ -45,6 +45,7 @@ _form = lru_cache(maxsize=4096)(FannedOut)
 class VllmLayout(Layout):
     title = "vLLM's filesystem store"
     engines = ("vllm",)
+    spells_keys_in_hex = True
 
     def parse(self, name: str) -> tuple[Form, bytes] | None:
         match = _NAME.fullmatch(name)

@@ -22,6 +22,8 @@ from kvaudit.files.text import Piece, TextInput
 
 T = TypeVar("T")
 
+_BATCH_BYTES = 2 << 20
+
 
 class Parsed(NamedTuple):
     requests: list[Request]
@@ -78,7 +80,7 @@ class RequestLog:
         """Add up the tallies of their results, in order, and pass the sum to `require_logs`."""
         for text in self._inputs:
             try:
-                yield from (Batch(piece, self._reading) for piece in record_pieces(text))
+                yield from (Batch(piece, self._reading) for piece in record_pieces(text, _BATCH_BYTES))
             except CutShort as error:
                 if not self._reading.skip_bad_lines:
                     raise

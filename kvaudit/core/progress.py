@@ -1,0 +1,41 @@
+"""Long loops say how far they are. Whoever runs the command may listen; by default nobody does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import Literal, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Stage(NamedTuple):
+    title: str
+    unit: Literal["bytes", "files", "blocks"]
+    total: int | None = None
+
+
+Listener = Callable[[Stage], AbstractContextManager[Callable[[int], None]]]
+"""Gives, for as long as a stage lasts, a function that takes each further amount done."""
+
+LISTENER: ContextVar[Listener | None] = ContextVar("progress listener", default=None)
+
+
+def tracked(
+    items: Iterable[T], stage: Stage, size: Callable[[T], int] | None = None
+) -> Iterable[T]:
+    """The same items. Each counts as 1, unless `size` says otherwise."""
+    listener = LISTENER.get()
+    return items if listener is None else _reporting(items, listener(stage), size)
+
+
+def _reporting(
+    items: Iterable[T],
+    stage: AbstractContextManager[Callable[[int], None]],
+    size: Callable[[T], int] | None,
+) -> Iterator[T]:
+    with stage as advance:
+        for item in items:
+            yield item
+            advance(size(item) if size else 1)
