@@ -13,7 +13,7 @@ from kvaudit.core.columns import NONE
 from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Scheme
 from kvaudit.schemes import candidates, get_scheme, lineage, newest
-from kvaudit.schemes.history import only_generation
+from kvaudit.schemes.history import also_announced, only_generation, with_lookahead
 from kvaudit.schemes.shortened import in_full, shortened
 from kvaudit.stores.stream import Pool
 from kvaudit.stores.target import Target
@@ -43,8 +43,10 @@ class Chooser:
         self._evidence, self._stored = evidence, stored
         self.recorded = self._recorded_scheme()
         self.stated = self._parse(options.from_scheme, "--from", self.recorded) or self.recorded
-        self.asked = self._parse(options.to_scheme, "--to", self.stated)
         self.block_size = self._block_size()
+        if self.stated and self.stated.release and isinstance(target, Pool):
+            self.stated = self._as_announced(self.stated)
+        self.asked = self._parse(options.to_scheme, "--to", self.stated)
 
     def choose(self) -> Choice | None:
         """None if no scheme fits."""
@@ -80,6 +82,8 @@ class Chooser:
         target = self._target
         engines = target.engines or ([self.recorded.engine] if self.recorded else [])
         known = [scheme for engine in engines for scheme in candidates(engine, target.key_kind)]
+        reaches = {stream.reach for stream in self._evidence.streams}
+        known += [scheme for reach in sorted(reaches) for scheme in with_lookahead(known, reach)]
         return self._detect(self._viewed(known), block_size)
 
     def _detect(self, schemes: Sequence[Scheme], block_size: int | None) -> Fit | None:
@@ -95,9 +99,19 @@ class Chooser:
                 return fit
         return None
 
+    def _as_announced(self, release: Scheme) -> Scheme:
+        """A release does not say which of its event hashes the engine was set to send."""
+        others = also_announced(release)
+        fit = self._detect([release, *others], self.block_size) if others else None
+        return fit.scheme if fit else release
+
     def _around(self, fit: Fit) -> Choice:
         old = in_full(fit.scheme)
         new = in_full(self._parse(self._options.to_scheme, "--to", old) or newest(old))
+        if new.release and any(old == each for each in also_announced(new)):
+            new = newest(old)
+        if new.kind == "event" and self._target.kind in ("store", "listing"):
+            raise InputError(f"--to {new.name} gives event hashes, which name no stored file")
         if new.unstable:
             raise InputError(f"--to {new}: {new.unstable}")
         line = lineage(old)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -11,7 +13,8 @@ from kvaudit.api.explanation import Explanation
 from kvaudit.api.survey import Survey
 from kvaudit.audit.keys import marked
 from kvaudit.audit.labels import listing
-from kvaudit.audit.reach import keys_of, with_descendants
+from kvaudit.audit.reach import keys_of, may_be_claimed, may_have_copied, with_descendants
+from kvaudit.audit.statuses import Facts
 from kvaudit.core.columns import NONE, Mask
 from kvaudit.core.entries import Status
 from kvaudit.core.errors import NotEnoughEvidence
@@ -20,6 +23,8 @@ from kvaudit.core.selection import ByTenant, Selector
 from kvaudit.schemes import candidates
 from kvaudit.stores.target import Target
 
+_PROMPTS = "the prompts"
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Removal:
@@ -27,6 +32,8 @@ class Removal:
     unattributed: int
     """Entries that stay, and may be the selected ones' for all that the evidence shows."""
     notes: list[str]
+    wants_from: bool = False
+    """Whether a selector finds entries only under a generation older than the detected one."""
 
     @property
     def doubts(self) -> Iterator[str]:
@@ -34,6 +41,11 @@ class Removal:
             yield (
                 f"Entries that no evidence attributes, and that stay: {self.unattributed:,}. "
                 "Add their requests, or remove them too with --unknown."
+            )
+        if self.wants_from:
+            yield (
+                "An older generation would have stored what was selected under the names of "
+                "entries that stay. Pass --from with the oldest release that wrote here."
             )
 
 
@@ -48,74 +60,116 @@ def select(found: Survey, selectors: Sequence[Selector], *, unknown: bool) -> Re
         return Removal(removed, int(np.count_nonzero(~removed)), [])
 
     facts, schemes = explanation.facts, explanation.generations
-    unattributed = _unattributed(explanation, selectors)
-    chosen = {str(each): _keys_selected(explanation, each) for each in selectors}
+    count = facts.blocks.key_count
+    chosen: dict[str, Mask] = {}
+    rows: dict[str, Mask] = {}
     for each, by_name in zip(selectors, named, strict=True):
-        chosen[str(each)] |= marked(facts.key[by_name], facts.blocks.key_count)
+        rows[str(each)], keys = _selected(explanation, each)
+        chosen[str(each)] = keys | marked(facts.key[by_name], count)
     notes: list[str] = []
     if found.evidence.prompt_rows:
-        rows = marked(np.concatenate(found.evidence.prompt_rows), len(facts.blocks))[:-1]
-        chosen["the prompts"] = keys_of(facts, schemes, rows)
-        notes += _other_namespaces(explanation, rows, chosen["the prompts"])
+        prompts = marked(np.concatenate(found.evidence.prompt_rows), len(facts.blocks))[:-1]
+        rows[_PROMPTS], chosen[_PROMPTS] = prompts, keys_of(facts, schemes, prompts)
+        notes += _other_namespaces(explanation, prompts, chosen[_PROMPTS])
 
+    unattributed = _unattributed(explanation, selectors)
     lost = found.target.missing() | (unattributed & unknown)
-    keys = np.any([marked(facts.key[lost], facts.blocks.key_count), *chosen.values()], axis=0)
+    keys = np.any([marked(facts.key[lost], count), *chosen.values()], axis=0)
     removed = with_descendants(facts, schemes, keys)[facts.key]
     if absent := [name for name, keys in chosen.items() if not keys[facts.key].any()]:
         notes.append(f"No entry is known to belong to {listing(absent)}.")
     if missing := np.count_nonzero(found.target.missing()):
         notes.append(f"Entries that have no page, and go too with their descendants: {missing:,}.")
-    return Removal(removed, int(np.count_nonzero(unattributed & ~removed)), notes)
+    notes += _what_stays(explanation, ~removed)
+    under_any = (keys_of(facts, list(facts.blocks.keys), rows[name]) for name in absent)
+    wants_from = bool(found.ambiguity) and any(k[facts.key[~removed]].any() for k in under_any)
+    return Removal(removed, int(np.count_nonzero(unattributed & ~removed)), notes, wants_from)
 
 
-def _keys_selected(explanation: Explanation, selector: Selector) -> Mask:
-    facts = explanation.facts
-    blocks = facts.blocks
-    rows = np.array(selector.matching(blocks.scopes.values), np.bool_)[blocks.scope]
-    keys = keys_of(facts, explanation.generations, rows)
-    for observed, key in facts.recorded:  # a record says whose it is, even off a broken chain
-        records = observed.records
-        # With the log's scopes, so that a word is not taken for an id where it is a name.
-        matches = selector.matching([*records.scopes, *blocks.scopes.values])
-        keys |= marked(key[np.array(matches, np.bool_)[records.scope]], blocks.key_count)
-    return keys
+def _all_scopes(facts: Facts) -> list[Sequence[Scope]]:
+    """The blocks' scopes, and then those of each of `facts.recorded`."""
+    return [facts.blocks.scopes.values, *(each.records.scopes for each, _ in facts.recorded)]
+
+
+def _ask(question: Callable[[Sequence[Scope]], list[bool]], facts: Facts) -> list[Mask]:
+    """An answer for each of `_all_scopes`. They go together, so that a word means one thing."""
+    parts = _all_scopes(facts)
+    answers = np.array(question(list(chain.from_iterable(parts))), np.bool_)
+    return np.split(answers, np.cumsum(list(map(len, parts)))[:-1])
+
+
+def _selected(explanation: Explanation, selector: Selector) -> tuple[Mask, Mask]:
+    """The selector's blocks, and the keys whose pages may hold their KV."""
+    facts, schemes = explanation.facts, explanation.generations
+    scopes, *recorded = _ask(selector.matching, facts)
+    rows = scopes[facts.blocks.scope]
+    keys = keys_of(facts, schemes, rows)
+    keys |= may_have_copied(facts, explanation.judgement, schemes, scopes)
+    # A record says whose it is, even off a broken chain.
+    for (observed, key), matches in zip(facts.recorded, recorded, strict=True):
+        keys |= marked(key[matches[observed.records.scope]], facts.blocks.key_count)
+    return rows, keys
 
 
 def _unattributed(explanation: Explanation, selectors: Sequence[Selector]) -> Mask:
-    facts, judgement = explanation.facts, explanation.judgement
-    unknown: Mask = judgement.status == Status.UNKNOWN
+    facts, judgement, schemes = explanation.facts, explanation.judgement, explanation.generations
+    unsure: Mask = judgement.status == Status.UNKNOWN
     if facts.index is not None:
-        return unknown
-    owner, scopes = judgement.claims.owner[facts.key], facts.blocks.scopes.values
-    hides = np.array([any(s.is_hidden_in(scope) for s in selectors) for scope in scopes], np.bool_)
-    unsure: Mask = unknown | (owner == NONE) | hides[facts.blocks.scope[owner]]
+        return unsure
+    keys = np.zeros(facts.blocks.key_count + 1, np.bool_)
+    for selector in selectors:
+        scopes, *recorded = _ask(selector.hiding, facts)
+        by_events = any(hides.any() for hides in recorded)
+        keys |= may_be_claimed(facts, judgement.claims, schemes, scopes, by_events=by_events)
+    if keys.any():
+        unsure |= with_descendants(facts, schemes, keys)[facts.key]
+    unsure |= judgement.claims.owner[facts.key] == NONE
     return unsure
+
+
+def _what_stays(explanation: Explanation, stays: Mask) -> Iterator[str]:
+    unsafe = np.isin(explanation.judgement.status, (Status.SHARED, Status.TAINTED, Status.DAMAGED))
+    if count := np.count_nonzero(unsafe & stays):
+        yield f"Unsafe entries that were not selected: {count:,}. `kvaudit scan` says why."
+    merging = (scheme for scheme, trial in explanation.trials.items() if trial.can_merge())
+    if stays.any() and not explanation.facts.records_writers and (scheme := next(merging, None)):
+        yield (
+            f"{scheme.name} can give two namespaces one key, so a request that is missing from "
+            "the evidence may have written an entry that stays."
+        )
 
 
 def _named_for(target: Target, selector: Selector) -> Mask:
     """Entries whose names spell the tenant, as LMCache's do. These need no evidence."""
     spellings = selector.spellings if isinstance(selector, ByTenant) else ()
-    suffixes = set(_suffixes(target, spellings)) - {""}
-    entries = target.entries
-    return np.array([form.suffix in suffixes for form in entries.forms], np.bool_)[entries.form]
+    wanted, entries = list(_suffixes(target, spellings)), target.entries
+    spells = [
+        any(all(f"{part}@" in f"{form.suffix}@" for part in parts) for parts in wanted)
+        for form in entries.forms
+    ]
+    return np.array(spells, np.bool_)[entries.form]
 
 
-def _suffixes(target: Target, scopes: Sequence[Scope]) -> Iterator[str]:
+def _suffixes(target: Target, scopes: Sequence[Scope]) -> Iterator[list[str]]:
+    """For each scope that names can spell in full, the suffix of its salt or of each tag."""
     if not any(form.suffix for form in target.entries.forms):
         return
     for engine in target.engines:
-        scheme = candidates(engine)[0]
+        scheme = target.view(candidates(engine)[0])
         # A suffix spells one field. A selector with more means only some of its entries.
         for scope in (each for each in scopes if len(each.fields) == 1):
-            try:
-                yield scheme.suffix(scope)
-            except ValueError:
-                continue
+            parts = [Scope((("tags", (tag,)),)) for tag in scope.tags] or [scope]
+            with suppress(ValueError):
+                if all(suffixes := list(map(scheme.suffix, parts))):
+                    yield suffixes
 
 
 def _other_namespaces(explanation: Explanation, rows: Mask, keys: Mask) -> Iterator[str]:
-    facts = explanation.facts
-    alike = np.isin(facts.blocks.content, facts.blocks.content[rows])
+    facts, blocks = explanation.facts, explanation.facts.blocks
+    # Where a key reaches past its block, the prompt's own namespace has equal blocks too.
+    namespace = blocks.scopes.namespace[blocks.scope].astype(np.uint64)
+    block = blocks.content + namespace
+    alike = np.isin(blocks.content, blocks.content[rows]) & ~np.isin(block, block[rows])
     elsewhere = keys_of(facts, explanation.generations, alike) & ~keys
     if count := np.count_nonzero(elsewhere[facts.key]):
         yield (

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvaudit.api.options import Options
+from kvaudit.api.shortcomings import event_limits
 from kvaudit.api.survey import Survey
 from kvaudit.core.errors import InputError, NotEnoughEvidence
 from kvaudit.core.result import ScanResult
@@ -34,6 +35,7 @@ def prepare(found: Survey, options: Options) -> Migration:
             f"--to {new}: its pages depend on other tokens than those of {old}, so none can be "
             "carried. Start that release on an empty cache"
         )
+    found.remark(event_limits(explanation, found.evidence))
     like = Path(options.like) if options.like else None
     destination = found.target.destination(Upgrade(old, new, like, options.same_layout))
     found.notes += (*(destination.warnings if options.to_scheme else ()), *destination.refusals)

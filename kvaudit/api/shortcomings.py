@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from kvaudit.core.entries import Status
 from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import FIELDS, Scope
+from kvaudit.schemes.history import generations_in
 
 
 class Remark(NamedTuple):
@@ -42,7 +43,30 @@ def stream_remarks(evidence: Evidence, *, is_target: bool) -> Iterator[Remark]:
         yield from (Remark(note, is_doubt=False) for note in stream.notes)
 
 
-def hidden_fields(explanation: Explanation) -> Iterator[Remark]:
+def older_sender(evidence: Evidence, line: Sequence[Scheme], old: Scheme) -> Iterator[Remark]:
+    """Events whose spelling dates them before the generation that the entries fit."""
+    for stream in evidence.streams:
+        releases = stream.senders.get(old.engine)
+        names = generations_in(old.engine, old.kind, releases) if releases else []
+        had = [scheme for scheme in line if scheme.name in names]
+        if had and line.index(had[-1]) < line.index(old):
+            text = f"{stream.records.file} is from a release that stored under {had[-1]}. "
+            yield Remark(f"{text}If that wrote here, pass --from {had[-1]}.", is_doubt=True)
+
+
+def event_limits(explanation: Explanation, evidence: Evidence) -> Iterator[Remark]:
+    """What keeps events from vouching for an entry."""
+    yield from _hidden_fields(explanation, has_log=evidence.requests > 0)
+    trial = explanation.trials[explanation.old]
+    if evidence.streams and not evidence.requests and trial.can_merge():
+        yield Remark(
+            "Events do not announce hits, so a request that was served another's blocks, and "
+            "stored none on top, shows only in a request log.",
+            is_doubt=False,
+        )
+
+
+def _hidden_fields(explanation: Explanation, *, has_log: bool) -> Iterator[Remark]:
     """Sound entries that only events claim may be shared through a field that those hide."""
     blocks, judgement = explanation.facts.blocks, explanation.judgement
     scope = blocks.scope[judgement.block[judgement.status == Status.SOUND]]
@@ -53,10 +77,11 @@ def hidden_fields(explanation: Explanation) -> Iterator[Remark]:
     hidden = [name for name in FIELDS if any(name in each.unknown for each in scopes)]
     hidden = [name for name in hidden if name in explanation.old.fields] or hidden
     remedy = "--adapter-path NAME=PATH, or " if hidden == ["lora_path"] else ""
+    requests = "their requests" if has_log else "the request log"
     yield Remark(
         f"Entries that only events explain: {len(scope):,}. Events do not show their "
         f"{listing(NOUNS[name] for name in hidden)}, so they are never carried. "
-        f"Pass {remedy}the request log with --requests.",
+        f"Pass {remedy}{requests} with --requests.",
         is_doubt=any(map(_hides_an_owner, scopes)),
     )
 
@@ -84,7 +109,8 @@ def refused_requests(explanation: Explanation, evidence: Evidence) -> Iterator[R
         is_doubt = may_have_met or scheme == explanation.old
         doubted |= {(missing, refusal.count)} if is_doubt else set()
         advice = " Pass --adapter-path NAME=PATH." if missing == "lora_path" else ""
-        text = f"Requests that {scheme.name} cannot hash: {refusal.count:,} ({cause}).{advice}"
+        what = "Requests" if is_logged else "Recorded chains"
+        text = f"{what} that {scheme.name} cannot hash: {refusal.count:,} ({cause}).{advice}"
         yield Remark(text, is_doubt)
 
 
@@ -114,7 +140,7 @@ def why_nothing_fits(chooser: Chooser, evidence: Evidence, presumed: Explanation
     return (
         "No known scheme explains any entry from this evidence. "
         + "Events do not show every field of a key: pass the request log with --requests. " * hides
-        + "If the engine ran with PYTHONHASHSEED or another algorithm, pass --from "
-        "SCHEME:seed=...,algo=... and --block-size; with a random root, the keys cannot be "
-        "recomputed."
+        + "If the engine ran with PYTHONHASHSEED, another algorithm or a drafter's lookahead, "
+        "pass --from SCHEME:seed=...,algo=...,lookahead=... and --block-size; with a random root, "
+        "the keys cannot be recomputed."
     )

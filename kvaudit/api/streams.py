@@ -6,13 +6,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from kvaudit.api.options import Options, paths
+from kvaudit.audit.trials import Trial
+from kvaudit.core.columns import NONE
 from kvaudit.core.errors import InputError
 from kvaudit.core.scope import FIELDS, Scope
 from kvaudit.core.streams import EventStream
 from kvaudit.evidence.events import is_event_file, read_events
 from kvaudit.files.text import TextInput
 from kvaudit.schemes import candidates, get_scheme
+from kvaudit.schemes.catalog import get_engine
+from kvaudit.schemes.history import generations_in
 from kvaudit.schemes.shortened import SHORT
 from kvaudit.stores.listing import read_listing
 from kvaudit.stores.recognise import open_folder
@@ -65,7 +71,20 @@ def _seen_from(target: Target, stream: EventStream) -> EventStream:
         hidden = set().union(*map(_fields, target.engines)) - _fields(next(iter(stream.senders)))
     scopes = [Scope(scope.fields, scope.unknown | hidden) for scope in records.scopes]
     keys = records.keys[:, -SHORT:] if target.short_keys else records.keys
-    return replace(stream, records=replace(records, scopes=scopes, keys=keys))
+    restated = stream.restated
+    if target.key_kind == "storage" and _stores_twins_apart(stream):
+        restated = np.full_like(restated, NONE)
+    return replace(stream, records=replace(records, scopes=scopes, keys=keys), restated=restated)
+
+
+def _stores_twins_apart(stream: EventStream) -> bool:
+    """Whether two blocks with one event hash have two storage keys, in any release that sent it."""
+    engine, releases = next(iter(stream.senders.items()))
+    if not get_engine(engine).one_manager:
+        return False
+    trials = [Trial(get_scheme(name), 1) for name in generations_in(engine, "storage", releases)]
+    scopes = [Scope(((field, "a"),)) for field in _fields(engine)]
+    return not any(trial.meet(Scope(), scope) for trial in trials for scope in scopes)
 
 
 def _fields(engine: str) -> set[str]:

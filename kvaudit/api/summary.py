@@ -20,12 +20,14 @@ from kvaudit.core.entries import Action, Status, tally
 from kvaudit.core.findings import Finding, worst_first
 from kvaudit.core.request import Location
 from kvaudit.core.result import ScanResult, SchemeSummary
+from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
 from kvaudit.migration.plan import PARTIAL
 from kvaudit.schemes import newest
 from kvaudit.schemes.history import storage_beside
 from kvaudit.schemes.shortened import in_full
 from kvaudit.stores.stream import Pool
+from kvaudit.stores.target import Destination
 
 STATUS_ORDER = ("sound", "shared", "tainted", "unknown", "damaged")
 
@@ -67,9 +69,15 @@ def summarise(command: str, found: Survey, migration: Migration, options: Option
         schemes=tuple(summaries),
         notes=(*survivors, *found.notes, *filter(None, [found.ambiguity]), *dropped),
         needs_trust=explanation is not None and _needs_trust(explanation, collides),
-        can_migrate=not (migration.destination and migration.destination.refusals),
+        can_migrate=_is_of_use(migration.destination, is_asked_for=command == "migrate"),
     )
     return replace(result, doubts=(*found.doubts, *_shortfall(result, found, options)))
+
+
+def _is_of_use(destination: Destination | None, *, is_asked_for: bool) -> bool:
+    if destination is None:
+        return True
+    return not destination.refusals and (is_asked_for or not destination.futile)
 
 
 def _scopes_seen(found: Survey) -> Iterator[tuple[Scope, Location | None]]:
@@ -103,10 +111,17 @@ def _storage_findings(pool: Pool, explanation: Explanation, label: Labels) -> It
     """Event hashes can keep apart what the same release's pages share."""
     old = explanation.old
     for scheme in storage_beside(old, pool.stream.senders[old.engine]):
-        trial, is_newest = Trial(scheme, explanation.block_size), newest(scheme) == scheme
-        yield from rules.scheme_report(
-            explanation.facts, trial, label, is_target=is_newest
-        ).findings
+        trial = Trial(scheme, explanation.block_size)
+        move = _move(scheme, scheme) if newest(scheme) == scheme else None
+        yield from rules.scheme_report(explanation.facts, trial, label, move=move).findings
+
+
+def _move(old: Scheme, new: Scheme) -> str:
+    if old != new:
+        return f"Upgrading to {new.name}"
+    if newest(in_full(new)) == new:
+        return "No later scheme exists, so upgrading"
+    return f"Staying on {new.name}"
 
 
 def _by_scheme(
@@ -117,7 +132,8 @@ def _by_scheme(
     findings: list[Finding] = []
     for scheme in dict.fromkeys((old, new, *explanation.generations)):
         trial = explanation.trials[scheme]
-        report = rules.scheme_report(facts, trial, label, is_target=scheme == new)
+        move = _move(old, new) if scheme == new else None
+        report = rules.scheme_report(facts, trial, label, move=move)
         if scheme in (old, new):
             summaries.append(report.summary)
             findings += report.findings

@@ -90,7 +90,6 @@ def _survey(target: Target, evidence: Evidence, options: Options, name_entries: 
     if found.explanation:
         found.status = found.explanation.judgement.status
         found.remark(shortcomings.refused_requests(found.explanation, evidence))
-        found.remark(shortcomings.hidden_fields(found.explanation))
         return found
     keys, key = _stored_keys(target, evidence)
     found.status = judge_unexplained(target.entries, key, evidence.keyed_streams(keys), len(keys))
@@ -155,6 +154,7 @@ def _explain(found: Survey, choice: Choice, facts: Facts) -> Explanation | None:
     if older and not (choice.stated or isinstance(found.target, Pool)):
         changed = np.count_nonzero(judge(facts, choice.since(older[0])).status != judgement.status)
         if changed:
+            found.remark(shortcomings.older_sender(found.evidence, choice.line, old))
             found.ambiguity = (
                 f"The entries fit {old}, but {older[0]} gives some of them the same names, and "
                 f"{changed:,} would have another status if it ever wrote here. Pass --from with "

@@ -76,7 +76,7 @@ def descendants(
 
 def _scopes_on_shared_roots(blocks: Blocks, schemes: Sequence[Scheme]) -> dict[Scheme, Mask]:
     scopes = blocks.scopes
-    roots = {scheme: list(_roots(scheme, scopes.values)) for scheme in schemes}
+    roots = {scheme: list(reuse_roots(scheme, scopes.values)) for scheme in schemes}
     first: dict[bytes, Scope] = {}
     shared = set()
     for number in np.argsort(scopes.partial, kind="stable").tolist():
@@ -91,7 +91,7 @@ def _scopes_on_shared_roots(blocks: Blocks, schemes: Sequence[Scheme]) -> dict[S
     }
 
 
-def _roots(scheme: Scheme, scopes: Iterable[Scope]) -> Iterable[bytes | None]:
+def reuse_roots(scheme: Scheme, scopes: Iterable[Scope]) -> Iterable[bytes | None]:
     for scope in scopes:
         try:
             yield scheme.reuse_root(scope)

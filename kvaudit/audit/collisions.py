@@ -113,8 +113,9 @@ def impact(pairs: Sequence[tuple[Scope, Scope]], kind: Kind = "storage") -> Impa
 
 
 def collision_findings(
-    facts: Facts, group: Group, trial: Trial, label: Labels, *, is_target: bool
+    facts: Facts, group: Group, trial: Trial, label: Labels, *, move: str | None
 ) -> Iterator[Finding]:
+    """`move` is how the cache comes to be under this scheme, if it is the last one."""
     values = facts.blocks.scopes.values
     pairs = [(values[a], values[b]) for a, b in group.pairs]
     names = tuple(dict.fromkeys(label(values[member]) for member in group.members))
@@ -124,8 +125,8 @@ def collision_findings(
     effect = impact(pairs, trial.scheme.kind)
     fault = f"get one key for the same tokens: {'; '.join(list(causes)[:3])}."
     fault += f" {CONSEQUENCES[effect]}"
-    if is_target:
-        fault += f" Upgrading to {trial.scheme.name} does not fix it"
+    if move:
+        fault += f" {move} does not fix it"
         separator = trial.separator(*pairs[0])
         plainly = ", in letters and digits" if separator == "tags" else ""  # they are not escaped
         fault += f": give each its own {NOUNS[separator]}{plainly}." if separator else "."

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
-from kvaudit.audit.claims import descendants
+from kvaudit.audit.claims import Claims, descendants, reuse_roots
 from kvaudit.audit.keys import marked
-from kvaudit.audit.statuses import Facts
-from kvaudit.core.columns import Mask
+from kvaudit.audit.statuses import Facts, Judgement
+from kvaudit.core.columns import NONE, Mask
+from kvaudit.core.entries import Status
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.trees import at_or_below
 
@@ -18,6 +20,41 @@ def keys_of(facts: Facts, schemes: Sequence[Scheme], rows: Mask) -> Mask:
     """The keys that the rows claim, under any of the schemes."""
     blocks = facts.blocks
     return marked(np.concatenate([blocks.keys[s][rows] for s in schemes]), blocks.key_count)
+
+
+def may_have_copied(
+    facts: Facts, judgement: Judgement, schemes: Sequence[Scheme], scopes: Mask
+) -> Mask:
+    """The first blocks that share a partial-reuse root with one of the scopes.
+
+    Further down, a block's siblings have its parent, so they go as that one's descendants.
+    """
+    blocks = facts.blocks
+    keys = np.zeros(blocks.key_count + 1, np.bool_)
+    for scheme in schemes:
+        roots = list(reuse_roots(scheme, blocks.scopes.values))
+        if theirs := set(compress(roots, scopes)) - {None}:
+            on_root = np.array([root in theirs for root in roots], np.bool_)[blocks.scope]
+            keys |= keys_of(facts, [scheme], on_root & (blocks.parent == NONE))
+    if facts.records_writers:
+        keys &= marked(facts.key[judgement.status == Status.TAINTED], blocks.key_count)
+    return keys
+
+
+def may_be_claimed(
+    facts: Facts, claims: Claims, schemes: Sequence[Scheme], scopes: Mask, *, by_events: bool
+) -> Mask:
+    """The keys that one of the scopes may have written, where no other accounts for them.
+
+    `by_events` adds those that events show to be shared, with a claimant that nothing names.
+    """
+    rows = scopes[facts.blocks.scope]
+    keys: Mask = np.append(rows, False)[claims.owner] | (
+        keys_of(facts, schemes, rows) & claims.shared
+    )
+    for stream in facts.streams if by_events else ():
+        keys |= marked(stream.key[stream.observed.shared], facts.blocks.key_count) & ~claims.shared
+    return keys
 
 
 def with_descendants(facts: Facts, schemes: Sequence[Scheme], keys: Mask) -> Mask:

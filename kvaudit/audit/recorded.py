@@ -6,19 +6,19 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, islice, product
 
 import numpy as np
 
 from kvaudit.audit.blocks import Blocks, BlocksBuilder
 from kvaudit.audit.claims import owners
-from kvaudit.audit.hashing import Hasher
-from kvaudit.audit.keys import marked
+from kvaudit.audit.keys import fingerprints, marked
 from kvaudit.audit.observed import match_keys
 from kvaudit.audit.scopes import distinct_pairs
-from kvaudit.core.columns import NONE, Ids, Mask, Words
+from kvaudit.core.columns import NONE, Ids, Mask, Words, key_bytes
 from kvaudit.core.records import Records
 from kvaudit.core.request import Request
+from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
 
 BLOCKS_PER_BATCH = 1 << 16
@@ -39,7 +39,7 @@ def add_records(builder: BlocksBuilder, records: Records, logged: Blocks) -> Ids
         if not (scope.unknown and any(map(scope.agrees_with, logged.scopes.values))):
             builder.see(scope, records.location(row))
 
-    guesser = _Guesser(builder.hasher, records, logged, logged_scope)
+    guesser = _Guesser(builder, records, logged, logged_scope)
     lengths, size = np.diff(records.bounds), builder.hasher.block_size
     row_of_record = np.full(len(records), NONE, np.int32)
     for batch in _batches(records.paths(records.whole & unexplained)):
@@ -109,8 +109,10 @@ def _claimants(logged: Blocks, wanted: Mask) -> dict[int, list[int]]:
 class _Guesser:
     """Fills a chain's unknown fields from the logged scope that reproduces its first key."""
 
-    def __init__(self, hasher: Hasher, records: Records, logged: Blocks, logged_scope: Ids) -> None:
-        self._hasher = hasher
+    def __init__(
+        self, builder: BlocksBuilder, records: Records, logged: Blocks, logged_scope: Ids
+    ) -> None:
+        self._hasher, self._keys = builder.hasher, builder.keys
         self._records = records
         self._logged = logged
         self._scopes = logged.scopes.values
@@ -134,32 +136,49 @@ class _Guesser:
         return order, self._logged.content[order]
 
     def _is_logged(self, request: Request) -> bool:
-        content = self._hasher.contents.last(request)
+        scheme, size = self._hasher.schemes[0], self._hasher.block_size
+        content = self._hasher.contents.last(
+            request.head(max(len(request.tokens) - scheme.reach, 0))
+        )
         if content is None:
             return not any(scheme.short_blocks for scheme in self._hasher.schemes)
         order, contents = self._by_content
         rows = order[contents.searchsorted(content) : contents.searchsorted(content, "right")]
-        return any(request.scope.agrees_with(self._scopes[s]) for s in self._logged.scope[rows])
+        for row in rows.tolist():
+            scope = self._scopes[self._logged.scope[row]]
+            if not request.scope.agrees_with(scope):
+                continue
+            if not scheme.reach:
+                return True
+            # Equal blocks can still differ in the tokens after them, which only a key covers.
+            last = key_bytes(
+                _keys(scheme, replace(request, scope=scope), size)[-1:], scheme.key_size
+            )
+            if self._logged.keys[scheme][row] in self._keys.find(
+                fingerprints(last, scheme.key_size)
+            ):
+                return True
+        return False
 
     def _guess(self, request: Request, first: int) -> Scope | None:
         shown = request.scope
         explaining = self._logged_scope[first]
         likely = [] if explaining == NONE else [self._scopes[explaining]]
-        agreeing = filter(shown.agrees_with, chain(likely, self._scopes))
-        for scope in islice(agreeing, GUESSES):
-            guess = Scope(scope.fields, shown.unknown)  # what the event hides stays unknown
-            if self._reproduces(replace(request, scope=guess), first):
+        agreeing = islice(filter(shown.agrees_with, chain(likely, self._scopes)), GUESSES)
+        # What the event hides stays unknown.
+        guesses = [*(Scope(scope.fields, shown.unknown) for scope in agreeing), shown]
+        recorded, size = self._records.keys[first].tobytes(), self._hasher.block_size
+        head = request.head(int(self._records.bounds[first + 1] - self._records.bounds[first]))
+        # Newest first: an older scheme may leave the hidden field out, and then any guess fits.
+        for scheme, guess in product(self._hasher.schemes[::-1], guesses):
+            keys = _keys(scheme, replace(head, scope=guess), size)
+            if any(key.startswith(recorded) or key.endswith(recorded) for key in keys):
                 return guess
         return None
 
-    def _reproduces(self, request: Request, first: int) -> bool:
-        recorded = self._records.keys[first].tobytes()
-        length = int(self._records.bounds[first + 1] - self._records.bounds[first])
-        for scheme in self._hasher.schemes:
-            try:
-                keys = scheme.keys(request.head(length + scheme.reach), self._hasher.block_size)
-            except ValueError:
-                continue
-            if any(key.startswith(recorded) or key.endswith(recorded) for key in keys):
-                return True
-        return False
+
+def _keys(scheme: Scheme, request: Request, block_size: int) -> list[bytes]:
+    try:
+        return scheme.keys(request, block_size)
+    except ValueError:
+        return []

@@ -29,7 +29,7 @@ from kvaudit.core.scope import Scope
 
 _HIDDEN_TWINS = (
     "The engine holds two blocks under one hash, so the hash leaves out something that keeps them "
-    "apart. The events do not show what: pass the request log with --requests."
+    "apart. The evidence does not show what: pass every request with --requests."
 )
 
 
@@ -39,7 +39,7 @@ class SchemeReport:
     findings: list[Finding]
 
 
-def scheme_report(facts: Facts, trial: Trial, label: Labels, *, is_target: bool) -> SchemeReport:
+def scheme_report(facts: Facts, trial: Trial, label: Labels, *, move: str | None) -> SchemeReport:
     """What is wrong with one scheme, for the scopes and prompts in the evidence."""
     scopes, scheme = facts.blocks.scopes, trial.scheme
     contests = (
@@ -49,7 +49,7 @@ def scheme_report(facts: Facts, trial: Trial, label: Labels, *, is_target: bool)
     findings = [
         finding
         for group in meeting
-        for finding in collision_findings(facts, group, trial, label, is_target=is_target)
+        for finding in collision_findings(facts, group, trial, label, move=move)
     ]
     findings += content_findings(facts, contests)
     sensitive = _order_sensitive(scopes, trial)
@@ -72,7 +72,8 @@ def _order_sensitive(scopes: Scopes, trial: Trial) -> dict[str, list[int]]:
     """By cause, the scopes whose keys change with an order that means nothing."""
     found: dict[str, list[int]] = {}
     for number, scope in enumerate(scopes.values):
-        first = scopes.spellings[scope.namespace][0]
+        # Guessed ids are those of other adapters, not of one that was loaded in another order.
+        first = scope if "lora_id" in scope.unknown else scopes.spellings[scope.namespace][0]
         loaded_otherwise = Scope(
             tuple(
                 (name, first.get(name) or value if name == "lora_id" else value)
@@ -97,7 +98,7 @@ def mixed_generation_findings(
         contests = Contests.under(facts, trial.scheme, judgement.claims.owner)
         yield from content_findings(facts, contests)
         for group in groups(facts, contests, trial):
-            yield from collision_findings(facts, group, trial, label, is_target=False)
+            yield from collision_findings(facts, group, trial, label, move=None)
 
 
 def weak_key_findings(scheme: Scheme) -> Iterator[Finding]:

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvaudit.core.columns import Ids, KeyBytes
+import numpy as np
+
+from kvaudit.core.columns import NONE, Ids, KeyBytes
 from kvaudit.core.records import Records
 from kvaudit.core.scheme import Kind
 
@@ -38,3 +40,9 @@ class EventStream:
     gaps: tuple[str, ...] = ()
     """Why events may be missing, each as a sentence."""
     notes: tuple[str, ...] = ()
+
+    @property
+    def reach(self) -> int:
+        """The tokens past a block that its hash covers. A first block's record holds them too."""
+        firsts = np.diff(self.records.bounds)[self.records.parent == NONE]
+        return max(int(firsts.max(initial=0)) - self.block_size, 0) if self.block_size else 0

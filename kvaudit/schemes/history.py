@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 
+from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Kind, Scheme
 from kvaudit.core.streams import Releases
 from kvaudit.schemes.catalog import get_engine, get_scheme
@@ -35,6 +37,22 @@ def storage_beside(events: Scheme, releases: Releases) -> list[Scheme]:
         for row in engine.of_kind("storage")
         if _overlap(_span(engine.name, row.name), _span(engine.name, events.name), releases)
     ]
+
+
+def also_announced(scheme: Scheme) -> list[Scheme]:
+    """The event hashes that are no release's default, and that a setting may turn on."""
+    rows = get_engine(scheme.engine).generations
+    optional = (row for row in rows if row.kind == scheme.kind == "event" and row.since is None)
+    return [get_scheme(row.name, inherit=scheme) for row in optional][::-1]
+
+
+def with_lookahead(schemes: Iterable[Scheme], tokens: int) -> list[Scheme]:
+    """Those of the schemes that take the option, with it set."""
+    found = []
+    for scheme in schemes if tokens else ():
+        with suppress(InputError):
+            found.append(get_scheme(f"{scheme.name}:lookahead={tokens}", inherit=scheme))
+    return found
 
 
 def _span(engine: str, name: str) -> Releases:

@@ -64,6 +64,8 @@ class Destination:
     """Why the new release could not use the pages."""
     files: dict[str, bytes] = field(default_factory=dict)
     """What the new release expects to find beside its entries."""
+    futile: bool = False
+    """Whether no engine would read the result, so that a report does not suggest it."""
 
 
 UNMOVED = Destination(lambda form, suffix: form)
@@ -96,6 +98,8 @@ class Target:
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     """Why it may hold entries that are not listed."""
+    nested: Sequence[str] = ()
+    """Its folders that have had in-place runs of their own."""
     short: Mask | None = None
     """Entries that are damaged unless they hold a block that is not full."""
 

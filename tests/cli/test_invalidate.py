@@ -8,6 +8,7 @@ import pytest
 import kvaudit as api
 from kvaudit.schemes.trtllm_mixers import SALT_IDS
 from tests.audit import caches
+from tests.audit.announcers import write_sglang, write_sglang_store, write_vllm
 from tests.audit.caches import SQL_ADAPTER, SQL_SALT, keys, request, write_lines, write_store
 from tests.captures import CAPTURES, FIXTURES, read_lines, store_and_log, truth
 from tests.migration.folders import contents, state
@@ -192,3 +193,78 @@ def test_a_bad_salt_file_is_refused(kvaudit, tmp_path, lines, cause):
 def test_something_must_be_selected(kvaudit):
     run = kvaudit("invalidate", *store_and_log("vllm-0.30-store"), "--dry-run")
     assert (run.code, "say what to remove" in run.err) == (2, True)
+
+
+def plan(target, log, **options):
+    return caches.audit(target, log, command=api.invalidate, dry_run=True, **options).result
+
+
+@pytest.mark.parametrize("word", ["sql", "/adapters/sql"])
+def test_an_adapter_goes_where_the_log_gives_only_its_id(tmp_path, word):
+    named = SQL_ADAPTER | {"lora_id": "a" * 32}
+    log = [request(named, 1), request({"lora_id": "a" * 32}, 2), request({"lora_id": "b" * 32}, 2)]
+    store = write_sglang_store(tmp_path / "store", "sglang-0.5.20", log)
+    expected = {key for line in log[:2] for key in keys("sglang-0.5.20", line)}
+    assert removed(store, log, adapters=word) == expected
+
+
+def test_an_id_stands_for_its_adapter_after_a_reload_too(tmp_path):
+    log = [request(SQL_ADAPTER, 1), request(SQL_ADAPTER | {"lora_id": 2}, 2)]
+    assert len(removed(write_store(tmp_path / "store", NEW, log), log, adapters="1")) == 2
+
+
+def test_a_path_finds_the_blocks_that_only_events_show(tmp_path):
+    served = [request(SQL_ADAPTER, 1), request(SQL_ADAPTER, 2), request({}, 3)]
+    stream = write_vllm(tmp_path / "events", OLD, served)
+    assert plan(stream, served[:1], adapters="/adapters/sql").actions["invalidate"] == 2
+    assert plan(stream, None, adapters="/adapters/sql").unattributed == 2
+
+
+def test_a_name_is_not_done_with_where_the_evidence_has_only_ids(tmp_path):
+    log = [request({"lora_id": "a" * 32}, 1, 2), request({}, 3)]
+    store = write_sglang_store(tmp_path / "store", "sglang-0.5.20", log)
+    assert plan(store, log, adapters="sql").unattributed == 2
+
+
+def test_a_block_with_an_unnamed_second_claimant_is_unattributed(tmp_path):
+    served = [request(SQL_ADAPTER | {"lora_id": "a" * 32}, 1), request({}, 1)]
+    stream = write_sglang(tmp_path / "events", "sglang-0.5.18-events", served, arrays=True)
+    store = write_sglang_store(tmp_path / "store", "sglang-0.4.10", served)
+    options = {"events": stream, "adapters": "sql", "from_scheme": "sglang@0.5.19"}
+    assert plan(store, served[1:], **options).unattributed == 1
+    assert plan(store, served[1:], unknown=True, **options).actions["keep"] == 0
+
+
+def test_a_tenant_that_only_an_older_generation_would_place_wants_from(tmp_path):
+    log = [request(ALICE, 1, 2), request({}, 1, 2)]
+    store = write_sglang_store(tmp_path / "store", "sglang-0.4.10", log)
+    salts = salt_file(tmp_path, "alice")
+    assert "--from" in plan(store, log, salt_files=salts).doubts[0]
+    stated = plan(store, log, salt_files=salts, from_scheme="sglang@0.5.19")
+    assert (stated.doubts, stated.actions["keep"]) == ((), 0)
+
+
+@pytest.mark.parametrize(("foreign", "kept"), [(None, 1), (True, 1), (False, 3)])
+def test_what_may_have_been_copied_under_a_shared_root_goes(tmp_path, foreign, kept):
+    log = [request({"lora_id": 7}, 1), request({"salt": 7}, 2, 3), request({"salt": 8}, 1)]
+    lines = caches.index_lines("untagged", log, foreign=foreign is not None)
+    for line in lines[1:3] if foreign else ():
+        line["foreign"] = True
+    snapshot = caches.write_index(tmp_path / "snapshot", "untagged", lines)
+    assert plan(snapshot, None, adapters="7").actions["keep"] == kept
+
+
+def test_fields_that_no_selector_needs_leave_no_doubt(tmp_path):
+    served = [request(ALICE, 1), request(BOB, 1)]
+    stream = write_sglang(tmp_path / "events", "sglang-0.5.18-events", served, arrays=True)
+    result = plan(stream, None, salt_files=salt_file(tmp_path, "alice"))
+    assert (result.doubts, result.actions["keep"]) == ((), 1)
+
+
+def test_a_name_with_several_tags_gives_each_of_them_away(tmp_path):
+    suffixes = "@user%al@team%x", "@team%x@user%al", "@user%alice", "@team%x"
+    listing = tmp_path / "listing"
+    listing.write_text("".join(f"m@1@0@{'ab' * 8}@bfloat16{each}.data\n" for each in suffixes))
+    salts = salt_file(tmp_path, json.dumps({"tags": {"user": "al"}}))
+    run = caches.audit(listing, command=api.invalidate, dry_run=True, salt_files=salts)
+    assert [line["action"] for line in run.entries] == ["invalidate"] * 2 + ["keep"] * 2

@@ -4,7 +4,7 @@ import msgpack
 import pytest
 
 from tests.audit.caches import audit, write_lines
-from tests.captures import CAPTURES, MIGRATIONS, read_lines, truth
+from tests.captures import CAPTURES, MIGRATIONS, read_lines, store_and_log, truth
 
 VLLM = sorted(path.parent.name for path in CAPTURES.glob("vllm-*/events.msgpack"))
 SGLANG = sorted(path.parent.name for path in CAPTURES.glob("sglang-*/events.msgpack"))
@@ -220,3 +220,45 @@ def test_no_salt_of_a_stream_reaches_a_report(kvaudit, form):
     run = kvaudit("scan", events("sglang-0.5.18-events"), "--format", form)
     assert run.code == 1
     assert "tenant-" not in run.words
+
+
+@pytest.mark.parametrize(
+    ("stream", "release", "scheme"),
+    [
+        (events("sglang-0.5.23-events"), "sglang@0.5.23", "sglang-0.5.23-events"),
+        (events("sglang-0.5.23-events-dynamo"), "sglang@0.5.23", "sglang-0.5.22-events-dynamo"),
+        (TRTLLM / "scope-u32.v2_sha256_64.json", "trtllm@1.3.0rc25", "trtllm-v2-event-64"),
+        (TRTLLM / "scope-u32.v1_block_key.json", "trtllm@1.3.0rc25", "trtllm-v2-event-v1"),
+    ],
+)
+def test_a_release_stands_for_whichever_hashes_it_was_set_to_send(stream, release, scheme):
+    options = {"from_scheme": release, "to_scheme": release}
+    result = audit(stream, requests=stream.with_name("requests.jsonl"), **options).result
+    assert (result.from_scheme, result.to_scheme, result.coverage) == (scheme, scheme, 1)
+
+
+def test_files_are_never_renamed_to_event_hashes(kvaudit):
+    options = "--to", "sglang-0.5.23-events", "--dry-run"
+    run = kvaudit("migrate", *store_and_log("sglang-0.5.19-file"), *options)
+    assert (run.code, "event hashes" in run.words) == (2, True)
+
+
+def test_a_shared_event_hash_is_not_called_a_bad_page(kvaudit):
+    assert "must not be served" not in kvaudit("scan", events("sglang-0.5.10-events")).words
+    assert "must not be served" in kvaudit("scan", events("vllm-0.30-collision")).words
+
+
+@pytest.mark.parametrize(
+    ("capture", "options", "words"),
+    [
+        ("sglang-0.5.23-file", (), "No later scheme exists, so upgrading does not fix it"),
+        ("vllm-0.30-store", ("--to", "vllm@0.30"), "Staying on vllm-0.29 does not fix it"),
+    ],
+)
+def test_nobody_is_told_of_an_upgrade_to_the_scheme_in_use(kvaudit, capture, options, words):
+    assert words in kvaudit("scan", *store_and_log(capture), *options).words
+
+
+def test_no_migration_is_suggested_for_files_that_a_restart_kills(kvaudit):
+    run = kvaudit("scan", *store_and_log("lmcache-0.5.6-disk"))
+    assert ("dead after a restart" in run.words, "kvaudit migrate" in run.words) == (True, False)

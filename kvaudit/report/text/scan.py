@@ -71,7 +71,11 @@ def _headline(result: ScanResult) -> tuple[Text, Text]:
         carried = entries["total"] - result.actions["invalidate"]
         return plain("DONE", "bold green"), plain(f"  {carried:,} of {total} in {result.written}")
     unsafe = entries["shared"] + entries["tainted"] + entries["damaged"]
-    if unsafe:
+    present = (f for f in result.findings if f.entries or f.scheme == result.from_scheme)
+    hurts_pages = any(finding.impact not in (None, "misrouting") for finding in present)
+    if unsafe and result.kind == "events" and not hurts_pages:
+        summary = f"{unsafe:,} of {total} have or follow a hash that two blocks share"
+    elif unsafe:
         summary = f"{unsafe:,} of {total} must not be served"
     elif result.verdict == "inconclusive":
         summary = "the evidence does not show that this cache is clean"

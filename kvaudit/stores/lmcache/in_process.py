@@ -88,6 +88,7 @@ class InProcessLayout(Layout):
         destination = Destination(
             lambda form, suffix: plain.reform(_chunk(completed[form]), suffix),
             warnings=(_SEVERAL_FOLDERS,) if moves else (),
+            futile=all(chunk.backend == DISK for chunk in _chunks(site)),
         )
         return leaving_behind(obstacles, site, destination)
 
