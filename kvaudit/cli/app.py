@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 import traceback
@@ -20,7 +21,7 @@ from kvaudit.cli.quarantine import purge_command, rollback_command
 from kvaudit.cli.record import record_command
 from kvaudit.cli.scan import scan_command, verify_command
 from kvaudit.cli.schemes import schemes_command
-from kvaudit.core.errors import KvauditError, OperationFailed
+from kvaudit.core.errors import KvauditError, NotEnoughEvidence, OperationFailed
 
 app = typer.Typer(
     help="Audit an LLM server's KV cache for keys shared across tenants and adapters, and "
@@ -49,11 +50,14 @@ for _name, _command in COMMANDS.items():
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with progress_bars():
             app(arguments, prog_name="kvaudit")
     except KvauditError as error:
-        _complain(str(error))
+        # Only advice has several lines. Any other line end comes from a name.
+        _complain(*str(error).split("\n") if isinstance(error, NotEnoughEvidence) else [str(error)])
         sys.exit(error.exit_code)
     except OSError as error:
         _complain(error.strerror or type(error).__name__)  # its file name may hold a salt
@@ -62,11 +66,11 @@ def main(arguments: list[str] | None = None) -> None:
         # A message can quote input, and exit code 1 would pass for findings.
         frames = traceback.extract_tb(error.__traceback__)
         places = (f"  {os.path.basename(f.filename)}:{f.lineno} in {f.name}" for f in frames)
-        _complain("\n".join([f"internal error ({type(error).__name__}); please report:", *places]))
+        _complain(f"internal error ({type(error).__name__}); please report:", *places)
         sys.exit(OperationFailed.exit_code)
 
 
-def _complain(message: str) -> None:
+def _complain(*lines: str) -> None:
     from kvaudit.report.terminal import printable
 
-    print("kvaudit:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    print("kvaudit:", "\n".join(map(printable, lines)), file=sys.stderr)

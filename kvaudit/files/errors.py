@@ -34,7 +34,7 @@ _POSITION = re.compile(r"\(byte (\d+)\)$")
 
 def refused(place: object, cause: str, kind: type[InputError] = InputError) -> InputError:
     """`place` is a file or a `Location`."""
-    return kind(f"{_one_line(place)}: {cause}")
+    return kind(f"{place}: {cause}")
 
 
 def bad_input(place: object, error: BaseException) -> InputError:
@@ -53,11 +53,7 @@ def bad_document(file: object, text: bytes, error: BaseException) -> InputError:
 
 def unreadable(file: object, error: OSError) -> KvauditError:
     kind = InputError if error.errno in _WRONG_PATH else OperationFailed
-    return kind(f"{_one_line(file)}: cannot be read: {error.strerror or 'input/output error'}")
-
-
-def _one_line(place: object) -> str:
-    return str(place).replace("\n", "\\n")
+    return kind(f"{file}: cannot be read: {error.strerror or 'input/output error'}")
 
 
 def cause_of(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from functools import lru_cache
 
@@ -13,6 +14,10 @@ from kvaudit.files.nesting import refuse_deep
 
 _LOWER_CASE = bytes(range(256)).lower()
 _FILLER = b"0123456789, \t"
+
+LOST_CHARACTER = "\ufffd"
+_STRING_OR_CONSTANT = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?|NaN|-?Infinity')
+_ESCAPE = re.compile(rb"(?i)\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})|\\.")
 
 
 class _Name:
@@ -30,6 +35,17 @@ _MEMBERS = msgspec.json.Decoder(dict[_Name, msgspec.Raw], dec_hook=_Name)
 def members(text: bytes | msgspec.Raw) -> list[tuple[str, msgspec.Raw]]:
     """An object's names and unparsed values, in order, repeats included."""
     return [(name.text, value) for name, value in _MEMBERS.decode(text).items()]
+
+
+def standardised(text: bytes) -> bytes:
+    """Mends what common writers of JSON allow and the standard does not.
+
+    Python's NaN and Infinity become null. Half a surrogate pair, as JavaScript leaves when it cuts
+    a text, becomes `LOST_CHARACTER`.
+    """
+    if b"NaN" in text or b"Infinity" in text:
+        text = _STRING_OR_CONSTANT.sub(lambda m: m[0] if m[0][:1] == b'"' else b"null", text)
+    return _ESCAPE.sub(lambda match: LOST_CHARACTER.encode() if match[1] else match[0], text)
 
 
 def refuse_huge(text: bytes) -> None:

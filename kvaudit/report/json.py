@@ -17,7 +17,16 @@ SCHEMA = 1
 
 def dumps(result: Result, run: Run) -> str:
     document = _check(result) if isinstance(result, CheckResult) else _scan(result)
-    return json.dumps(document, indent=2) + "\n"
+    return json.dumps(_as_unicode(document), indent=2) + "\n"
+
+
+def _as_unicode(value: Any) -> Any:
+    """A file's name need not be UTF-8, and strict parsers refuse the lone surrogates of one."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {_as_unicode(name): _as_unicode(each) for name, each in value.items()}
+    return list(map(_as_unicode, value)) if isinstance(value, list | tuple) else value
 
 
 def _scan(result: ScanResult) -> dict[str, Any]:
@@ -42,6 +51,7 @@ def _scan(result: ScanResult) -> dict[str, Any]:
         "needs_trust_log": result.needs_trust,
         "unattributed": result.unattributed,
         "written": result.written,
+        "in_place": result.in_place,
     }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
@@ -23,6 +24,7 @@ from kvaudit.files.text import TextInput
 
 _READERS: dict[str, type[Reader]] = {"vllm": VllmReader, "sglang": SglangReader}
 _OBJECTS_TO_TRY = 3
+_BROKEN_EVENT = re.compile(rb'\{\s*"event_id"[^,]*,\s*"data"\s*:\s*\{')
 
 
 def is_event_file(path: str | Path | TextInput) -> bool:
@@ -35,7 +37,8 @@ def is_event_file(path: str | Path | TextInput) -> bool:
     first = list(islice(container.messages(Remarks(container.label)), _OBJECTS_TO_TRY))
     if not first:  # Only empty answers, or a cut in the first event.
         return b"{" not in container.head or b'"event_id"' in container.head
-    return any(is_event(message.payload) for message in first)
+    payloads = (message.payload for message in first)
+    return any(is_event(each) or _BROKEN_EVENT.match(each) for each in payloads)
 
 
 def read_events(

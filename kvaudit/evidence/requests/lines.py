@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from functools import lru_cache
 from re import Pattern
 
+import msgspec
+
 from kvaudit.core.request import Location, Request
 from kvaudit.evidence.requests.mapping import FieldMap
 from kvaudit.evidence.requests.record import NoTokens, decode_record, request_of
 from kvaudit.evidence.requests.strangers import FAMILIES, strangers
 from kvaudit.evidence.requests.tally import MOST_NAMES, FileTally, NearMiss, Tally
-from kvaudit.files.errors import PARSE_ERRORS, cause_of, refused
+from kvaudit.files.errors import PARSE_ERRORS, Malformed, cause_of, refused
 from kvaudit.files.fields import CANONICAL
-from kvaudit.files.objects import outline, refuse_huge, refuse_unclear
+from kvaudit.files.objects import LOST_CHARACTER, outline, refuse_huge, refuse_unclear, standardised
 
 _LINES_SURVEYED = 16
 """Of each batch. The others are surveyed only if they show a sign of a near miss."""
@@ -44,12 +46,24 @@ class LineParser:
         for number, line in lines:
             location = Location(self._file, number)
             try:
-                request = self._parse(line, location)
+                request = self._parse_leniently(line, location)
             except PARSE_ERRORS as error:
                 self._reject(line, location, error)
                 continue
             self._own.requests += 1
             yield request
+
+    def _parse_leniently(self, line: bytes, location: Location) -> Request:
+        """A logprob of -Infinity, in a field that we do not read, is no reason to lose a line."""
+        try:
+            return self._parse(line, location)
+        except msgspec.DecodeError:
+            if (mended := standardised(line)) == line:
+                raise
+        request = self._parse(mended, location)
+        if LOST_CHARACTER in repr((request.scope.fields, request.media)):
+            raise Malformed("a scope field or a media id holds half of a surrogate pair")
+        return request
 
     def _parse(self, line: bytes, location: Location) -> Request:
         fields = self._reading.fields

@@ -80,7 +80,9 @@ class RequestLog:
         """Add up the tallies of their results, in order, and pass the sum to `require_logs`."""
         for text in self._inputs:
             try:
-                yield from (Batch(piece, self._reading) for piece in record_pieces(text, _BATCH_BYTES))
+                yield from (
+                    Batch(piece, self._reading) for piece in record_pieces(text, _BATCH_BYTES)
+                )
             except CutShort as error:
                 if not self._reading.skip_bad_lines:
                     raise

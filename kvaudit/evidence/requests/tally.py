@@ -90,7 +90,8 @@ class Tally:
                 f"{place} has {name}, which is not read and looks like {meant}, so tenants that "
                 f"it keeps apart would pass for one. Pass --field {meant}={name}, or "
                 f"--field {meant}={NOWHERE} if the log has no such field."
-                + " A * stands for a name that may be a secret." * ("*" in name)
+                + " A * stands for a name that may be a secret."
+                * ("*" in name)
             )
 
     def notes(self) -> Iterator[str]:
