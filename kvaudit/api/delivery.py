@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
-import hashlib
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import msgspec
-
+from kvaudit.api.halfway import standing_of
+from kvaudit.api.memory import Memory
 from kvaudit.api.migration import Migration
 from kvaudit.api.options import Options, PathLike
-from kvaudit.api.quarantine import HALFWAY, resumable
+from kvaudit.api.quarantine import resumable
 from kvaudit.core.changes import Changes
-from kvaudit.core.errors import InputError, OperationFailed
+from kvaudit.core.errors import InputError, KvauditError, OperationFailed
 from kvaudit.core.result import ScanResult
 from kvaudit.migration.in_place import Transaction
 from kvaudit.migration.interference import Interference
-from kvaudit.migration.journal import Header, Journal
+from kvaudit.migration.journal import Journal
 from kvaudit.migration.lock import locked
-from kvaudit.migration.preflight import check_in_place, check_out
+from kvaudit.migration.preflight import Footprint, check_in_place, check_out
 from kvaudit.migration.preparation import prepare
 from kvaudit.migration.publish import check_destination, publish_changes
 from kvaudit.migration.runs import Phase, Run, clear_litter, runs_of
 from kvaudit.stores.target import Target, read_only
-from kvaudit.stores.walk import walk
+
+_FINISHED = "This finished an interrupted run."
+_DONE_ALREADY = "It was done already, so nothing changed."
+_UNTOUCHED = "Nothing was changed"
 
 
 @dataclass(frozen=True)
@@ -56,41 +56,55 @@ def delivery(source: Path, where: Where, options: Options, intent: object) -> It
             descriptor = stack.enter_context(locked(source, exclusive=exclusive))
         elif not where.dry_run and (source.exists() or str(source) == "-"):
             raise read_only(source)
-        yield Delivery(source, where, options, descriptor, intent)
+        courier = Delivery(source, where, options, descriptor, Memory(intent, options))
+        try:
+            yield courier
+        except KvauditError as error:
+            if not courier.has_resumed:
+                raise
+            again = "Its evidence may have changed since, so it was run again"
+            raise type(error)(f"{_FINISHED} {again}: {error}") from None
 
 
 class Delivery:
     def __init__(
-        self, source: Path, where: Where, options: Options, descriptor: int, intent: object
+        self, source: Path, where: Where, options: Options, descriptor: int, memory: Memory
     ) -> None:
-        self._source, self._where, self._descriptor = source, where, descriptor
-        self._reveals = options.reveal
-        self._command = _digest(intent, options.to_scheme, options.only, str(options.like))
-        self._evidence = _digest(options.from_scheme, *map(_version_of, options.inputs))
+        self._source, self._where, self._options = source, where, options
+        self._descriptor, self._memory = descriptor, memory
+        self._earlier: ScanResult | None = None
+        """Of this same command, if the cache is as that left it."""
+        self.has_resumed = False
 
     def taken_up(self) -> ScanResult | None:
-        """The result of this same command, if it was interrupted or has nothing more to do."""
-        if self._where.dry_run or self._descriptor < 0:
+        """Finishes this same command if it was interrupted. None if an audit is to follow."""
+        if self._descriptor < 0:
             return None
         with resumable(self._source):
-            run = next((r for r in runs_of(self._source)[::-1] if not r.phase.is_litter), None)
-            if run is None or not (run.phase.is_midway or self._where.in_place):
-                return None
-            with closing(Journal(run)) as journal:
-                return self._take_up(run, journal)
+            if self._where.in_place and not self._where.dry_run and (run := self._latest_run()):
+                with closing(Journal(run)) as journal:
+                    if self._memory.has_command(journal.header) and (
+                        result := self._take_up(run, journal)
+                    ):
+                        return result
+            standing_of(self._source).require_whole()
+        return None
 
     def deliver(self, target: Target, migration: Migration, result: ScanResult) -> ScanResult:
-        where = self._where
         if self._descriptor < 0 or not (migration.renaming and migration.destination):
-            assert where.dry_run
+            assert self._where.dry_run
             return result
-        changes = target.changes(migration.renaming, migration.destination)
+        standing_of(self._source, target.nested).require_whole()
+        return self.carry_out(target.changes(migration.renaming, migration.destination), result)
+
+    def carry_out(self, changes: Changes, result: ScanResult) -> ScanResult:
+        where = self._where
         if where.out is not None:
             return self._publish(changes, Path(where.out), result)
         if not where.dry_run:
             return self._apply(changes, result)
         try:
-            check_in_place(changes)
+            self._check_in_place(changes)
         except OperationFailed as error:
             if where.in_place:
                 raise
@@ -98,74 +112,74 @@ class Delivery:
         return result
 
     def _publish(self, changes: Changes, out: Path, result: ScanResult) -> ScanResult:
-        if not check_out(changes, out):
-            result = _noting(result, f"Files cannot be linked into {out}, so each is copied.")
+        with resumable(out, _UNTOUCHED):
+            if not check_out(changes, out):
+                result = _noting(result, f"Files cannot be linked into {out}, so each is copied.")
         if self._where.dry_run:
             return result
-        if changed := publish_changes(changes, out).changed:
-            note = f"Files that changed after the audit, and were not carried: {changed:,}."
-            result = _noting(result, note)
+        if interference := publish_changes(changes, out, self._options.only).interference:
+            result = _noting(result, _account(interference, "None of them was carried."))
         return replace(result, written=str(out))
+
+    def _check_in_place(self, changes: Changes) -> Footprint:
+        with resumable(self._source, _UNTOUCHED):
+            return check_in_place(changes)
 
     def _apply(self, changes: Changes, result: ScanResult) -> ScanResult:
         result = replace(result, written=result.target, in_place=True)
-        footprint = check_in_place(changes)
+        footprint = self._check_in_place(changes)
         with resumable(self._source):
-            if not footprint.folders:
+            if footprint.folders:
+                run = prepare(changes, footprint, self._memory.header(result))
+                with closing(Journal(run)) as journal:
+                    result = _disturbed(result, self._transaction(run, journal).finish())
+            else:
                 clear_litter(self._source)
-                return _noting(result, "There was nothing to change.")
-            # A later command, which may not reveal secrets, shows this report.
-            kept = replace(result, findings=(), notes=()) if self._reveals else result
-            header = Header(self._command, self._evidence, msgspec.to_builtins(kept))
-            run = prepare(changes, footprint, header)
-            with closing(Journal(run)) as journal:
-                return _disturbed(result, Transaction(run, journal, self._descriptor).finish())
+                if self._earlier and not (self._earlier.doubts or result.doubts):
+                    return self._earlier
+                result = _noting(result, "There was nothing to change.")
+        return _noting(result, f"{_FINISHED} The counts are of a second audit.", self.has_resumed)
+
+    def _latest_run(self) -> Run | None:
+        runs = [run for run in runs_of(self._source) if run.phase is not Phase.DISPLACED]
+        return next((run for run in reversed(runs) if not run.phase.is_litter), None)
 
     def _take_up(self, run: Run, journal: Journal) -> ScanResult | None:
-        header, transaction = journal.header, Transaction(run, journal, self._descriptor)
-        is_same = self._where.in_place and header.command == self._command
+        result = self._memory.report(journal.header, self._source)
+        # Other evidence may condemn more entries, unless none is left.
+        is_empty = result.actions["invalidate"] == result.entries["total"]
+        needs_audit = not (is_empty or self._memory.has_evidence(journal.header))
+        transaction = self._transaction(run, journal)
         if run.phase.is_midway:
-            if not is_same:
-                raise InputError(HALFWAY.format(self._source).removesuffix("."))
-            result = _noting(self._recorded(header.report), "This finished an interrupted run.")
-            return _disturbed(result, transaction.finish())
-        is_same &= run.phase is Phase.DONE and header.evidence == self._evidence
-        if not is_same or transaction.since_planned():
+            interference = transaction.finish()
+            self._earlier = result = _disturbed(_noting(result, _FINISHED), interference)
+            # After another writer, the operator has to hear of it before anything more is done.
+            needs_audit &= not (interference.added or interference.replaced)
+            self.has_resumed = needs_audit
+        else:
+            run.enter(Phase.DONE)
+            interference, result = transaction.since_planned(), _noting(result, _DONE_ALREADY)
+            self._earlier = None if interference else result
+            needs_audit |= bool(interference.added if is_empty else interference)
+        if needs_audit:
             return None
-        run.enter(Phase.DONE)
-        return _noting(self._recorded(header.report), "It was done already, so nothing changed.")
+        note = "--entries was not written, as no audit was made."
+        return _noting(result, note, self._options.entries is not None)
 
-    def _recorded(self, report: dict[str, Any]) -> ScanResult:
-        try:
-            result = msgspec.convert(report, ScanResult)
-        except msgspec.ValidationError:
-            raise InputError(f"{self._source}: its journal holds no valid report") from None
-        return replace(result, target=str(self._source), written=str(self._source))
+    def _transaction(self, run: Run, journal: Journal) -> Transaction:
+        return Transaction(run, journal, self._descriptor, self._options.only)
 
 
 def _disturbed(result: ScanResult, interference: Interference) -> ScanResult:
-    if not interference:
-        return result
-    return _noting(
-        result,
-        f"Files that something else changed during the run: {interference}. None of them was "
-        "rekeyed, and any that remain are not audited. Stop every writer, and scan again.",
-    )
+    if not (interference.added or interference.replaced):
+        return _noting(result, _account(interference, "Stop every writer."), bool(interference))
+    advice = "None was rekeyed, and what remains is not audited. Stop every writer, and scan again."
+    return replace(result, doubts=(*result.doubts, _account(interference, advice)))
 
 
-def _noting(result: ScanResult, note: str) -> ScanResult:
-    return replace(result, notes=(*result.notes, note))
+def _account(interference: Interference, consequence: str) -> str:
+    return f"Files that something else changed during the run: {interference}. {consequence}"
 
 
-def _digest(*values: object) -> str:
-    return hashlib.sha256(ascii(values).encode()).hexdigest()
-
-
-def _version_of(path: Path) -> object:
-    """A pipe cannot show that it is as it was, so it never is."""
-    if path.is_dir():
-        return list(walk(path))
-    if not path.is_file():
-        return os.urandom(16)
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
+def _noting(result: ScanResult, note: str, applies: bool = True) -> ScanResult:
+    return replace(result, notes=(*result.notes, note)) if applies else result

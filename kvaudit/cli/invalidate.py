@@ -14,6 +14,7 @@ from kvaudit.cli.options import (
     option,
     with_groups,
 )
+from kvaudit.cli.quarantine import advice_on_interrupt
 
 _PANEL = "What to remove"
 
@@ -46,15 +47,16 @@ def invalidate_command(
     from kvaudit.cli.reporting import check_report, emit
 
     check_report(report, [target, *audit.inputs, *(salt_file or ()), *(prompts or ())])
-    result = invalidate(
-        target,
-        adapters=adapter or (),
-        salt_files=salt_file or (),
-        prompts=prompts or (),
-        unknown=unknown,
-        to_scheme=to_scheme,
-        **where.keywords(),
-        **audit.keywords(),
-    )
+    with advice_on_interrupt(target):
+        result = invalidate(
+            target,
+            adapters=adapter or (),
+            salt_files=salt_file or (),
+            prompts=prompts or (),
+            unknown=unknown,
+            to_scheme=to_scheme,
+            **where.keywords(),
+            **audit.keywords(),
+        )
     emit(result, report, private=audit.reveal)
     raise typer.Exit(3 if result.doubts else 0)

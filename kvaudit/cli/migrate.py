@@ -11,6 +11,7 @@ from kvaudit.cli.options import (
     option,
     with_groups,
 )
+from kvaudit.cli.quarantine import advice_on_interrupt
 
 
 @with_groups
@@ -49,15 +50,16 @@ def migrate_command(
     from kvaudit.cli.reporting import check_report, emit
 
     check_report(report, [target, *audit.inputs])
-    result = migrate(
-        target,
-        to_scheme=to_scheme,
-        trust_log=trust_log,
-        like=like,
-        same_layout=same_layout,
-        **where.keywords(),
-        **audit.keywords(),
-    )
+    with advice_on_interrupt(target):
+        result = migrate(
+            target,
+            to_scheme=to_scheme,
+            trust_log=trust_log,
+            like=like,
+            same_layout=same_layout,
+            **where.keywords(),
+            **audit.keywords(),
+        )
     repeated = [*audit.repeated(), "--to", to_scheme, *(["--like", str(like)] if like else [])]
     repeated += ["--same-layout"] if same_layout else []
     emit(result, report, evidence=repeated, private=audit.reveal)

@@ -1,6 +1,11 @@
-"""`kvaudit rollback` and `kvaudit purge`."""
+"""`kvaudit rollback` and `kvaudit purge`, and what Ctrl-C prints in a command that writes."""
 
+import os
+import shlex
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -11,12 +16,31 @@ Cache = Annotated[
 ]
 
 
+@contextmanager
+def advice_on_interrupt(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        from kvaudit.migration.runs import runs_of
+        from kvaudit.report.terminal import printable
+
+        advice = f"{target} is not half-migrated. To go on, repeat the command."
+        if os.path.isdir(target) and any(run.phase.is_midway for run in runs_of(target)):
+            advice = (
+                f"{target} is half-migrated, and nothing is lost. To go on, repeat the command. "
+                f"To undo the run: kvaudit rollback {shlex.quote(str(target))}"
+            )
+        print("kvaudit: interrupted.", printable(advice), file=sys.stderr)
+        raise typer.Exit(128 + signal.SIGINT) from None
+
+
 def rollback_command(target: Cache) -> None:
     """Undo the latest in-place run, finished or interrupted."""
     from kvaudit.api import rollback
     from kvaudit.report.terminal import counted, printable
 
-    result = rollback(target)
+    with advice_on_interrupt(target):
+        result = rollback(target)
     state = "as it was before the run" + (", but for what follows" if result.notes else "")
     lines = [f"Restored {counted(result.restored, 'file')}. {target} is {state}.", *result.notes]
     if result.earlier_runs:
@@ -34,7 +58,8 @@ def purge_command(target: Cache) -> None:
     from kvaudit.api import purge
     from kvaudit.report.terminal import counted, printable
 
-    result = purge(target)
+    with advice_on_interrupt(target):
+        result = purge(target)
     if not result.runs:
         print(printable(f"{target} has no quarantine."))
         return

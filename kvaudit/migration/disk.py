@@ -108,13 +108,13 @@ def rename(source: str, target: str) -> None:
     old, new = os.fsencode(source), os.fsencode(target)
     if _try_libc("renameat2", _AT_FDCWD, old, _AT_FDCWD, new, _RENAME_NOREPLACE):
         return
-    if not stat.S_ISDIR(os.lstat(source).st_mode):
-        os.link(source, target, follow_symlinks=False)
-        os.unlink(source)
+    if not stat.S_ISDIR(os.lstat(source).st_mode) and _try_link(source, target):
+        sync(os.path.dirname(target))  # or a crash could keep the unlink and lose the link
+        unlink(source)
     elif os.path.lexists(target):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
     else:
-        # A folder can replace only an empty folder, so losing this race loses no data.
+        # A folder replaces only an empty one. A file could replace one that appears this instant.
         os.rename(source, target)
 
 
@@ -163,6 +163,16 @@ def sync_filesystem(folder: str, descriptor: int) -> None:
     """
     if not _try_libc("syncfs", descriptor):
         sync_tree(folder)
+
+
+def _try_link(source: str, target: str) -> bool:
+    try:
+        link(source, target)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED | TOO_MANY_LINKS:
+            raise
+        return False
+    return True
 
 
 def _create(path: str) -> BinaryIO:

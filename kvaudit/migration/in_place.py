@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kvaudit.core.errors import OperationFailed
-from kvaudit.migration.interference import Interference, compare
+from kvaudit.core.errors import InputError, OperationFailed
+from kvaudit.migration.interference import Interference, changed_in_use, compare
 from kvaudit.migration.journal import Item, Journal
 from kvaudit.migration.runs import Phase, Run, clear_litter
 from kvaudit.migration.shuttle import Shuttle
 
-_Numbered = Iterable[tuple[int, Item]]
+_Step = Callable[[str, Item], None]
+"""Given the name under which the run holds a file, and the file."""
 
 
 class Restoration(NamedTuple):
@@ -22,106 +23,152 @@ class Restoration(NamedTuple):
 
 
 class Transaction:
-    """`descriptor` is the cache's folder, locked."""
+    """`descriptor` is the cache's folder, locked. `only` is as for `compare`."""
 
-    def __init__(self, run: Run, journal: Journal, descriptor: int) -> None:
-        self._run, self._journal = run, journal
+    def __init__(
+        self, run: Run, journal: Journal, descriptor: int, only: str | None = None
+    ) -> None:
+        self._run, self._journal, self._only = run, journal, only
+        self._keystone = journal.header.keystone
         self._shuttle = Shuttle(run.root, descriptor, journal)
+        self._restored = 0
 
     def finish(self) -> Interference:
-        if self._run.phase in (Phase.WITHDRAWING, Phase.RESTORING):
+        self._require_times()
+        self._shuttle.inspect(self._run)
+        if self._run.phase in (Phase.PREPARING, Phase.WITHDRAWING, Phase.RESTORING):
             self._enter(Phase.WITHDRAWING)
-            self._withdraw()
+            self._keystone_alone(self._withdraw)
+            self._all_others(self._withdraw_if_unsafe)  # out of reach before any rename
+            self._all_others(self._withdraw)
         self._enter(Phase.PLACING)
         self._shuttle.open_folders()
-        for number, item in self._in_order("new_name", lifting=False):
-            if item.new_name and self._shuttle.holds(self._run.held(number), item):
-                self._shuttle.move(self._run.held(number), item.new_name)
+        self._all_others(self._place)
+        if self._keystone and not all(self._is_ready(*each) for each in self._items()):
+            self.roll_back()
+            raise changed_in_use(self._run.root)
+        self._keystone_alone(self._place)
         self._shuttle.close_folders(as_before=False)
         interference = self.since_planned()
         self._enter(Phase.DONE)
         return interference
 
-    def since_planned(self) -> Interference:
-        """How the cache differs from what the run was to make of it."""
-        set_aside = 0
-
-        def expected() -> Iterator[tuple[str, int | None]]:
-            nonlocal set_aside
-            for number, item in self._journal.items():
-                if item.new_name and self._shuttle.holds(self._run.held(number), item) is False:
-                    set_aside += 1
-                elif item.new_name:
-                    yield item.new_name, item.stamp
-
-        found = compare(self._run.root, expected(), self._journal.is_copy)
-        return found._replace(replaced=found.replaced + set_aside)
-
     def roll_back(self) -> Restoration:
-        shuttle = self._shuttle
-        if self._run.phase is Phase.DONE and self._journal.header.indivisible:
-            self._refuse_a_mix()
+        root, shuttle = self._run.root, self._shuttle
+        shuttle.inspect(self._run)
         if self._run.phase in (Phase.PLACING, Phase.DONE, Phase.RECALLING):
+            self._require_times()
+            if self._keystone and self._run.phase is Phase.DONE:
+                self._require_own_files()
             self._enter(Phase.RECALLING)
-            for number, item in self._in_order("new_name", lifting=True):
-                if (
-                    item.new_name
-                    and item.new_name != item.name
-                    and shuttle.holds(item.new_name, item)
-                ):
-                    shuttle.move(item.new_name, self._run.held(number))
+            self._keystone_alone(self._recall)
+            self._all_others(self._recall)
         self._enter(Phase.RESTORING)
         shuttle.open_folders()
-        restored = displaced = 0
-        for number, item in self._in_order("name", lifting=False):
-            if item.name and shuttle.status(held := self._run.held(number)):
-                shuttle.move(held, item.name)
-                is_displaced = shuttle.status(held) is not None
-                restored, displaced = restored + (not is_displaced), displaced + is_displaced
+        self._all_others(self._restore)
+        if not self._displaced(but=self._keystone):
+            self._keystone_alone(self._restore)
+        displaced = self._displaced()
+        if displaced and self._keystone:
+            raise OperationFailed(
+                f"{root}: something else has written under a name of the snapshot's own. Move "
+                "what it wrote away, and run `kvaudit rollback`"
+            )
         shuttle.close_folders(as_before=True)
-        before = ((item.name, item.stamp) for _, item in self._journal.items() if item.name)
-        interference = compare(self._run.root, before, self._journal.is_copy)
+        before = ((item.name, item.stamp) for _, item in self._items() if item.name)
+        interference = compare(root, before, is_copy=self._journal.is_copy)
         shuttle.restore_times()
         self._enter(Phase.DISPLACED if displaced else Phase.RESTORED)
-        clear_litter(self._run.root)
+        clear_litter(root)
         shuttle.restore_times(root_only=True)
-        return Restoration(restored, displaced, interference)
+        return Restoration(self._restored, displaced, interference)
 
-    def _withdraw(self) -> None:
-        """What is invalidated is out of reach for good before anything is renamed."""
-        shuttle, is_whole = self._shuttle, True
-        for number, item in self._in_order("name", lifting=True):
-            is_changed = (
-                item.name == item.new_name and shuttle.holds(item.name or "", item) is False
-            )
-            if item.name and (item.new_name is None or is_changed):
-                shuttle.move(item.name, self._run.held(number))
-        shuttle.settle()
-        for number, item in self._journal.items():
-            if item.name and item.new_name not in (None, item.name):
-                shuttle.move(item.name, self._run.held(number))
-            if self._journal.header.indivisible and item.name:
-                place = item.name if item.name == item.new_name else self._run.held(number)
-                is_whole &= shuttle.holds(place, item) is True
-        if not is_whole:
-            self.roll_back()
-            raise OperationFailed(f"{self._run.root}: changed while in use; stop what writes to it")
+    def since_planned(self) -> Interference:
+        """How the cache and the quarantine differ from what the run was to make of them."""
+        replaced = evicted = 0
 
-    def _refuse_a_mix(self) -> None:
-        for _, item in self._journal.items():
-            if item.new_name and item.name is None and not self._shuttle.holds(item.new_name, item):
+        def expected() -> Iterator[tuple[str, int | None]]:
+            nonlocal replaced, evicted
+            for held, item in self._items():
+                is_audited = self._shuttle.holds(held, item)
+                if is_audited is False:
+                    replaced += 1
+                elif item.new_name:
+                    yield item.new_name, item.stamp
+                elif is_audited is None:
+                    evicted += 1
+
+        seen = compare(self._run.root, expected(), is_copy=self._journal.is_copy, only=self._only)
+        return Interference(seen.added, seen.replaced + replaced, seen.evicted + evicted)
+
+    def _withdraw(self, held: str, item: Item) -> None:
+        if item.name and item.moves:
+            self._shuttle.move(item.name, held)
+
+    def _withdraw_if_unsafe(self, held: str, item: Item) -> None:
+        """Takes what is invalidated, and what was to stay but is not the file that was audited."""
+        if item.name is None:
+            return
+        is_replaced = not item.moves and self._shuttle.holds(item.name, item) is False
+        if item.new_name is None or is_replaced:
+            self._shuttle.move(item.name, held)
+
+    def _place(self, held: str, item: Item) -> None:
+        if item.new_name and self._shuttle.holds(held, item):
+            self._shuttle.move(held, item.new_name)
+
+    def _recall(self, held: str, item: Item) -> None:
+        shuttle = self._shuttle
+        if item.new_name and item.moves and shuttle.holds(item.new_name, item):
+            shuttle.move(item.new_name, held)
+            if shuttle.holds(held, item) is False:  # replaced between the look and the move
+                shuttle.move(held, item.new_name)
+
+    def _restore(self, held: str, item: Item) -> None:
+        if item.name:
+            self._restored += self._shuttle.move(held, item.name)
+
+    def _is_ready(self, held: str, item: Item) -> bool:
+        """Whether the file is as audited, and where it has to be before the keystone is set."""
+        if item.new_name == self._keystone and self._shuttle.status(self._keystone or "") is None:
+            return bool(self._shuttle.holds(held, item))
+        return bool(self._shuttle.holds(item.new_name or held, item))
+
+    def _displaced(self, but: str | None = None) -> int:
+        waiting = (held for held, item in self._items() if item.name not in (None, but))
+        return sum(self._shuttle.status(held) is not None for held in waiting)
+
+    def _require_own_files(self) -> None:
+        for _, item in self._items():
+            if item.name is None and item.new_name and not self._shuttle.holds(item.new_name, item):
                 raise OperationFailed(
                     f"{self._run.root}: has been rewritten since the run, so a rollback would mix "
                     "two snapshots"
                 )
 
-    def _in_order(self, side: str, *, lifting: bool) -> _Numbered:
-        """Of files that belong together, the last to appear is the first to go, on either side."""
-        if not self._journal.header.indivisible:
-            return self._journal.items()
-        items = list(self._journal.items())
-        rank = {item.new_name: number for number, item in items if item.name is None}
-        return sorted(items, key=lambda each: rank.get(getattr(each[1], side), -1), reverse=lifting)
+    def _require_times(self) -> None:
+        if not self._journal.has_times:
+            raise InputError(
+                f"{self._run.root}: its files' times have changed since the run, as in a copy, so "
+                "none can be told from a replaced one. Use the original, or copy that with `cp -a`"
+            )
+
+    def _keystone_alone(self, step: _Step) -> None:
+        if self._keystone:
+            self._each(step, is_keystone=True)
+
+    def _all_others(self, step: _Step) -> None:
+        self._each(step, is_keystone=False)
+
+    def _each(self, step: _Step, *, is_keystone: bool) -> None:
+        """Durable on return."""
+        for held, item in self._items():
+            if ((item.name or item.new_name) == self._keystone) == is_keystone:
+                step(held, item)
+        self._shuttle.settle()
+
+    def _items(self) -> Iterator[tuple[str, Item]]:
+        return ((self._run.held(number), item) for number, item in enumerate(self._journal.items()))
 
     def _enter(self, phase: Phase) -> None:
         self._shuttle.settle()

@@ -1,10 +1,10 @@
-"""Compares a cache with what its journal says that it should hold."""
+"""Compares a cache with what it should hold, to notice any other writer."""
 
 from __future__ import annotations
 
 import os
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from kvaudit.core.changes import same_stamp
+from kvaudit.core.errors import OperationFailed
 from kvaudit.stores.walk import walk
 
 _UNSTAMPED = -1
@@ -25,6 +26,10 @@ class Interference(NamedTuple):
     replaced: int = 0
     evicted: int = 0
 
+    @property
+    def touches_audited(self) -> bool:
+        return bool(self.replaced or self.evicted)
+
     def __bool__(self) -> bool:
         return any(self)
 
@@ -32,13 +37,32 @@ class Interference(NamedTuple):
         return ", ".join(f"{count:,} {what}" for what, count in self._asdict().items() if count)
 
 
-def compare(root: Path, expected: Iterable[tuple[str, int | None]], is_copy: bool) -> Interference:
+def changed_in_use(root: Path) -> OperationFailed:
+    return OperationFailed(f"{root}: changed while in use; stop what writes to it")
+
+
+def compare(
+    root: Path,
+    expected: Iterable[tuple[str, int | None]],
+    *,
+    is_copy: bool = False,
+    only: str | None = None,
+) -> Interference:
+    """A new file whose name lacks `only` is another store's, and is not counted."""
+    is_ours = bytearray()
+
+    def found() -> Iterator[tuple[str, int]]:
+        for file in walk(root):
+            is_ours.append((only or "") in file.name)
+            yield file.name, file.stamp
+
     names, stamps = _columns(expected)
-    found_names, found_stamps = _columns((file.name, file.stamp) for file in walk(root))
-    _, ours, theirs = np.intersect1d(names, found_names, return_indices=True)
-    same = same_stamp(stamps[ours], found_stamps[theirs], is_copy=is_copy)
-    replaced = np.count_nonzero(~same & (stamps[ours] != _UNSTAMPED))
-    return Interference(len(found_names) - len(ours), int(replaced), len(names) - len(ours))
+    found_names, found_stamps = _columns(found())
+    _, known, present = np.intersect1d(names, found_names, return_indices=True)
+    same = same_stamp(stamps[known], found_stamps[present], is_copy=is_copy)
+    added = np.count_nonzero(np.delete(np.frombuffer(is_ours, np.bool_), present))
+    replaced = np.count_nonzero(~same & (stamps[known] != _UNSTAMPED))
+    return Interference(int(added), int(replaced), len(names) - len(known))
 
 
 def _columns(

@@ -8,19 +8,25 @@ import stat
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import xxhash
 
+from kvaudit.core.changes import file_stamp, same_stamp
 from kvaudit.core.errors import InputError
 from kvaudit.files.errors import PARSE_ERRORS, Malformed, bad_input, unreadable
 from kvaudit.migration.names import check_name
-from kvaudit.migration.runs import JOURNAL, Run
+from kvaudit.migration.runs import JOURNAL, ORIGIN, Run
 
 FORMAT, VERSION = "kvaudit-journal", 1
 _ROWS_PER_LINE = 1000
 _LONGEST_LINE = 64 << 20
+
+_Stamp = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_Time = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+_Id = Annotated[int, msgspec.Meta(ge=0, lt=2**32 - 1)]
+_FolderMode = Annotated[int, msgspec.Meta(ge=stat.S_IFDIR, le=stat.S_IFDIR | 0o7777)]
 
 
 class Item(NamedTuple):
@@ -30,7 +36,11 @@ class Item(NamedTuple):
     """None for a file that the run creates."""
     new_name: str | None
     """None for a file that goes to the quarantine."""
-    stamp: int | None
+    stamp: _Stamp | None
+
+    @property
+    def moves(self) -> bool:
+        return self.name != self.new_name
 
 
 class Folder(NamedTuple):
@@ -38,11 +48,11 @@ class Folder(NamedTuple):
 
     name: str
     existed: bool
-    st_mode: int
-    st_uid: int
-    st_gid: int
-    st_atime_ns: int
-    st_mtime_ns: int
+    st_mode: _FolderMode
+    st_uid: _Id
+    st_gid: _Id
+    st_atime_ns: _Time
+    st_mtime_ns: _Time
 
 
 class Header(msgspec.Struct, frozen=True):
@@ -51,16 +61,26 @@ class Header(msgspec.Struct, frozen=True):
     evidence: str
     """Stands for its input files as they were."""
     report: dict[str, Any]
-    indivisible: bool = False
-    inode: int = 0
-    """The run folder's. If that changes, the cache was copied, and no inode says anything."""
-    format: str = FORMAT
-    version: int = VERSION
+    reveals: bool = False
+    """Whether the report shows secrets."""
+    keystone: str | None = None
+    """The file without which the others mean nothing: the first to go, the last to come."""
+    origin: tuple[_Stamp, _Time] = (0, 0)
 
 
 class _Line(msgspec.Struct, forbid_unknown_fields=True):
     folders: list[Folder] = []
     items: list[Item] = []
+
+
+def origin_of(run: Run) -> tuple[int, int]:
+    """A copy may get the original's inode by chance, but never its time of last change."""
+    path = Path(run.path, ORIGIN)
+    try:
+        status = os.lstat(path)
+    except FileNotFoundError as error:
+        raise unreadable(path, error) from None
+    return file_stamp(status), status.st_ctime_ns
 
 
 def encode(header: Header, folders: Iterable[Folder], items: Iterable[Item]) -> Iterator[bytes]:
@@ -85,7 +105,6 @@ class Journal:
 
     def __init__(self, run: Run) -> None:
         self._place = Path(run.path, JOURNAL)
-        self._root = run.root
         try:
             descriptor = os.open(self._place, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError as error:
@@ -96,25 +115,30 @@ class Journal:
         self._file = open(descriptor, "rb")  # noqa: SIM115 - it outlives the renames of its folder
         self.folders: list[Folder] = []
         """Parents first."""
+        self.count = 0
+        """Of items."""
         try:
-            self.header = self._check()
+            self.header, origin = self._check(), origin_of(run)
         except BaseException:
             self.close()
             raise
-        self.is_copy = os.lstat(run.path).st_ino != self.header.inode
+        self.is_copy = origin != self.header.origin
+        """If so, no inode says anything."""
+        self.has_times: bool = same_stamp(origin[0], self.header.origin[0], is_copy=True)
+        """False for a copy that did not keep the files' times, so that no stamp says anything."""
 
     def close(self) -> None:
         self._file.close()
 
-    def items(self) -> Iterator[tuple[int, Item]]:
-        """With their numbers. One reading at a time."""
+    def items(self) -> Iterator[Item]:
+        """One reading at a time."""
         rows = (
             row
             for line in islice(self._lines(), 1, None)
             for row in json.loads(line).get("items", ())
         )
-        for number, (name, new_name, stamp) in enumerate(rows):
-            yield number, Item(name, name if new_name == "" else new_name, stamp)
+        for name, new_name, stamp in rows:
+            yield Item(name, name if new_name == "" else new_name, stamp)
 
     def _lines(self) -> Iterator[bytes]:
         self._file.seek(0)
@@ -141,17 +165,20 @@ class Journal:
 
     def _take(self, line: _Line) -> None:
         for folder in line.folders:
-            if not all(0 <= value < 2**32 for value in folder[2:5]):
-                raise Malformed("a folder's mode or owner is out of range")
             if folder.name:
-                check_name(f"{folder.name}/file", self._place)
+                self._check_name(f"{folder.name}/file")
         for name, new_name, _ in line.items:
             if name is None and not new_name:
                 raise Malformed("a file has no name")
             for each in (name, new_name or None):
                 if each is not None:
-                    check_name(each, self._place)
+                    self._check_name(each)
         self.folders += line.folders
+        self.count += len(line.items)
+
+    def _check_name(self, name: str) -> None:
+        check_name(name, self._place)
+        os.fsencode(name)
 
 
 def _header(value: object) -> Header:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import os
-import secrets
 import stat
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,8 @@ from kvaudit.core.changes import Changes
 from kvaudit.core.errors import OperationFailed
 from kvaudit.migration import disk
 from kvaudit.migration.journal import Folder
-from kvaudit.migration.names import check_name, parent
+from kvaudit.migration.names import check_name, not_a_folder, parent
+from kvaudit.migration.staging import stage_path
 
 _BYTES_PER_NAME = 256
 """For a name in a folder, or in the journal."""
@@ -35,10 +37,12 @@ def check_in_place(changes: Changes) -> Footprint:
         files += 1
         if new_name != name:
             folders.add(name, name)
+            folders.require_removable(name)
             folders.add(new_name or name, name)
     for file in changes.new_files:
         folders.add(file.name, file.like or file.name)
     if folders.found:
+        _check_new_names(changes)
         created = sum(not folder.existed for folder in folders.found.values())
         needed = _size_of_new_files(changes) + files * _BYTES_PER_NAME + created * _BYTES_PER_FOLDER
         _check_space(root, needed, created + len(changes.new_files))
@@ -51,12 +55,14 @@ def check_out(changes: Changes, destination: Path) -> bool:
     nearest = next(each for each in final.parents if os.path.lexists(each))
     if not os.access(nearest, os.W_OK | os.X_OK, effective_ids=True):
         raise OperationFailed(f"{destination}: cannot be created, as {nearest} is not writable")
+    _check_new_names(changes)
+    trial = os.path.join(nearest, f"{stage_path(final).stem}.kvaudit-trial")
     prefix = os.path.join(changes.root, "")
     carried = (prefix + name for name, new_name, _ in changes.moves() if new_name is not None)
     first = next(carried, None)
-    needed, can_link = _size_of_new_files(changes), first is None or _try(disk.link, first, nearest)
+    needed, can_link = _size_of_new_files(changes), first is None or _try(disk.link, first, trial)
     if first and not can_link:
-        is_cloned = os.path.isfile(first) and _try(disk.clone, first, nearest)
+        is_cloned = os.path.isfile(first) and _try(disk.clone, first, trial)
         for path in (first, *carried):
             with suppress(FileNotFoundError):
                 status = os.lstat(path)
@@ -78,6 +84,16 @@ class _Folders:
         check_name(name, self._root)
         self._add(parent(name), parent(origin))
 
+    def require_removable(self, name: str) -> None:
+        """In a folder with the sticky bit, a file can be renamed only by its owner."""
+        folder, user = self.found[parent(name)], os.geteuid()
+        if folder.st_mode & stat.S_ISVTX and user not in (0, folder.st_uid):
+            with suppress(FileNotFoundError):
+                if os.lstat(os.path.join(self._root, name)).st_uid != user:
+                    raise OperationFailed(
+                        f"{self._root}: has another user's files in a sticky folder; run as root"
+                    )
+
     def _add(self, name: str, origin: str) -> None:
         if name in self.found:
             return
@@ -96,7 +112,7 @@ class _Folders:
         except FileNotFoundError:
             return None
         if not stat.S_ISDIR(status.st_mode):
-            raise OperationFailed(f"{self._root}: a link or a file is where a folder belongs")
+            raise not_a_folder(self._root)
         if status.st_dev != self._device:
             raise OperationFailed(
                 f"{self._root}: spans filesystems; run once on each, or use --out"
@@ -107,16 +123,44 @@ class _Folders:
         return status
 
 
-def _try(transfer: disk.Transfer, source: str, folder: Path) -> bool:
-    trial = os.path.join(folder, f".kvaudit-trial-{secrets.token_hex(8)}")
+def _check_new_names(changes: Changes) -> None:
+    """Each must be free, or be given up by the file that has it."""
+    renamed = (new for name, new, _ in changes.moves() if new and new != name)
+    new_names = chain(renamed, (file.name for file in changes.new_files))
+    taken = {name for name in new_names if _is_taken(changes.root, name)}
+    if taken:
+        taken.difference_update(name for name, new, _ in changes.moves() if new != name)
+    if taken:
+        raise OperationFailed(
+            f"{changes.root}: new names that are taken, by something that is not an entry or was "
+            f"added since the audit: {len(taken):,}. `--dry-run --entries FILE` lists the new names"
+        )
+
+
+def _is_taken(root: Path, name: str) -> bool:
+    try:
+        os.lstat(os.path.join(root, name))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:
+            raise OperationFailed(f"{root}: a new name is too long for its filesystem") from None
+        raise
+    return True
+
+
+def _try(transfer: disk.Transfer, source: str, trial: str) -> bool:
+    """The trial's name is fixed, so that a rerun clears one that a kill has left."""
+    if os.path.lexists(trial):
+        disk.unlink(trial)
     try:
         transfer(source, trial)
     except FileNotFoundError:
         return True  # evicted just now; the run finds out for itself
     except OSError as error:
-        if error.errno in disk.UNSUPPORTED | disk.TOO_MANY_LINKS:
-            return error.errno in disk.TOO_MANY_LINKS
-        raise OperationFailed(f"{folder}: could not be written: {error.strerror}") from None
+        if error.errno not in disk.UNSUPPORTED | disk.TOO_MANY_LINKS:
+            raise
+        return error.errno in disk.TOO_MANY_LINKS
     disk.unlink(trial)
     return True
 

@@ -6,13 +6,15 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from kvaudit.core.changes import Changes, NewFile, file_stamp
 from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.migration import disk
+from kvaudit.migration.interference import Interference, changed_in_use, compare
 from kvaudit.migration.names import check_name, parent
 from kvaudit.migration.staging import check_vacant, stage_path, staged
 
@@ -21,13 +23,13 @@ _Outcome = Literal["linked", "cloned", "copied", "changed"]
 
 @dataclass(frozen=True)
 class Published:
-    """What became of the files that were to be carried."""
+    """How the files were carried."""
 
     linked: int = 0
     cloned: int = 0
     copied: int = 0
-    changed: int = 0
-    """Replaced, rewritten or removed since the audit, and so left behind."""
+    interference: Interference = field(default_factory=Interference)
+    """In the source, since the audit. No file that it counts was carried."""
 
 
 def check_destination(source: Path, destination: Path) -> None:
@@ -51,7 +53,7 @@ def publish_files(destination: Path, files: Iterable[NewFile]) -> None:
         disk.sync_tree(stage.folder)
 
 
-def publish_changes(changes: Changes, destination: Path) -> Published:
+def publish_changes(changes: Changes, destination: Path, only: str | None = None) -> Published:
     """Create `destination` as `changes.root` would be after the changes, less its empty folders."""
     check_destination(changes.root, destination)
     with staged(destination) as stage:
@@ -70,11 +72,16 @@ def publish_changes(changes: Changes, destination: Path) -> Published:
             if not str(error.filename).startswith(os.path.join(changes.root, "")):
                 raise
             raise OperationFailed(f"{changes.root}: could not be read: {error.strerror}") from None
-        if changes.indivisible and outcomes["changed"]:
-            raise OperationFailed(f"{changes.root}: changed while in use; stop what writes to it")
+        audited = ((name, stamp) for name, _, stamp in changes.moves())
+        interference = compare(changes.root, audited, only=only)
+        if changes.indivisible and (outcomes["changed"] or interference.touches_audited):
+            raise changed_in_use(changes.root)
+        for name, new_name, stamp in changes.moves() if interference.touches_audited else ():
+            if new_name is not None:
+                tree.drop_if_changed(name, new_name, stamp)
         tree.finish()
         disk.sync_filesystem(stage.folder, stage.descriptor)
-    return Published(**outcomes)
+    return Published(outcomes["linked"], outcomes["cloned"], outcomes["copied"], interference)
 
 
 class _Tree:
@@ -98,7 +105,7 @@ class _Tree:
             outcome = self._transfer(source, target)
             placed = True
             # Checked afterwards, so that a file replaced during the transfer is noticed too.
-            if stamp is None or stamp == file_stamp(os.lstat(source)):
+            if self._is_as_audited(name, stamp):
                 return outcome
         except (FileNotFoundError, NotADirectoryError):
             if not os.path.isdir(self._target + parent(new_name)) and os.path.lexists(source):
@@ -106,6 +113,12 @@ class _Tree:
         if placed:
             disk.unlink(target)
         return "changed"
+
+    def drop_if_changed(self, name: str, new_name: str, stamp: int | None) -> None:
+        """A write to the source after its turn reaches a file that was linked."""
+        if not self._is_as_audited(name, stamp):
+            with suppress(FileNotFoundError):
+                disk.unlink(self._target + new_name)
 
     def write(self, file: NewFile) -> None:
         check_name(file.name, self._root)
@@ -121,6 +134,12 @@ class _Tree:
         for folder, like in reversed(self._folders.items()):
             disk.take_times(self._target + folder, like)
             disk.take_access(self._target + folder, like)
+
+    def _is_as_audited(self, name: str, stamp: int | None) -> bool:
+        try:
+            return stamp is None or stamp == file_stamp(os.lstat(self._source + name))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     def _make_folder(self, folder: str, origin: str) -> None:
         if folder in self._folders:

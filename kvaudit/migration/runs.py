@@ -13,24 +13,36 @@ import stat
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cached_property
 from pathlib import Path
 
 from kvaudit.core.changes import CONTROL
 from kvaudit.core.errors import InputError
 from kvaudit.migration import disk
+from kvaudit.migration.names import parent
 
 JOURNAL = "journal"
-HELD_PER_FOLDER = 4096
+ORIGIN = "origin"
+"""An empty file whose status the journal records, to tell whether the cache has been copied."""
+HALFWAY = (
+    "{} is half-migrated: an in-place run, or its rollback, was interrupted or is still going on. "
+    "Repeat that command, or run `kvaudit rollback`."
+)
+_HELD_PER_SHELF = 4096
 
 
 class Phase(Enum):
     PREPARING = "preparing"
     """The journal is not whole, and the cache is untouched."""
     WITHDRAWING = "withdrawing"
+    """From the old names to the run's folder."""
     PLACING = "placing"
+    """From there to the new names. What stays behind is the quarantine."""
     DONE = "done"
     RECALLING = "recalling"
+    """From the new names to the run's folder."""
     RESTORING = "restoring"
+    """From there to the old names."""
     RESTORED = "restored"
     """Rolled back. All that is left is to delete the run."""
     DISPLACED = "displaced"
@@ -55,7 +67,7 @@ class Run:
     number: int
     phase: Phase
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"{CONTROL}/{self.number:04}.{self.phase.value}"
 
@@ -63,12 +75,13 @@ class Run:
     def path(self) -> str:
         return os.path.join(self.root, self.name)
 
-    def shelf(self, item: int) -> str:
-        return f"{self.name}/{item // HELD_PER_FOLDER}"
+    def shelves(self, items: int) -> list[str]:
+        """The folders that hold its files."""
+        return [parent(self.held(first)) for first in range(0, items, _HELD_PER_SHELF)]
 
     def held(self, item: int) -> str:
         """A bare number, which no engine takes for one of its files."""
-        return f"{self.shelf(item)}/{item}"
+        return f"{self.name}/{item // _HELD_PER_SHELF}/{item}"
 
     def enter(self, phase: Phase) -> Run:
         """Durable on return, even if an earlier process renamed the folder and died."""
@@ -78,10 +91,11 @@ class Run:
         disk.sync(os.path.join(self.root, CONTROL))
         return entered
 
-    def delete(self) -> None:
-        assert self.phase.is_litter
-        self.enter(self.phase)
-        disk.remove_tree(self.path)
+
+def phase_of(name: str) -> Phase | None:
+    """From the name of a run's folder."""
+    match = _NAME.fullmatch(name)
+    return Phase(match[2]) if match else None
 
 
 def runs_of(root: Path) -> list[Run]:
@@ -100,6 +114,8 @@ def runs_of(root: Path) -> list[Run]:
             runs.append(Run(root, int(match[1]), Phase(match[2])))
             if not is_folder or runs[-1].name != f"{CONTROL}/{name}":
                 raise InputError(f"{control / name}: is not a run that kvaudit wrote; move it")
+    if len({run.number for run in runs}) < len(runs):
+        raise InputError(f"{control}: two runs have one number, as if two copies had been merged")
     return sorted(runs, key=lambda run: run.number)
 
 
@@ -107,7 +123,7 @@ def clear_litter(root: Path) -> None:
     """Removes what no rollback needs, and the control folder once it is empty."""
     for run in runs_of(root):
         if run.phase.is_litter:
-            run.delete()
+            disk.remove_tree(run.enter(run.phase).path)
     control = os.path.join(root, CONTROL)
     with suppress(FileNotFoundError):
         disk.sync(control)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import errno
+import filecmp
 import os
 import stat
 from contextlib import suppress
 from pathlib import Path
 
 from kvaudit.core.changes import file_stamp, same_stamp
-from kvaudit.core.errors import OperationFailed
 from kvaudit.migration import disk
-from kvaudit.migration.journal import Item, Journal
-from kvaudit.migration.names import parent
+from kvaudit.migration.journal import Folder, Item, Journal
+from kvaudit.migration.names import not_a_folder, parent
+from kvaudit.migration.runs import Run
 
 
 class Shuttle:
@@ -20,6 +21,15 @@ class Shuttle:
         self._root, self._descriptor, self._journal = root, descriptor, journal
         self._prefix = os.path.join(root, "")
         self._real_folders = {""}
+        self._is_settled = False  # a process that was killed may have left writes in memory
+
+    def inspect(self, run: Run) -> None:
+        """Refuses links in place of folders, and makes up for a copy that left out empty ones."""
+        for folder in self._journal.folders:
+            self._is_folder(folder.name)
+        shelves = run.shelves(self._journal.count)
+        for missing in [shelf for shelf in shelves if not self._is_folder(shelf)]:
+            disk.mkdir(self._to_write(missing))
 
     def status(self, name: str) -> os.stat_result | None:
         try:
@@ -35,39 +45,40 @@ class Shuttle:
         is_copy = self._journal.is_copy
         return item.stamp is None or same_stamp(item.stamp, file_stamp(status), is_copy=is_copy)
 
-    def move(self, name: str, new_name: str) -> None:
-        """Does nothing if `name` is gone, or if another file has `new_name`."""
-        source, target = self._path(name), self._path(new_name)
+    def move(self, name: str, new_name: str) -> bool:
+        """False, with nothing done, if no file has `name` or another has `new_name`."""
+        status = self.status(name)
+        if status is None or stat.S_ISDIR(status.st_mode):
+            return False
+        source, target = self._to_write(name), self._to_write(new_name)
         try:
             disk.rename(source, target)
         except FileNotFoundError:
             if os.path.lexists(source):
                 raise
-            return
+            return False
         except FileExistsError:
             # Where a rename is a link and an unlink, an interruption leaves both names.
-            ours, theirs = self.status(name), self.status(new_name)
-            if ours and theirs and os.path.samestat(ours, theirs):
-                disk.sync(os.path.dirname(target))
-                disk.unlink(source)
-        if self._journal.header.indivisible:  # so that the manifest goes first and comes last
+            if not self._is_one_file(source, target):
+                return False
             disk.sync(os.path.dirname(target))
-            disk.sync(os.path.dirname(source))
+            disk.unlink(source)
+        return True
 
     def settle(self) -> None:
         """Makes all that was done so far durable."""
-        disk.sync_filesystem(str(self._root), self._descriptor)
+        if not self._is_settled:
+            disk.sync_filesystem(str(self._root), self._descriptor)
+            self._is_settled = True
 
     def open_folders(self) -> None:
         """Creates the journal's folders that are missing, durably."""
         for folder in self._journal.folders:
-            path = self._path(folder.name)
-            status = self.status(folder.name) if folder.name else os.stat(path)
-            if status is None:
-                disk.mkdir(path)
-            # An interrupted call leaves one that is still for its owner alone.
-            if status is None or (_is_private(status) and status.st_mode != folder.st_mode):
-                disk.take_access(path, folder)
+            if not self._is_folder(folder.name):
+                disk.mkdir(self._to_write(folder.name))
+        for folder in self._journal.folders:
+            if folder.name and self._is_unfinished(folder):
+                disk.take_access(self._to_write(folder.name), folder)
         self.settle()
 
     def close_folders(self, *, as_before: bool) -> None:
@@ -77,32 +88,53 @@ class Shuttle:
                 self._remove_if_empty(folder.name)
 
     def restore_times(self, *, root_only: bool = False) -> None:
-        for folder in self._journal.folders[: 1 if root_only else None]:
-            if folder.existed:
+        for folder in self._journal.folders:
+            if folder.existed and not (root_only and folder.name):
                 with suppress(PermissionError, FileNotFoundError):  # only an owner may set times
-                    disk.take_times(self._path(folder.name), folder)
+                    disk.take_times(self._to_write(folder.name), folder)
+
+    def _is_one_file(self, first: str, second: str) -> bool:
+        """A copy of the cache may have made two files of one that had two names."""
+        ours, theirs = os.lstat(first), os.lstat(second)
+        return os.path.samestat(ours, theirs) or (
+            self._journal.is_copy
+            and stat.S_ISREG(ours.st_mode & theirs.st_mode)
+            and same_stamp(file_stamp(ours), file_stamp(theirs), is_copy=True)
+            and filecmp.cmp(first, second, shallow=False)
+        )
+
+    def _is_unfinished(self, folder: Folder) -> bool:
+        """Whether it is as `mkdir` left it: for its owner alone, and with no file in it."""
+        path = self._path(folder.name)
+        status = os.lstat(path)
+        access = status.st_mode, status.st_uid, status.st_gid
+        if status.st_mode & 0o077 or access == (folder.st_mode, folder.st_uid, folder.st_gid):
+            return False
+        return not any(files for _, _, files in os.walk(path))
 
     def _remove_if_empty(self, name: str) -> None:
         try:
-            disk.rmdir(self._path(name))
+            disk.rmdir(self._to_write(name))
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT, errno.ENOTDIR):
                 raise
+        self._real_folders.discard(name)
+
+    def _to_write(self, name: str) -> str:
+        self._is_settled = False
+        return self._path(name)
 
     def _path(self, name: str) -> str:
-        self._require_real(parent(name))
+        self._is_folder(parent(name))
         return self._prefix + name
 
-    def _require_real(self, folder: str) -> None:
-        """A symbolic link in place of a folder could lead out of the cache."""
-        if folder in self._real_folders:
-            return
-        status = self.status(folder)
-        if status and not stat.S_ISDIR(status.st_mode):
-            raise OperationFailed(f"{self._root}: a link or a file is where a folder belongs")
-        if status:
-            self._real_folders.add(folder)
-
-
-def _is_private(status: os.stat_result) -> bool:
-    return stat.S_ISDIR(status.st_mode) and not status.st_mode & 0o077
+    def _is_folder(self, name: str) -> bool:
+        """False if it is missing. A symbolic link in its place could lead out of the cache."""
+        if name not in self._real_folders:
+            status = self.status(name)
+            if status is None:
+                return False
+            if not stat.S_ISDIR(status.st_mode):
+                raise not_a_folder(self._root)
+            self._real_folders.add(name)
+        return True

@@ -83,7 +83,7 @@ def _parents_made(final: Path) -> Iterator[None]:
 def _claimed(folder: str, destination: Path) -> Iterator[Stage]:
     if os.path.lexists(folder):
         with _locked(folder, destination):
-            disk.remove_tree(folder)
+            _discard(folder)
     try:
         disk.mkdir(folder)
     except FileExistsError:
@@ -94,8 +94,14 @@ def _claimed(folder: str, destination: Path) -> Iterator[Stage]:
         except BaseException:
             with suppress(OSError):  # The next run clears what this one cannot.
                 if _still_there(stage):
-                    disk.remove_tree(folder)
+                    _discard(folder)
             raise
+
+
+def _discard(folder: str) -> None:
+    """It may have been the destination for a moment. No crash must bring half of it back there."""
+    disk.sync(os.path.dirname(folder))
+    disk.remove_tree(folder)
 
 
 @contextmanager

@@ -22,7 +22,10 @@ def open_folder(path: Path, only: str | None = None) -> Target:
         if only:
             raise InputError(f"--only selects by file name, and {path} is a snapshot")
         return read_snapshot(path)
-    files, first = tee(walk(path))
+    nested: list[str] = []
+    files, first = tee(walk(path, nested))
     layout = layout_of((file.name for file in first), only) or LAYOUTS[0]
     del first  # or it would hold on to every file
-    return read_folder(path, Sorter(layout, LAYOUTS, only), files)
+    folder = read_folder(path, Sorter(layout, LAYOUTS, only), files)
+    folder.nested = nested
+    return folder

@@ -20,15 +20,20 @@ class File(NamedTuple):
     links_to_folder: bool
 
 
-def walk(root: Path) -> Iterator[File]:
-    """Everything under `root` that is not a folder, in a fixed order. Links are not followed."""
+def walk(root: Path, nested: list[str] | None = None) -> Iterator[File]:
+    """Everything under `root` that is not a folder, in a fixed order. Links are not followed.
+
+    `nested` is given the folders below `root` that have a control folder of their own.
+    """
     pending = [""]
     while pending:
         folder = pending.pop()
         try:
             with os.scandir(os.path.join(root, folder)) as listing:
                 items = sorted(listing, key=lambda item: item.name)
-            inner = (item.name for item in items[::-1] if _is_folder(item))
+            inner = [item.name for item in items[::-1] if _is_folder(item)]
+            if folder and nested is not None and CONTROL in inner:
+                nested.append(folder)
             pending += (f"{folder}{name}/" for name in inner if name != CONTROL)
             yield from filter(None, (_file(folder, item) for item in items))
         except FileNotFoundError:

@@ -10,6 +10,7 @@ import pytest
 from kvaudit.core.changes import Changes, Move, NewFile
 from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.migration import disk
+from kvaudit.migration.interference import Interference
 from kvaudit.migration.publish import Published, check_destination, publish_changes, publish_files
 from tests.migration.folders import attributes, changes_to, contents, fill, refuse, state
 
@@ -180,7 +181,9 @@ def test_what_changed_since_the_audit_is_left_behind(source, out, way):
     (source / "twin").replace(source / "replaced")
     (source / "evicted").unlink()
     disk.remove_tree(f"{source}/c")
-    assert publish_changes(changes, out) == Published(**{way: 3}, changed=4)
+    assert publish_changes(changes, out) == Published(
+        **{way: 3}, interference=Interference(replaced=2, evicted=2)
+    )
     assert contents(out).keys() == FILES.keys() - {"c/dropped"}
 
 
@@ -193,7 +196,9 @@ def test_a_file_replaced_while_it_is_carried_is_left_behind(source, out, monkeyp
         link(old, new)
 
     monkeypatch.setattr(disk, "link", overtaken)
-    assert publish_changes(changes_to(source), out) == Published(changed=4)
+    assert publish_changes(changes_to(source), out) == Published(
+        interference=Interference(replaced=4)
+    )
     assert contents(out) == {}
 
 
