@@ -16,6 +16,7 @@ from kvaudit.core.scheme import Scheme
 
 BLOCK_SIZES = tuple(2**power for power in range(11))
 LINES_RETRIED = 256
+_USUAL_SIZES = (16, 32, 64, 256)
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,19 @@ def best_fit(
     `merged` says that two blocks were seen under one key. Of equals, the best is then the one that
     makes the fewest keys.
     """
-    best, most = None, (0, 0)
+    best, most, is_settled = None, (0, 0, 0), False
     whole = any(scheme.last_only for scheme in schemes)
-    for size in block_sizes:
+    sizes = list(block_sizes)
+    for size in sorted(sizes, key=lambda size: size not in _USUAL_SIZES):
         heads = sample if whole else [request.head(size * depth) for request in sample]
         for scheme, (hits, made) in zip(schemes, _hits(stored, heads, schemes, size), strict=True):
-            if (score := (hits, -made * (merged or scheme.last_only))) > most:
+            score = hits, -made * (merged or scheme.last_only), -sizes.index(size)
+            if hits and score > most:
                 best, most = Fit(scheme, size), score
+                # Only a key of a short block, or of a whole prefix, fits several sizes.
+                is_settled = 2 * hits > made and not (scheme.short_blocks or scheme.last_only)
+        if is_settled:
+            break
     return best
 
 

@@ -10,6 +10,8 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from kvaudit.core.request import Location
 from kvaudit.files import limits
 from kvaudit.files.chunks import Source
@@ -87,7 +89,7 @@ def line_pieces(text: Iterable[bytes], label: str, size: int) -> Iterator[Piece]
                 limit = limits.mebibytes(limits.MAX_LINE_BYTES)
                 raise refused(Location(label, line), f"more than {limit} of blank lines")
             yield Piece(label, line, _without_marks(data))
-            line += data.count(b"\n")
+            line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
     except OverflowError:
         raise too_long(Location(label, line)) from None
 

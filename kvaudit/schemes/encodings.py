@@ -30,8 +30,6 @@ MAX_MESSAGE = 2**16 - 1
 Cells = NDArray[np.uint64]
 Sizes = NDArray[np.uint8]
 
-_USED_BYTES = np.array([int.from_bytes(b"\1" * size, "little") for size in range(6)], "<u8")
-
 
 class Tag(str):
     """A literal in the engine's source: one object, however often a tuple holds it."""
@@ -67,10 +65,12 @@ class Encoding(ABC):
 @lru_cache(maxsize=2)
 def _runs(encoding: Encoding, tokens: bytes, block_size: int) -> list[bytes]:
     cells, sizes = encoding.cells(np.frombuffer(tokens, np.uint32))
-    used = _USED_BYTES.take(sizes).view(np.bool_)
-    data = cells.astype("<u8", copy=False).view(np.uint8).compress(used).tobytes()
-    lengths = np.add.reduceat(sizes, np.arange(0, len(sizes), block_size), dtype=np.int32)
-    return list(map(BytesIO(data).read, lengths.tolist()))
+    starts = np.zeros(len(sizes) + 1, np.intp)
+    np.cumsum(sizes, out=starts[1:])
+    # Cells are written whole and in order, so each covers the unused end of the one before.
+    data = bytearray(starts[-1] + 8)
+    np.ndarray(len(data) - 7, "<u8", data, strides=(1,))[starts[:-1]] = cells
+    return list(map(BytesIO(data).read, np.diff(starts[::block_size]).tolist()))
 
 
 class Pickle(Encoding):

@@ -3,10 +3,12 @@
 import gzip
 import io
 import sys
+from random import Random
 
 import pytest
 
 from kvaudit.stores.listing import read_listing
+from kvaudit.stores.vllm import VllmLayout
 from tests.captures import CAPTURES, store_and_log
 from tests.stores.support import names_in, plan
 
@@ -114,3 +116,29 @@ def test_no_object_is_kept_for_a_line(tmp_path):
     listing = read_listing(path)
     assert len(listing.entries) == count
     assert sys.getallocatedblocks() - before < count / 10
+
+
+@pytest.mark.parametrize("only", [None, "_r1", "abc"])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_names_read_many_at_a_time_are_those_read_one_by_one(tmp_path, monkeypatch, only, shuffled):
+    random, names = Random(0), []
+    for _ in range(1500):
+        key = random.randbytes(32).hex()
+        folder = f"./m_0123456789ab_r{random.randrange(2)}/{key[:3]}/{key[3:5]}_g0"
+        name = f"{folder}/{key}.bin"
+        at = random.randrange(2, len(name))
+        spoiled = name[:at] + random.choice("0aFg/_") + name[at + 1 :]
+        names += [folder, name, *random.choice([[], [], [name], [spoiled]])]
+    if shuffled:
+        random.shuffle(names)
+    (path := tmp_path / "names").write_text("\n".join(names))
+
+    def read():
+        listing = read_listing(path, only)
+        found = map(listing.entries.name_as_given, range(len(listing.entries)))
+        return sorted(name.lower() for name in found), sorted(listing.notes), listing.doubts
+
+    together = read()
+    monkeypatch.setattr(VllmLayout, "spells_keys_in_hex", False)
+    assert together == read()
+    assert len(together[0]) > (1400 if only is None else 5)

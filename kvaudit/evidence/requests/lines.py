@@ -11,7 +11,7 @@ import msgspec
 
 from kvaudit.core.request import Location, Request
 from kvaudit.evidence.requests.mapping import FieldMap
-from kvaudit.evidence.requests.record import NoTokens, decode_record, request_of
+from kvaudit.evidence.requests.record import NoTokens, parse_record
 from kvaudit.evidence.requests.strangers import FAMILIES, strangers
 from kvaudit.evidence.requests.tally import MOST_NAMES, FileTally, NearMiss, Tally
 from kvaudit.files.errors import PARSE_ERRORS, Malformed, cause_of, refused
@@ -69,10 +69,9 @@ class LineParser:
         fields = self._reading.fields
         refuse_huge(line)
         text = fields.respelled(line, self.tally.matched) if fields.paths else line
-        record, shape = decode_record(text), outline(line)
-        names = tuple(record)
+        request, names = parse_record(text, location, self._reading.adapter_paths)
+        shape = outline(line)
         refuse_unclear(text, names, shape if text is line else None)
-        request = request_of(record, location, self._reading.adapter_paths)
 
         has_scope, signs = _sought(names, self._settled)
         if has_scope:

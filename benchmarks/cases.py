@@ -1,0 +1,193 @@
+"""Each case builds its input, runs the real command, and yields rows of the table."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain, repeat
+from pathlib import Path
+
+from benchmarks import baseline, limits, targets, workload
+from benchmarks.measure import Run, best, kvaudit, run
+
+Row = tuple[str, str, str]
+"""What, kvaudit's figure, and what to compare it with."""
+
+UPGRADE = "--from", "vllm@0.30", "--to", "vllm@0.31"
+FIXTURE = Path(__file__).parents[1] / "fixtures/captures/vllm-0.30-store"
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    trace: Path | None
+    scale: float
+    """Of every size. Less than 1 only tries the benchmark itself."""
+
+    def count(self, full: int) -> int:
+        return max(int(full * self.scale), 2)
+
+    def made(self, name: str, make: Callable[[Path], object]) -> Path:
+        """Input is kept, so a second run in the same folder starts at once."""
+        path = self.folder / name
+        if not path.exists():
+            make(draft := path.with_name(f"{name}.partial"))
+            draft.rename(path)
+        return path
+
+    def log(self, requests: int) -> Path:
+        records = workload.requests(self.trace, self.count(requests))
+        return self.made(f"{requests}.jsonl", lambda path: workload.write_log(path, records))
+
+    def listing(self, log: Path) -> Path:
+        return self.made(f"{log.stem}.txt", lambda path: targets.write_listing(path, log))
+
+    def scan(self, log: Path, *options: object) -> Run:
+        return kvaudit("scan", self.listing(log), "--requests", log, *UPGRADE, *options)
+
+
+def against_baseline(bench: Bench, requests: int, times: int) -> Iterator[Row]:
+    log = bench.log(requests)
+    listing = bench.listing(log)
+    theirs = best(times, lambda: run(sys.executable, baseline.__file__, listing, log))
+    ours = best(times, lambda: bench.scan(log, "--format", "json"))
+    entries = json.loads(ours.output)["entries"]
+    total = entries.pop("total")
+    if {status: n for status, n in entries.items() if n} != json.loads(theirs.output):
+        raise SystemExit(f"kvaudit and the baseline disagree: {entries}, {theirs.output}")
+    yield (
+        f"`scan`, {bench.count(requests):,} requests, {total:,} entries",
+        f"{ours}: {theirs.seconds / ours.seconds:.1f} times as fast",
+        f"baseline: {theirs}",
+    )
+    yield (
+        "The same with `--jobs 1`",
+        str(best(times, lambda: bench.scan(log, "--jobs", 1))),
+        f"bare SHA-256: {limits.bare_sha256(log):.2f} s; "
+        f"reading the files: {limits.reading([log, listing]):.2f} s",
+    )
+
+
+def small(bench: Bench) -> Iterator[Row]:
+    yield from against_baseline(bench, 2000, times=3)
+    log, ours, theirs = bench.log(2000), bench.folder / "ours", bench.folder / "theirs"
+    bench.scan(log, "--entries", ours)
+    run(sys.executable, baseline.__file__, bench.listing(log), log, theirs)
+    if [line["status"] for line in workload.read_log(ours)] != theirs.read_text().split():
+        raise SystemExit("kvaudit and the baseline give an entry different statuses")
+
+
+def whole(bench: Bench) -> Iterator[Row]:
+    return against_baseline(bench, workload.TRACE_REQUESTS, times=1)
+
+
+def scaling(bench: Bench) -> Iterator[Row]:
+    log = bench.log(1200)
+    once, tenfold = bench.scan(log), bench.scan(bench.log(12000))
+    ratio = tenfold.seconds / once.seconds
+    yield "Ten times the requests", f"{tenfold}: {ratio:.1f} times the time", f"1,200: {once}"
+    records = chain.from_iterable(map(workload.read_log, repeat(log, 10)))
+    again = bench.made("repeated.jsonl", lambda path: workload.write_log(path, records))
+    repeated = kvaudit("scan", bench.listing(log), "--requests", again, *UPGRADE)
+    yield "The same log ten times over", str(repeated), f"once: {once}"
+
+
+def shapes(bench: Bench) -> Iterator[Row]:
+    for what, make, size in (
+        ("{:,} namespaces on one system prompt", workload.many_namespaces, 10_000),
+        ("One chain of {:,} tokens", workload.one_chain, 1_000_000),
+    ):
+        runs = []
+        for count in (bench.count(size), bench.count(4 * size)):
+            log = workload.write_log(bench.folder / f"{make.__name__}-{count}.jsonl", make(count))
+            runs.append(bench.scan(log))
+        report = f"{runs[0]}; a report of {runs[0].output.count(chr(10))} lines"
+        yield what.format(bench.count(size)), report, f"four times as many: {runs[1]}"
+
+
+def records(bench: Bench) -> Iterator[Row]:
+    log, blocks = bench.log(2000), bench.count(1_000_000)
+    snapshot = bench.made("index", lambda path: targets.write_snapshot(path, log, blocks, 64))
+    yield (
+        f"`scan`, a TensorRT-LLM snapshot of {blocks:,} blocks",
+        str(kvaudit("scan", snapshot)),
+        "",
+    )
+    events = bench.made("events", lambda path: targets.write_events(path, log, blocks))
+    yield f"`scan`, vLLM's events for {blocks:,} blocks", str(kvaudit("scan", events)), ""
+
+
+def folder(bench: Bench) -> Iterator[Row]:
+    log, files = bench.log(2000), bench.count(1_000_000)
+    store = bench.made("store", lambda path: targets.write_folder(path, log, files))
+    evidence = store, "--requests", log, *UPGRADE
+    scanned = best(2, lambda: kvaudit("scan", *evidence))
+    yield (
+        f"`scan`, a folder of {files:,} files",
+        str(scanned),
+        f"`du`: {run('du', '-s', store).seconds:.2f} s",
+    )
+    migrated = _writing(
+        bench, lambda out: kvaudit("migrate", *evidence, "--trust-log", "--out", out)
+    )
+    linked = _writing(bench, lambda out: run("cp", "-al", store, out))
+    ratio = (migrated.seconds - scanned.seconds) / linked.seconds
+    yield (
+        "`migrate --out`, that folder",
+        f"{migrated}: {ratio:.1f} times `cp -al`, beyond the scan",
+        f"`cp -al`: {linked.seconds:.2f} s",
+    )
+
+
+def pages(bench: Bench) -> Iterator[Row]:
+    log, count = bench.log(2000), bench.count(4096)
+    snapshot = bench.made("pages", lambda path: targets.write_snapshot(path, log, count, 2 << 20))
+    shards, size = list(snapshot.glob("*.safetensors")), f"{count * 2 / 1024:.0f} GiB"
+    read = min(limits.reading(shards) for _ in range(2))
+    scanned, verified = (best(3, lambda c=c: kvaudit(c, snapshot)) for c in ("scan", "verify"))
+    pace = read / max(verified.seconds - scanned.seconds, 1e-3)
+    yield (
+        f"`verify`, {size} of pages in the page cache",
+        f"{verified}: {pace:.0%} of the speed of reading, beyond the scan",
+        f"reading: {read:.2f} s",
+    )
+    upgrade = "migrate", snapshot, "--to", "trtllm-v2-scope", "--out"
+    rewritten = _writing(bench, lambda out: kvaudit(*upgrade, out))
+    script = 'cp -r --reflink=never "$0" "$1" && sync -f "$1"'
+    copied = _writing(bench, lambda out: run("sh", "-c", script, snapshot, out))
+    yield (
+        "`migrate --out`, rewriting every shard",
+        f"{rewritten}: {copied.seconds / rewritten.seconds:.0%} of the speed of copying",
+        f"`cp` and `sync`: {copied.seconds:.2f} s",
+    )
+
+
+def start(bench: Bench) -> Iterator[Row]:
+    python = best(5, lambda: run(sys.executable, "-c", ""))
+    yield (
+        "`--help`",
+        f"{best(5, lambda: kvaudit('--help')).seconds:.2f} s",
+        f"Python alone: {python.seconds:.2f} s",
+    )
+    scan = "scan", FIXTURE / "store", "--requests", FIXTURE / "requests.jsonl"
+    yield "`scan`, a fixture", f"{best(5, lambda: kvaudit(*scan)).seconds:.2f} s", ""
+
+
+def _writing(bench: Bench, write: Callable[[Path], Run]) -> Run:
+    """No run pays for the writes of the one before."""
+    out = bench.folder / "out"
+    shutil.rmtree(out, ignore_errors=True)
+    os.sync()
+    try:
+        return write(out)
+    finally:
+        shutil.rmtree(out, ignore_errors=True)
+
+
+CASES = {
+    case.__name__: case for case in (small, whole, scaling, shapes, records, folder, pages, start)
+}

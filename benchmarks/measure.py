@@ -1,0 +1,74 @@
+"""Times a command from outside, and watches the memory of all its processes."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+_SECONDS_A_SAMPLE = 0.05
+
+
+class Run(NamedTuple):
+    seconds: float
+    mebibytes: float
+    """The highest sum of resident sizes. Pages that processes share count for each of them."""
+    output: str
+
+    def __str__(self) -> str:
+        return f"{self.seconds:,.2f} s, {self.mebibytes:,.0f} MiB"
+
+
+def run(*command: object) -> Run:
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        start, peak = time.perf_counter(), 0
+        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors)
+        while _runs_on(process):
+            peak = max(peak, _resident(process.pid))
+        seconds = time.perf_counter() - start
+        errors.seek(0)
+        if process.returncode not in (0, 1, 3):
+            raise SystemExit(f"{command} failed: {errors.read()}")
+        output.seek(0)
+        return Run(seconds, peak / 2**20, output.read())
+
+
+def kvaudit(*arguments: object) -> Run:
+    return run(Path(sys.executable).with_name("kvaudit"), *arguments)
+
+
+def best(times: int, measure: Callable[[], Run]) -> Run:
+    """The shortest time and the highest memory."""
+    runs = [measure() for _ in range(times)]
+    return min(runs)._replace(mebibytes=max(each.mebibytes for each in runs))
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _runs_on(process: subprocess.Popen[bytes]) -> bool:
+    for _ in range(10):
+        if process.poll() is not None:
+            return False
+        time.sleep(_SECONDS_A_SAMPLE / 10)
+    return True
+
+
+def _resident(pid: int) -> int:
+    total = 0
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        for process in (parent, *parent.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                total += process.memory_info().rss
+    return total
