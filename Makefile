@@ -3,12 +3,12 @@ BIN := .venv/bin
 READY := .venv/.ready
 VLLM_FIXTURE := fixtures/captures/vllm-0.30-store
 
-.PHONY: demo engines gate test test-engines lint
+.PHONY: demo engines gate test test-engines test-models lint
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[dask,dev,runtime]'
+	$(BIN)/pip install --quiet --editable '.[dask,dev,model,runtime]'
 	touch $@
 
 demo: $(READY)
@@ -23,6 +23,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q -n auto
+
+test-models: $(READY)
+	$(BIN)/pytest -q -m 'download and not engines'
 
 gate: $(READY)
 	$(BIN)/kvaudit check trtllm-v2-scope --lock fixtures/locks/version-1.lock

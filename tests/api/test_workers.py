@@ -24,6 +24,7 @@ STORE, _, LOG = store_and_log("vllm-0.30-store")
 
 @pytest.fixture
 def many_batches(monkeypatch):
+    monkeypatch.setattr("kvaudit.files.records._HEAD_BYTES", 256)
     monkeypatch.setattr(log, "_BATCH_BYTES", 1)
     monkeypatch.setattr("kvaudit.files.chunks.CHUNK_BYTES", 256)
     monkeypatch.setattr(workers, "WORTH_A_POOL", 1)
