@@ -115,6 +115,14 @@ class VllmReader(Reader):
         return event_scope(unknown, name, path, event.lora_id)
 
 
+def salt_and_media(event: Stored) -> tuple[str | None, list[tuple[Media, ...]]]:
+    """The salt, if the event starts a chain, and each block's media. For 0.19 on, no lookahead."""
+    extras = [_without_adapter(items, event) for items in event.extra_keys or ()]
+    salt = _take_salt(extras, False).value if event.parent_block_hash is None else None
+    media = [_media(items, event.block_size, 0) for items in extras]
+    return salt, media or [()] * len(event.block_hashes)
+
+
 @lru_cache(maxsize=1 << 16)
 def _with_salt(adapter: Scope, salt: _Salt) -> Scope:
     unknown = adapter.unknown if salt.known else adapter.unknown | _SALT

@@ -114,7 +114,7 @@ def batches(container: Container, remarks: Remarks) -> Iterator[Batch]:
         step = _UNNUMBERED if sequence is None else sequences.step(source, sequence, line)
         try:
             payload = _PAYLOAD.decode(data)
-            rank, events = payload.rank, list(map(_event, payload.events))
+            rank, events = payload.rank, list(map(read_event, payload.events))
         except PARSE_ERRORS:
             rank, events = None, [None]
         kinds = list(map(type, events))
@@ -126,7 +126,7 @@ def batches(container: Container, remarks: Remarks) -> Iterator[Batch]:
         yield Batch(line, source, rank, events, step.restarted, (source, eras[source]))
 
 
-def _event(raw: msgspec.Raw) -> Event | None:
+def read_event(raw: msgspec.Raw | bytes) -> Event | None:
     try:
         event: Event = (_ARRAY if memoryview(raw)[0] in _ARRAY_HEADS else _MAP).decode(raw)
         if isinstance(event, Stored):

@@ -1,0 +1,1 @@
+"""Helpers that run inside an engine's own process."""
