@@ -95,6 +95,7 @@ class Evidence:
         for hashed, tally in spread(partial(_hash_batch, hasher), batches):
             builder.add(hashed)
             self.tally.add(tally)
+        self._workers.rest()
         self.tally.require_logs()
         prompts = self._logs.prompts.parsed(self.prompt_tally)
         self.prompt_rows = [builder.add(hasher(requests)) for requests in prompts]

@@ -70,6 +70,9 @@ def survey(path: Path, options: Options, depth: Depth, *, name_entries: bool) ->
 def _survey(target: Target, evidence: Evidence, options: Options, name_entries: bool) -> Survey:
     found = Survey(target, evidence, notes=[*target.notes], doubts=[*target.doubts])
     keys, key = _stored_keys(target, evidence)
+    stored = len(keys)
+    if target.kind == "listing" and not name_entries:
+        target.entries.forget_keys()
     chooser = Chooser(target, options, evidence, keys)
     found.notes += [f"{s.warning}." for s in (chooser.stated, chooser.asked) if s and s.warning]
     if choice := chooser.choose():
@@ -91,7 +94,7 @@ def _survey(target: Target, evidence: Evidence, options: Options, name_entries: 
         found.status = found.explanation.judgement.status
         found.remark(shortcomings.refused_requests(found.explanation, evidence))
         return found
-    keys, key = _stored_keys(target, evidence)
+    keys = keys.first(stored)
     found.status = judge_unexplained(target.entries, key, evidence.keyed_streams(keys), len(keys))
     if len(target.entries):
         chooser = Chooser(target, options, evidence, keys)

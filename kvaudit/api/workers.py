@@ -18,6 +18,8 @@ R = TypeVar("R")
 WORTH_A_POOL = 16 << 20
 """Bytes of input. Less is done before the processes would have started."""
 _BATCHES_WORTH_A_POOL = 16
+_BACKLOG = 3
+"""Batches for each job, so that none waits for its next."""
 _IDLE_SECONDS = 600
 """After which a worker ends by itself, as it must if this process is killed."""
 
@@ -29,6 +31,7 @@ class Workers:
         self._jobs, self._executor, self._scheduler = jobs, executor, scheduler
         self._cleanup = ExitStack()
         self._batches = 0
+        self._is_own_pool = False
 
     def __enter__(self) -> Workers:
         if self._scheduler:
@@ -36,10 +39,13 @@ class Workers:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
         self._cleanup.close()
+
+    def rest(self) -> None:
+        """Ends our own processes, for their memory. They start again if more work comes."""
+        if self._is_own_pool:
+            self._cleanup.close()
+            self._executor, self._is_own_pool, self._batches = None, False, 0
 
     def expect(self, size: int | None) -> None:
         """Starts the processes early if that much input is to come."""
@@ -57,8 +63,12 @@ class Workers:
                 if self._executor is None:
                     yield function(item)
                     continue
-                pending.append(self._executor.submit(function, item))
-                if len(pending) > 3 * self._count():
+                waiting = sum(not future.done() for future in pending)
+                if self._is_own_pool and waiting >= _BACKLOG * (self._count() - 1):
+                    pending.append(_here(function, item))
+                else:
+                    pending.append(self._executor.submit(function, item))
+                while pending and (pending[0].done() or len(pending) > _BACKLOG * self._count()):
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
@@ -83,11 +93,11 @@ class Workers:
 
         one_thread = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
         pool = ProcessPoolExecutor(
-            self._count(), timeout=_IDLE_SECONDS, initializer=_prepare_worker, env=one_thread
+            self._count() - 1, timeout=_IDLE_SECONDS, initializer=_prepare_worker, env=one_thread
         )
         self._cleanup.callback(pool.shutdown, kill_workers=True)
         pool.submit(os.getpid)
-        self._executor = pool
+        self._executor, self._is_own_pool = pool, True  # This process is the last of the jobs.
 
     def _cluster(self, address: str) -> Executor:
         try:
@@ -106,6 +116,15 @@ class Workers:
         self._jobs = self._jobs or threads
         executor: Executor = client.get_executor(pure=False)
         return executor
+
+
+def _here(function: Callable[[T], R], item: T) -> Future[R]:
+    future: Future[R] = Future()
+    try:
+        future.set_result(function(item))
+    except KvauditError as error:
+        future.set_exception(error)
+    return future
 
 
 def _until_error(items: Iterable[T], pending: Iterable[Future[R]]) -> Iterator[T]:

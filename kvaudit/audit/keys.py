@@ -71,6 +71,12 @@ class Numbering:
         """`number` for keys that are as wide as their column, and have no suffix."""
         return self.number(fingerprints(keys, keys.shape[1]))
 
+    def first(self, count: int) -> Numbering:
+        """The numbering as it stood when it had that many values."""
+        earlier = Numbering(self._words)
+        earlier.number(self.values[:count])
+        return earlier
+
     def find(self, values: Words) -> Ids:
         """The number of each value, or NONE."""
         numbers, values = np.full(len(values), NONE, np.int32), self._folded(values)

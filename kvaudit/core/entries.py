@@ -55,7 +55,7 @@ class Form:
         return Form(scheme.key_size, suffix)
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(repr=False, eq=False)
 class Entries:
     keys: KeyBytes
     form: Ids
@@ -75,6 +75,11 @@ class Entries:
     def name_as_given(self, entry: int) -> str:
         """A listing may spell a name otherwise than the engine does."""
         return self.name(entry)
+
+    def forget_keys(self) -> None:
+        """Frees a third of a scan's memory. Names then show their form and no more."""
+        if all(form.key_size > 8 for form in self.forms):  # an integer's spelling depends on it
+            self.keys = np.broadcast_to(np.uint8(0), self.keys.shape)
 
     def allowed_by(self, scheme: Scheme) -> Mask:
         return np.array([form.allows(scheme) for form in self.forms], np.bool_)[self.form]

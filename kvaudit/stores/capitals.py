@@ -50,7 +50,7 @@ class _Spellings:
         return self._text[self._bounds[at] : self._bounds[at + 1]].decode(errors="surrogateescape")
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(repr=False, eq=False)
 class _Listed(Entries):
     spellings: _Spellings = field(default_factory=_Spellings)
     rows: np.ndarray | None = None

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvaudit.core.changes import Changes, Move, NewFile
+from kvaudit.core.progress import Stage, tracked
+from kvaudit.files.threads import in_threads
 from kvaudit.stores.contents import peek, reads_whole
 from kvaudit.stores.named import Named, Sorter
 from kvaudit.stores.target import Depth, Destination, Renaming
 from kvaudit.stores.walk import File
+
+_FILES_A_SHARE = 256
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
@@ -28,13 +34,19 @@ class Folder(Named):
         """No engine stores a checksum. Sizes and headers are checked already, so this reads on."""
         if depth is not Depth.BYTES:
             return
-        rows = np.flatnonzero(~self.entries.damaged).tolist()
-        found = [peek(self.path, self.entries.name(row), reads_whole) for row in rows]
+        rows = np.flatnonzero(~self.entries.damaged)
+        shares = np.array_split(rows, len(rows) // _FILES_A_SHARE + 1)
+        with closing(in_threads(self._read_whole, shares)) as results:
+            stage = Stage("Reading pages", "files", len(rows))
+            found = list(chain.from_iterable(tracked(results, stage, len)))
         self.entries.damaged[rows] = [whole is False for whole in found]
         self.notes.append(
             f"Files read to their end: {found.count(True):,}. The engine keeps no checksum, so a "
             "wrong byte in one of the right size shows only with --model."
         )
+
+    def _read_whole(self, rows: np.ndarray) -> list[bool | None]:
+        return [peek(self.path, self.entries.name(row), reads_whole) for row in rows.tolist()]
 
     def changes(self, renaming: Renaming, destination: Destination) -> Changes:
         def moves() -> Iterator[Move]:
@@ -53,7 +65,7 @@ class Folder(Named):
 
 def read_folder(root: Path, sorter: Sorter, files: Iterable[File]) -> Folder:
     sizes, stamps, others, linked_folders = array("q"), array("q"), [], 0
-    for file in files:
+    for file in tracked(files, Stage("Listing", "files")):
         if sorter.add(file.name):
             others.append(file.name)
             linked_folders += file.links_to_folder

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from random import Random
 from types import MappingProxyType
@@ -22,7 +22,7 @@ from kvaudit.files.text import Piece, TextInput
 
 T = TypeVar("T")
 
-_BATCH_BYTES = 2 << 20
+_BATCH_BYTES = 1 << 20
 
 
 class Parsed(NamedTuple):
@@ -102,7 +102,7 @@ class RequestLog:
 
     def sample(self, count: int) -> list[Request]:
         """Up to `count` requests from all over the log, in its order; the same ones every time."""
-        pieces = (batch.piece for batch in self.batches())
+        pieces = (self._glanced_at(batch.piece) for batch in self.batches())
         lines = ((piece.file, line) for piece in pieces for line in piece.lines())
         try:
             return [
@@ -114,6 +114,11 @@ class RequestLog:
             for _ in self.parsed(Tally()):  # The fault to report is the first one.
                 pass
             raise
+
+    def _glanced_at(self, piece: Piece) -> Piece:
+        """Parses one line, so that a huge file that is no log is refused at its start."""
+        list(LineParser(piece.file, self._reading).requests(islice(piece.lines(), 1)))
+        return piece
 
 
 def _spread(items: Iterable[T], count: int) -> list[T]:

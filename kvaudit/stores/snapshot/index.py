@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvaudit.core.columns import NONE, Mask
+from kvaudit.core.progress import Stage, tracked
 from kvaudit.core.records import Records, RecordsBuilder
 from kvaudit.core.request import Location, Media
 from kvaudit.core.scope import Scope
@@ -134,7 +135,9 @@ def _scope(text: bytes) -> Scope:
 def read_texts(folder: Folder) -> Iterator[tuple[int, bytes]]:
     """The index's lines, unparsed, with their numbers."""
     with folder.reading(INDEX):
-        for piece in record_pieces(TextInput(folder.path / INDEX), 1 << 20):
+        text = TextInput(folder.path / INDEX)
+        stage = Stage("Reading the index", "bytes", text.size)
+        for piece in tracked(record_pieces(text, 1 << 20), stage, lambda piece: len(piece.data)):
             yield from piece.lines()
 
 

@@ -5,11 +5,15 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import accumulate
+from operator import itemgetter
 
 import numpy as np
 
 from kvaudit.core.columns import Mask
+from kvaudit.core.progress import Stage, tracked
+from kvaudit.files.threads import in_threads
 from kvaudit.stores.snapshot.folder import Folder
 from kvaudit.stores.snapshot.index import DIGEST_BYTES, Digests
 from kvaudit.stores.snapshot.manifest import Manifest
@@ -46,11 +50,14 @@ class PageSet:
     def digests(self, pages: Pages) -> Digests:
         """Reads pages that are not `missing`, in the order of the files, and hashes each."""
         order = np.argsort(pages)
-        found = bytearray()
-        for shard, own in self.by_shard(pages[order]):
-            if shard:
-                for digest in page_digests(shard.chunks(own), shard.page.size):
-                    found += digest
+        shares = [(shard, own) for shard, own in self.by_shard(pages[order]) if shard]
+        stage = Stage(
+            "Reading pages", "bytes", len(pages) * (self.format.size if self.format else 0)
+        )
+        # Reading and hashing both release the interpreter's lock.
+        with closing(in_threads(_digests_of, shares)) as results:
+            sized = zip(results, (len(own) * shard.page.size for shard, own in shares), strict=True)
+            found = b"".join(digests for digests, _ in tracked(sized, stage, itemgetter(1)))
         digests = np.empty((len(pages), DIGEST_BYTES), np.uint8)
         digests[order] = np.frombuffer(found, np.uint8).reshape(-1, DIGEST_BYTES)
         return digests
@@ -62,3 +69,8 @@ class PageSet:
         number = bisect_right(self._starts, page) - 1
         shard = self.shards[number]
         return b"".join(shard.chunks(np.array([page - self._starts[number]]))) if shard else None
+
+
+def _digests_of(share: tuple[Shard, Pages]) -> bytes:
+    shard, pages = share
+    return b"".join(page_digests(shard.chunks(pages), shard.page.size))
