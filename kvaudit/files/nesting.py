@@ -62,7 +62,10 @@ def steps(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 def refuse_deep(text: bytes) -> None:
     """Parsers give up at a depth that depends on the stack, and so on who calls them."""
-    if len(text) <= limits.MAX_DEPTH or text.count(b"[") + text.count(b"{") <= limits.MAX_DEPTH:
+    if len(text) <= limits.MAX_DEPTH:
+        return
+    # Removing a rare byte is several times quicker than counting it.
+    if len(text) - len(text.replace(b"[", b"").replace(b"{", b"")) <= limits.MAX_DEPTH:
         return
     nesting = Nesting(b"[{", b"]}")
     for step in steps([text]):

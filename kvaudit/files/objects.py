@@ -13,6 +13,9 @@ from kvaudit.files.errors import Malformed
 from kvaudit.files.nesting import refuse_deep
 
 _LOWER_CASE = bytes(range(256)).lower()
+_SHORT_BYTES = 1 << 10
+_NAME_BYTES = 64
+_MOST_NAMES = 256
 _FILLER = b"0123456789, \t"
 
 LOST_CHARACTER = "\ufffd"
@@ -55,14 +58,17 @@ def refuse_huge(text: bytes) -> None:
 
 
 def outline(text: bytes) -> bytes:
-    """In lower case, without numbers and spacing. Little is left of a line of tokens."""
+    """Little but the names, in lower case and without numbers or spacing: quick to search."""
+    if len(text) > _SHORT_BYTES:
+        *named, rest = text.split(b":", _MOST_NAMES)
+        text = b":".join([*[part[-_NAME_BYTES:] for part in named], rest if b":" in rest else b""])
     return text.translate(_LOWER_CASE, _FILLER)
 
 
 def refuse_unclear(text: bytes, names: tuple[str, ...], shape: bytes | None = None) -> None:
     """Refuses what parsers differ on: deep nesting, and two values for one of `names`."""
     shape = outline(text) if shape is None else shape
-    refuse_deep(shape)
+    refuse_deep(text)
     for quoted in _quoted(names):
         if shape.count(quoted) > 1:
             return refuse_repeats(members(text), names)

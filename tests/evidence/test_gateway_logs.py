@@ -137,8 +137,9 @@ def test_a_mapping_that_cannot_be_meant(kvaudit, field, message):
         ({"sampling": {"extraKey": "hunter2"}}, "extra_key=sampling.extraKey"),
     ],
 )
-def test_a_near_miss_on_any_line_is_a_doubt(log, extra, advice):
-    path = log(*[{"tokens": [1]}] * 99, {"tokens": [1], **extra})
+@pytest.mark.parametrize("filler", ["", "x" * 2000, "x: " * 2000], ids=["short", "long", "colons"])
+def test_a_near_miss_on_any_line_is_a_doubt(log, extra, advice, filler):
+    path = log(*[{"tokens": [1]}] * 99, {"tokens": [1], "text": filler, **extra})
     doubts, _ = remarks(path)
     assert f"{path}:100 has" in doubts
     assert f"--field {advice}," in doubts

@@ -112,6 +112,9 @@ def test_adapter_paths_fill_only_what_is_missing(log_of):
         (b'{"tokens": [31337, ', "cut short"),
         (b'{"tokens": [NaN]}', "tokens[0]: expected `int | object`, got `null`"),
         (b'{"tokens": [1], "salt": "hunter2\\ud83d"}', "half of a surrogate pair"),
+        pytest.param(
+            b'{"salt": 1, "tokens": [%b1], "salt" : 2}' % (b"1, " * 999), "twice", id="far"
+        ),
         (b"[31337]", "expected `object`"),
         pytest.param(b'{"x": ' + b"[" * 100_000, "nested too deeply", id="deep"),
     ],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -71,17 +72,16 @@ class LineParser:
         text = fields.respelled(line, self.tally.matched) if fields.paths else line
         request, names = parse_record(text, location, self._reading.adapter_paths)
         shape = outline(line)
-        refuse_unclear(text, names, shape if text is line else None)
+        # Each name has a colon. With none to spare, no field is repeated and none is ignored.
+        has_more = text is not line or shape.count(b":") > len(names)
+        if has_more:
+            refuse_unclear(text, names, shape if text is line else None)
 
         has_scope, signs = _sought(names, self._settled)
-        if has_scope:
-            self._own.has_scope = True
-        elif self._own.requests < _LINES_SURVEYED:
+        self._own.has_scope |= has_scope
+        is_sampled = not has_scope and self._own.requests < _LINES_SURVEYED
+        if has_more and (is_sampled or (signs and signs.search(shape))):
             self._survey(line, names, location.line)
-        for sign in signs:
-            if sign.search(shape):
-                self._survey(line, names, location.line)
-                break
         return request
 
     def _survey(self, line: bytes, names: tuple[str, ...], number: int) -> None:
@@ -114,7 +114,9 @@ class LineParser:
 
 
 @lru_cache(maxsize=1 << 10)
-def _sought(names: tuple[str, ...], settled: frozenset[str]) -> tuple[bool, list[Pattern[bytes]]]:
+def _sought(names: tuple[str, ...], settled: frozenset[str]) -> tuple[bool, Pattern[bytes] | None]:
     """Whether a record with these names has a scope field, and the signs of those that it lacks."""
     lacking = (f for f in FAMILIES if f.field not in settled and f.spellings.isdisjoint(names))
-    return any(name in CANONICAL for name in names), [s for f in lacking for s in f.signs]
+    signs = b"|".join(family.sign for family in lacking)
+    pattern = re.compile(rb'(?:%b)[^"]{0,40}":' % signs) if signs else None
+    return any(name in CANONICAL for name in names), pattern

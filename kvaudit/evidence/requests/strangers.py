@@ -25,26 +25,25 @@ class Family(NamedTuple):
 
     field: str
     spellings: frozenset[str]
-    signs: tuple[re.Pattern[bytes], ...]
-    """One is in the `outline` of any line with a near miss. A literal start makes each quick."""
+    sign: bytes
+    """A pattern that the name of any near miss holds, in lower case."""
     near_miss: re.Pattern[str]
     """Searched for in a name's words, joined by spaces."""
 
 
-def _family(fields: tuple[str, ...], signs: tuple[bytes, ...], near_miss: str) -> Family:
+def _family(fields: tuple[str, ...], sign: bytes, near_miss: str) -> Family:
     spellings = frozenset(name for name, field in CANONICAL.items() if field in fields)
-    patterns = tuple(re.compile(sign + rb'[^"]{0,40}":') for sign in signs)
-    return Family(fields[0], spellings, patterns, re.compile(near_miss))
+    return Family(fields[0], spellings, sign, re.compile(near_miss))
 
 
 FAMILIES = (
-    _family(("salt",), (b"salt",), r"salt(?:id|s)?\b"),
+    _family(("salt",), b"salt", r"salt(?:id|s)?\b"),
     _family(
         ("lora_name", "lora_id", "lora_path"),
-        (b"lora", b"adapter"),
+        b"lora|adapter",
         r"\b(?:lora|adapter)s? ?(?:(?:request|int|task|local) ?)*(?:name|id|path|uid)?$",
     ),
-    _family(("extra_key",), (b"extra[_.-]?key",), r"\bextra ?key$"),
+    _family(("extra_key",), b"extra[_.-]?key", r"\bextra ?key$"),
 )
 
 _OWNER_WORDS = """account adapter client customer group isolation key lora namespace ns org
