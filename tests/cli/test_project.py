@@ -1,0 +1,67 @@
+"""A project's options, in `kvaudit.toml` or `pyproject.toml`."""
+
+import pytest
+
+from tests.captures import FIXTURES, MIGRATIONS, store_and_log
+
+STORE, _, LOG = store_and_log("vllm-0.30-store")
+LOCK = FIXTURES / "locks/version-1.lock"
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda text, name="kvaudit.toml", **how: (tmp_path / name).write_text(text, **how)
+
+
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [("kvaudit.toml", ""), ("kvaudit.toml", "[check]"), ("pyproject.toml", "[tool.kvaudit.check]")],
+)
+def test_a_ci_step_is_one_word(kvaudit, project, name, table):
+    project(f"{table}\nscheme = 'trtllm-v2-scope-u32'\nlock = '{LOCK}'\nformat = 'json'", name)
+    run = kvaudit("check")
+    assert (run.code, {found["rule"] for found in run.json["findings"]}) == (1, {"key-drift"})
+    assert f"{name} sets scheme, lock, format" in run.err
+
+
+def test_the_command_line_outranks_a_section_and_that_the_top(kvaudit, project):
+    project(
+        f"requests = ['{LOG}']\nformat = 'sarif'\nto = 'vllm@0.30'\nlock = 'unused'\n"
+        "adapter_path = { acme = 'adapters/acme' }\n[scan]\nformat = 'json'\n",
+        encoding="utf-8-sig",
+    )
+    report = kvaudit("scan", STORE, "--to", "vllm@0.31").json
+    assert report["to"] == "vllm-0.31"
+    assert report["entries"] == MIGRATIONS["vllm-0.30-store"]["entries"] | {"damaged": 0}
+
+
+def test_another_subject_does_not_take_the_projects_waivers(kvaudit, project):
+    project("[check]\nhasher = 'keys.py:keys'\nfields = ['salt']\nwaive = ['namespace-collision']")
+    assert kvaudit("check", "trtllm-v2-lora").code == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("reqests = 'log'", "no option reqests. Did you mean requests?"),
+        ("[scna]\nonly = 'x'", "Did you mean scan?"),
+        ("[scan]\nlock = 'x'", "[scan] there is no option lock"),
+        ("[migrate]\ntrust-log = true", "--trust-log belongs on the command line"),
+        ("skip-bad-lines = 'no'", "true or false"),
+        ("only = ['a', 'b']", "one string or number"),
+        ("block-size = 'big'", "--block-size"),
+        ("scan = 1", "write [scan]"),
+        ("only = ", "not valid TOML"),
+    ],
+)
+def test_a_mistake_is_named(kvaudit, project, text, cause):
+    project(text)
+    run = kvaudit("scan", STORE)
+    assert (run.code, cause in run.words) == (2, True), run.err
+    assert kvaudit("scan", "--help").code == 0
+
+
+def test_another_tools_pyproject_is_left_alone(kvaudit, project):
+    project("[tool.other\n", "pyproject.toml")
+    assert kvaudit("schemes")[::2] == (0, "")

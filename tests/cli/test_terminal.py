@@ -1,0 +1,77 @@
+"""Help, completion, the version, and reports at the widths that people use."""
+
+import os
+import shlex
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+from kvaudit.cli.app import COMMANDS
+from tests.captures import CAPTURES, store_and_log
+
+REPORTS = [
+    ("scan", *store_and_log("vllm-0.30-store")),
+    ("scan", *store_and_log("lmcache-0.3.15-fs-sha256_cbor")),
+    ("scan", CAPTURES / "sglang-0.5.18-events/events.msgpack"),
+    ("invalidate", *store_and_log("lmcache-0.5.6-l2"), "--adapter", "sql", "--dry-run"),
+    ("check", "vllm@0.30"),
+    ("schemes",),
+    ("explain", "weak-key"),
+]
+
+
+def run(*arguments, **environment):
+    command = [sys.executable, "-m", "kvaudit", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("columns", [80, 120])
+def test_help_fits_and_ends_with_an_example(kvaudit, monkeypatch, command, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    shown = kvaudit(command, "--help")
+    *_, heading, example = shown.out.splitlines()
+    assert (shown.code, heading) == (0, "Example:")
+    assert max(map(len, shown.out.splitlines())) <= columns
+    assert shlex.split(example)[:2] == ["kvaudit", command]
+    assert all(
+        word in shown.out.partition(heading)[0] for word in example.split() if word[0] == "-"
+    )
+
+
+def test_help_has_groups(kvaudit):
+    lines = kvaudit("migrate", "--help").out.splitlines()
+    assert lines[0] == "Usage: kvaudit migrate TARGET --to SCHEME [OPTIONS]"
+    assert {"Evidence:", "Schemes:", "Result:", "Output:"} <= set(lines)
+
+
+@pytest.mark.parametrize("arguments", REPORTS, ids=lambda arguments: arguments[0])
+@pytest.mark.parametrize("columns", [80, 120])
+def test_a_piped_report_fits_and_is_plain(kvaudit, monkeypatch, arguments, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    shown = kvaudit(*arguments).out
+    to_copy = ("kvaudit ", "{")
+    prose = [line for line in shown.splitlines() if not line.lstrip().startswith(to_copy)]
+    assert max(map(len, prose)) <= columns
+    assert "\x1b" not in shown
+    assert "…" not in shown
+
+
+def test_no_color_outranks_force_color():
+    assert "\x1b[1;31m" in run(*REPORTS[0], FORCE_COLOR="1", TERM="xterm").stdout
+    assert "31m" not in run(*REPORTS[0], FORCE_COLOR="1", TERM="xterm", NO_COLOR="1").stdout
+
+
+def test_version(kvaudit):
+    assert kvaudit("--version") == (0, f"kvaudit {version('kvaudit')}\n", "")
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("inv", "invalidate"), ("scan --fo", "--format"), ("scan --format sa", "sarif")],
+)
+def test_completion(typed, offered):
+    words = {"COMP_WORDS": f"kvaudit {typed}", "COMP_CWORD": str(len(typed.split()))}
+    assert run(_KVAUDIT_COMPLETE="complete_bash", **words).stdout.split() == [offered]
