@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from operator import attrgetter
 
@@ -24,7 +24,7 @@ from kvaudit.core.records import Records
 from kvaudit.core.request import Location, Request
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
-from kvaudit.evidence.requests import Batch, RequestLog, Tally, require_matches
+from kvaudit.evidence.requests import Batch, KeyOrder, RequestLog, Tally, Tokenizer, require_matches
 from kvaudit.stores.target import Target
 
 
@@ -32,12 +32,14 @@ class Logs:
     """Opened once for a command, since a pipe can be."""
 
     def __init__(self, options: Options) -> None:
+        self.tokenizer = Tokenizer.of(options.tokenizer, options.chat_template)
         self.requests, self.prompts = (
             RequestLog(
                 paths(given),
                 adapter_paths=options.adapter_paths,
                 fields=options.fields,
                 skip_bad_lines=options.skip_bad_lines,
+                tokenizer=self.tokenizer,
             )
             for given in (options.requests, options.prompts)
         )
@@ -47,6 +49,7 @@ class Evidence:
     def __init__(self, target: Target, options: Options, logs: Logs, workers: Workers) -> None:
         self._target, self._logs, self._workers = target, logs, workers
         self._adapter_paths = options.adapter_paths
+        self.tokenizer = logs.tokenizer
         self.streams = streams_for(target, options)
         self.records: list[Records] = [stream.records for stream in self.streams]
         self.records += [] if target.index is None else [target.index]
@@ -68,6 +71,10 @@ class Evidence:
     def has_history(self) -> bool:
         """Whether more was read than an index, which holds only what was not evicted."""
         return self.requests > 0 or any(len(stream.records) for stream in self.streams)
+
+    @cached_property
+    def key_order(self) -> KeyOrder:
+        return self._logs.requests.key_order(self.tally)
 
     def sample(self, count: int) -> list[Request]:
         sample = self._logs.requests.sample(count) + self._logs.prompts.sample(count)

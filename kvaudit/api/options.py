@@ -26,6 +26,9 @@ class AuditOptions(TypedDict, total=False):
     fields: Mapping[str, str]
     """Where the logs keep a field, such as `{"tokens": "body.input_ids"}`."""
     skip_bad_lines: bool
+    tokenizer: PathLike | None
+    """A model's name or folder. With it, a log may hold OpenAI request bodies."""
+    chat_template: PathLike | None
     only: str | None
     min_coverage: float
     entries: PathLike | None
@@ -51,6 +54,8 @@ class Options:
     adapter_paths: Mapping[str, str] = field(default_factory=dict)
     fields: Mapping[str, str] = field(default_factory=dict)
     skip_bad_lines: bool = False
+    tokenizer: PathLike | None = None
+    chat_template: PathLike | None = None
     only: str | None = None
     min_coverage: float = 0.95
     entries: PathLike | None = None
@@ -66,7 +71,7 @@ class Options:
 
     @property
     def inputs(self) -> list[Path]:
-        given = self.requests, self.events, self.prompts, self.salt_files
+        given = self.requests, self.events, self.prompts, self.salt_files, self.chat_template or ()
         return [path for each in given for path in paths(each)]
 
     def __post_init__(self) -> None:

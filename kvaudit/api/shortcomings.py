@@ -15,6 +15,7 @@ from kvaudit.core.entries import Status
 from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import FIELDS, Scope
+from kvaudit.evidence.requests import model_doubts, model_notes
 from kvaudit.schemes.history import generations_in
 
 
@@ -33,6 +34,20 @@ def log_remarks(evidence: Evidence) -> Iterator[Remark]:
     for tally in (evidence.tally, evidence.prompt_tally):
         yield from (Remark(doubt, is_doubt=True) for doubt in tally.doubts())
     yield from (Remark(note, is_doubt=False) for note in evidence.tally.notes())
+    if evidence.tokenizer:
+        texts = evidence.tally.text, evidence.prompt_tally.text
+        yield from (Remark(doubt, is_doubt=True) for doubt in model_doubts(texts))
+        notes = *model_notes(texts[0], evidence.tokenizer.name), *evidence.key_order.notes
+        yield from (Remark(note, is_doubt=False) for note in notes)
+
+
+def text_caveat(evidence: Evidence) -> str:
+    """To follow a sentence on entries that are not explained."""
+    return (
+        " The tokenizer or the chat template may differ from the server's: check --tokenizer and "
+        "--chat-template. A request body holds no output tokens, so it does not explain the "
+        "blocks that decoding filled."
+    ) * bool(evidence.tally.text.rendered or evidence.prompt_tally.text.rendered)
 
 
 def stream_remarks(evidence: Evidence, *, is_target: bool) -> Iterator[Remark]:
@@ -138,9 +153,10 @@ def why_nothing_fits(chooser: Chooser, evidence: Evidence, presumed: Explanation
     scopes = (scope for records in evidence.records for scope in records.scopes)
     hides = not evidence.requests and any(scope.unknown for scope in scopes)
     return (
-        "No known scheme explains any entry from this evidence. "
-        + "Events do not show every field of a key: pass the request log with --requests. " * hides
-        + "If the engine ran with PYTHONHASHSEED, another algorithm or a drafter's lookahead, "
+        "No known scheme explains any entry from this evidence."
+        + text_caveat(evidence)
+        + " Events do not show every field of a key: pass the request log with --requests." * hides
+        + " If the engine ran with PYTHONHASHSEED, another algorithm or a drafter's lookahead, "
         "pass --from SCHEME:seed=...,algo=...,lookahead=... and --block-size; with a random root, "
         "the keys cannot be recomputed."
     )

@@ -8,8 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from kvaudit.api.explanation import Explanation
+from kvaudit.api.key_order import key_order_findings
 from kvaudit.api.migration import Migration
 from kvaudit.api.options import Options
+from kvaudit.api.shortcomings import text_caveat
 from kvaudit.api.survey import Survey
 from kvaudit.api.survivors import still_served
 from kvaudit.audit import rules
@@ -43,6 +45,7 @@ def summarise(command: str, found: Survey, migration: Migration, options: Option
     if explanation and isinstance(found.target, Pool):
         findings += _storage_findings(found.target, explanation, label)
     findings += _observed_findings(found, scheme, label)
+    findings += key_order_findings(found.evidence.key_order.found, label)
     index = explanation.facts.index if explanation else None
     findings += rules.damage_findings(found.target.entries, index, scheme)
 
@@ -165,5 +168,5 @@ def _shortfall(result: ScanResult, found: Survey, options: Options) -> Iterator[
         yield (
             f"The evidence explains {result.entries['total'] - result.entries['unknown']:,} of "
             f"{result.entries['total']:,} entries, under --min-coverage {options.min_coverage:g}. "
-            "Add the missing requests, with their output tokens."
+            "Add the missing requests, with their output tokens." + text_caveat(found.evidence)
         )

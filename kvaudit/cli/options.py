@@ -80,6 +80,33 @@ FieldPaths = Annotated[
         help="Where the log keeps a field, such as tokens=body.input_ids. Repeatable.",
     ),
 ]
+AdapterPaths = Annotated[
+    list[str] | None,
+    option(
+        "Evidence",
+        "--adapter-path",
+        metavar="NAME=PATH",
+        help="An adapter's path, as the engine is given it. Repeatable.",
+    ),
+]
+TokenizerName = Annotated[
+    str | None,
+    option(
+        "Evidence",
+        "--tokenizer",
+        metavar="NAME_OR_DIR",
+        help="Read OpenAI request bodies and batch files with this model's tokenizer.",
+    ),
+]
+ChatTemplate = Annotated[
+    Path | None,
+    option(
+        "Evidence",
+        "--chat-template",
+        metavar="FILE",
+        help="The server's chat template, if it is not the tokenizer's own.",
+    ),
+]
 FailOn = Annotated[
     Threshold, option("Output", "--fail-on", help="Exit 1 on a finding this severe, or more.")
 ]
@@ -141,15 +168,9 @@ class AuditFlags:
             help="An engine's KV events, or a recording of them. Repeatable.",
         ),
     ] = None
-    adapter_path: Annotated[
-        list[str] | None,
-        option(
-            "Evidence",
-            "--adapter-path",
-            metavar="NAME=PATH",
-            help="An adapter's path, as the engine is given it. Repeatable.",
-        ),
-    ] = None
+    adapter_path: AdapterPaths = None
+    tokenizer: TokenizerName = None
+    chat_template: ChatTemplate = None
     only: Annotated[
         str | None,
         option("Evidence", "--only", metavar="TEXT", help="Only names that contain TEXT."),
@@ -206,6 +227,8 @@ class AuditFlags:
             "adapter_paths": assignments("--adapter-path", "NAME=PATH", self.adapter_path),
             "fields": assignments("--field", "FIELD=PATH", self.field),
             "skip_bad_lines": self.skip_bad_lines,
+            "tokenizer": self.tokenizer,
+            "chat_template": self.chat_template,
             "only": self.only,
             "min_coverage": self.min_coverage,
             "from_scheme": self.from_scheme,
@@ -229,7 +252,7 @@ class AuditFlags:
 
     @property
     def inputs(self) -> list[Path]:
-        return [*(self.requests or ()), *(self.events or ())]
+        return [*(self.requests or ()), *(self.events or ()), *filter(None, [self.chat_template])]
 
 
 def assignments(flag: str, shape: str, given: list[str] | None) -> dict[str, str]:

@@ -13,8 +13,10 @@ import msgspec
 from kvaudit.core.request import Location, Request
 from kvaudit.evidence.requests.mapping import FieldMap
 from kvaudit.evidence.requests.record import NoTokens, parse_record
-from kvaudit.evidence.requests.strangers import FAMILIES, strangers
+from kvaudit.evidence.requests.strangers import FAMILIES, Stranger, strangers
 from kvaudit.evidence.requests.tally import MOST_NAMES, FileTally, NearMiss, Tally
+from kvaudit.evidence.requests.text.body import looks_like_body
+from kvaudit.evidence.requests.text.tokenizer import Tokenizer
 from kvaudit.files.errors import PARSE_ERRORS, Malformed, cause_of, refused
 from kvaudit.files.fields import CANONICAL
 from kvaudit.files.objects import LOST_CHARACTER, outline, refuse_huge, refuse_unclear, standardised
@@ -30,6 +32,7 @@ class Reading:
     adapter_paths: dict[str, str]
     fields: FieldMap
     skip_bad_lines: bool
+    tokenizer: Tokenizer | None = None
 
 
 class LineParser:
@@ -85,8 +88,11 @@ class LineParser:
         return request
 
     def _survey(self, line: bytes, names: tuple[str, ...], number: int) -> None:
+        self._weigh(strangers(line), names, number)
+
+    def _weigh(self, found: Iterable[Stranger], names: tuple[str, ...], number: int) -> None:
         own, fields = self._own, self._reading.fields
-        for path, shown, meant, is_faint in strangers(line):
+        for path, shown, meant, is_faint in found:
             family = next((each for each in FAMILIES if meant in each.spellings), None)
             is_accounted_for = meant in fields.absent or (
                 family and (family.field in self._ruled_out or family.spellings & set(names))
@@ -106,6 +112,9 @@ class LineParser:
         if isinstance(error, NoTokens):
             path = self._reading.fields.paths.get("tokens")
             cause += f", or --field tokens={path} to match" if path else ", or --field tokens=PATH"
+        may_be_text = isinstance(error, NoTokens) or "tokens" in self._reading.fields.paths
+        if may_be_text and not self._reading.tokenizer and looks_like_body(standardised(line)):
+            cause += ". For OpenAI request bodies, pass --tokenizer NAME_OR_DIR"
         if not self._reading.skip_bad_lines:
             raise refused(location, cause) from None
         self._own.skipped += 1

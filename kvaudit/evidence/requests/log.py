@@ -12,9 +12,12 @@ from typing import NamedTuple, TypeVar
 
 from kvaudit.core.errors import InputError
 from kvaudit.core.request import Request
-from kvaudit.evidence.requests.lines import LineParser, Reading
+from kvaudit.evidence.requests.lines import Reading
 from kvaudit.evidence.requests.mapping import FieldMap
 from kvaudit.evidence.requests.tally import FileTally, Tally
+from kvaudit.evidence.requests.text.parser import parser_for
+from kvaudit.evidence.requests.text.rereading import KeyOrder, key_order
+from kvaudit.evidence.requests.text.tokenizer import Tokenizer
 from kvaudit.files.errors import CutShort
 from kvaudit.files.folders import files_in
 from kvaudit.files.records import record_pieces
@@ -47,7 +50,7 @@ class Batch:
         if self.cut:
             lost = FileTally(skipped=1, first_skipped=self.cut, has_object=True)
             return Parsed([], Tally({self.piece.file: lost}))
-        parser = LineParser(self.piece.file, self.reading)
+        parser = parser_for(self.piece.file, self.reading)
         return Parsed(list(parser.requests(self.piece.lines())), parser.tally)
 
 
@@ -55,7 +58,8 @@ class RequestLog:
     """Can be read as often as needed, and keeps nothing from one reading to the next.
 
     `adapter_paths` gives a `lora_path`, by `lora_name`, to the lines that have none. `fields`
-    gives the paths of fields that the log spells in its own way.
+    gives the paths of fields that the log spells in its own way. With `tokenizer`, a line may be
+    an OpenAI request body.
     """
 
     def __init__(
@@ -65,9 +69,10 @@ class RequestLog:
         adapter_paths: Mapping[str, str] = MappingProxyType({}),
         fields: Mapping[str, str] = MappingProxyType({}),
         skip_bad_lines: bool = False,
+        tokenizer: Tokenizer | None = None,
     ) -> None:
         self.fields = FieldMap.of(fields)
-        self._reading = Reading(dict(adapter_paths), self.fields, skip_bad_lines)
+        self._reading = Reading(dict(adapter_paths), self.fields, skip_bad_lines, tokenizer)
         self._inputs = [TextInput(path) for path in files_in(paths)]
 
     @property
@@ -100,6 +105,10 @@ class RequestLog:
         for requests in self.parsed(tally or Tally()):
             yield from requests
 
+    def key_order(self, tally: Tally) -> KeyOrder:
+        """`tally` is that of a whole reading. It says which lines to read again, if any."""
+        return key_order((batch.piece for batch in self.batches()), self._reading, tally.text)
+
     def sample(self, count: int) -> list[Request]:
         """Up to `count` requests from all over the log, in its order; the same ones every time."""
         pieces = (self._glanced_at(batch.piece) for batch in self.batches())
@@ -108,7 +117,7 @@ class RequestLog:
             return [
                 request
                 for file, line in _spread(lines, count)
-                for request in LineParser(file, self._reading).requests([line])
+                for request in parser_for(file, self._reading).requests([line])
             ]
         except InputError:
             for _ in self.parsed(Tally()):  # The fault to report is the first one.
@@ -117,7 +126,7 @@ class RequestLog:
 
     def _glanced_at(self, piece: Piece) -> Piece:
         """Parses one line, so that a huge file that is no log is refused at its start."""
-        list(LineParser(piece.file, self._reading).requests(islice(piece.lines(), 1)))
+        list(parser_for(piece.file, self._reading).requests(islice(piece.lines(), 1)))
         return piece
 
 

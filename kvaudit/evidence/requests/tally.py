@@ -11,6 +11,7 @@ from kvaudit.core.errors import InputError
 from kvaudit.core.request import Location
 from kvaudit.evidence.requests.mapping import NOWHERE, FieldMap
 from kvaudit.evidence.requests.strangers import names_an_owner
+from kvaudit.evidence.requests.text.tally import TextTally
 
 MOST_NAMES = 64
 _NAMES_SHOWN = 8
@@ -52,9 +53,11 @@ class Tally:
     files: dict[str, FileTally] = field(default_factory=dict)
     matched: set[str] = field(default_factory=set)
     """The fields that a mapping found."""
+    text: TextTally = field(default_factory=TextTally)
 
     def add(self, later: Tally) -> None:
         self.matched |= later.matched
+        self.text.add(later.text)
         for file, tally in later.files.items():
             self.files.setdefault(file, FileTally()).add(tally)
 
@@ -80,6 +83,7 @@ class Tally:
                 f"Bad lines skipped: {self.skipped:,}. The first: {first}. Any of them may have "
                 "written an entry, so this log cannot be trusted, with --trust-log or without."
             )
+        yield from self.text.doubts()
         misses: dict[str, tuple[Location, str]] = {}
         for file, tally in self.files.items():
             for name, miss in tally.near_misses.items():

@@ -1,0 +1,149 @@
+"""Finds the request body in a line of a log, and reads whose request it is."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from kvaudit.evidence.requests.mapping import FieldMap
+from kvaudit.evidence.requests.record import SPELLINGS
+from kvaudit.evidence.requests.strangers import Stranger, strangers
+from kvaudit.files.errors import PARSE_ERRORS, Malformed
+from kvaudit.files.fields import CANONICAL
+from kvaudit.files.nesting import refuse_deep
+from kvaudit.files.objects import members, refuse_repeats
+
+Json = dict[str, Any]
+
+_PROMPTS = frozenset({"messages", "prompt", "prompt_embeds"})
+_FREE_FORM = _PROMPTS | {
+    "chat_template_kwargs",
+    "documents",
+    "functions",
+    "guided_json",
+    "response_format",
+    "structured_outputs",
+    "tools",
+}
+"""Their keys are a client's own words: a tool may well have a parameter named salt."""
+_TOKEN_IDS = [name for name, field in SPELLINGS.items() if field == "tokens"]
+_TAG = "lmcache.tag."
+_LONGEST_MODEL = 200
+
+
+@dataclass(frozen=True, repr=False)
+class Body:
+    fields: Json
+    path: str
+    """Where the line keeps it. Empty if the line is the body."""
+    url: str | None
+    record: Json
+    """The line in our own spelling. Its tokens are empty unless the line has token ids."""
+    has_ids: bool
+    base_model: str | None
+    """The name in `model`, if that was not read as an adapter's."""
+
+    def strangers(self, line: bytes) -> Iterator[Stranger]:
+        """Those of the line, less what was read as the body."""
+        others = {name: value for name, value in self.fields.items() if name not in _FREE_FORM}
+        if "tags" in self.record:
+            others.pop("kv_transfer_params", None)
+        if not self.path:
+            yield from strangers(_encoded(others))
+            return
+        yield from (s for s in strangers(line) if not f"{s.path}.".startswith(f"{self.path}."))
+        others.pop("cache_salt", None)
+        for each in strangers(_encoded({"body": others})):
+            path, shown = (self.path + name.removeprefix("body") for name in each[:2])
+            yield each._replace(path=path, shown=shown)
+
+    @property
+    def text(self) -> bytes:
+        return _encoded(self.record)
+
+
+def looks_like_body(line: bytes) -> bool:
+    try:
+        return any(name in _PROMPTS or name == "body" for name, _ in members(line))
+    except PARSE_ERRORS:
+        return False
+
+
+def find_body(
+    line: bytes, respelled: bytes, mapping: FieldMap, adapter_paths: Mapping[str, str]
+) -> Body | None:
+    """None for a line that has none. `respelled` is the line as `--field` has it."""
+    refuse_deep(line)
+    own = [pair for pair in members(respelled) if pair[0] in SPELLINGS]
+    refuse_repeats(own, tuple(SPELLINGS))
+    record = {name: json.loads(bytes(value)) for name, value in own}
+    # As the server parses it: of two equal keys the last counts, and numbers keep their type.
+    whole = json.loads(line)
+    places = {"": whole, "body": whole.get("body")}
+    if "tokens" in mapping.paths and isinstance(record.get("tokens"), dict | str):
+        places = {mapping.paths["tokens"]: record.pop("tokens")} | places
+    for path, value in places.items():
+        fields = _object(value)
+        # A batch file's body may be for an endpoint that has no prompt.
+        if fields and (_PROMPTS.intersection(fields) or (path == "body" and "custom_id" in whole)):
+            break
+    else:
+        return None
+
+    has_ids = any(record.get(name) is not None for name in _TOKEN_IDS)
+    if not has_ids:
+        record["tokens"] = []
+    if path:
+        _add_salt(record, fields, mapping)
+    _add_tags(record, fields)
+    model = _add_adapter(record, fields, adapter_paths)
+    is_in_doubt = model and "lora_name" not in mapping.absent
+    url = whole.get("url") if path == "body" and isinstance(whole.get("url"), str) else None
+    return Body(fields, path, url, record, has_ids, model if is_in_doubt else None)
+
+
+def _object(value: object) -> Json | None:
+    """Proxies log a body as a string."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        refuse_deep(value.encode(errors="replace"))
+        with suppress(ValueError):
+            value = json.loads(value)
+    return value if isinstance(value, dict) else None
+
+
+def _add_salt(record: Json, fields: Json, mapping: FieldMap) -> None:
+    salt = fields.get("cache_salt")
+    if salt is None or ("salt" in mapping.paths and record.get("salt") is not None):
+        return
+    if record.get("cache_salt") not in (None, salt):
+        raise Malformed("cache_salt is given twice, with different values")
+    record["cache_salt"] = salt
+
+
+def _add_tags(record: Json, fields: Json) -> None:
+    given = fields.get("kv_transfer_params")
+    if isinstance(given, dict) and record.get("tags") is None:
+        tags = {name[len(_TAG) :]: v for name, v in given.items() if name.startswith(_TAG)}
+        record |= {"tags": tags} if tags else {}
+
+
+def _add_adapter(record: Json, fields: Json, adapter_paths: Mapping[str, str]) -> str | None:
+    """Returns the name in `model` if that is left to stand for the base model."""
+    model = fields.get("model")
+    if model is not None and not isinstance(model, str):
+        raise Malformed("model: expected `str`")
+    if not model or record.get("lora_name"):
+        return None
+    if model in adapter_paths:
+        record["lora_name"] = model
+        return None
+    given = (name for name, value in record.items() if value not in (None, ""))
+    has_adapter = any(CANONICAL.get(name) in ("lora_id", "lora_path") for name in given)
+    return None if has_adapter else model[:_LONGEST_MODEL]
+
+
+def _encoded(value: Json) -> bytes:
+    return json.dumps(value).encode()

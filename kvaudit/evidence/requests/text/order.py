@@ -1,0 +1,119 @@
+"""What the order of JSON keys cost, shown by rendering a request again in another's order."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvaudit.core.request import Location, Tokens
+from kvaudit.core.scope import Scope
+from kvaudit.evidence.requests.text.protocol import ChatRequest, Unrenderable
+from kvaudit.evidence.requests.text.renderer import Chat, Renderer
+
+Path = tuple[str | int, ...]
+
+_PATHS_TRIED = 32
+_SCHEMA_KEY = re.compile(r"[A-Za-z_$][\w$-]{0,63}", re.ASCII)
+_SCHEMA_DATA = ("const", "default", "enum", "example", "examples")
+_MESSAGE_KEYS = ("content", "tool_calls", "function", "arguments")
+
+
+class Spelled(NamedTuple):
+    request: ChatRequest
+    scope: Scope
+    location: Location
+
+
+class Reordering(NamedTuple):
+    scope: Scope
+    locations: tuple[Location, Location]
+    paths: tuple[str, ...]
+    """Of the objects whose order reached the tokens. Safe to print."""
+    recomputed: int
+    """Tokens that the later request would have shared with the earlier one, in the same order."""
+
+
+def compare(renderer: Renderer, earlier: Spelled, later: Spelled) -> Reordering | None:
+    """None unless the order alone cost tokens."""
+    if earlier.scope.namespace != later.scope.namespace:
+        return None
+    model, chat = list(renderer.chat(earlier.request)), list(renderer.chat(later.request))
+
+    def text(spared: Path | None = None) -> str:
+        return renderer.text(Chat(*_in_order_of(model, chat, (), spared)))
+
+    try:
+        spelled, aligned = renderer.text(Chat(*chat)), text()
+        if spelled == aligned:
+            return None
+        first = renderer.tokens(renderer.text(Chat(*model)), earlier.request)
+        before, after = (
+            _shared(first, renderer.tokens(t, later.request)) for t in (spelled, aligned)
+        )
+        if after <= before:
+            return None
+        tried = list(islice(_reordered(model, chat, ()), _PATHS_TRIED))
+        paths = [path for path in tried if text(path) != aligned] or tried[:1]
+    except Unrenderable:
+        return None
+    shown = tuple(dict.fromkeys(map(_shown, paths)))
+    return Reordering(later.scope, (earlier.location, later.location), shown, after - before)
+
+
+def _shared(a: Tokens, b: Tokens) -> int:
+    length = min(len(a), len(b))
+    differing = np.flatnonzero(a[:length] != b[:length])
+    return int(differing[0]) if len(differing) else length
+
+
+def _counterparts(model: Any, value: Any) -> list[Any]:
+    """The keys or indexes that both have, in the model's order."""
+    if isinstance(model, dict) and isinstance(value, dict) and model.keys() == value.keys():
+        return list(model)
+    if isinstance(model, list) and isinstance(value, list):
+        return list(range(min(len(model), len(value))))
+    return []
+
+
+def _reordered(model: Any, value: Any, path: Path) -> Iterator[Path]:
+    steps = _counterparts(model, value)
+    if steps and isinstance(value, dict) and steps != list(value):
+        yield path
+    for step in steps:
+        yield from _reordered(model[step], value[step], (*path, step))
+
+
+def _in_order_of(model: Any, value: Any, path: Path, spared: Path | None) -> Any:
+    steps = _counterparts(model, value)
+    if not steps:
+        return value
+    made = {step: _in_order_of(model[step], value[step], (*path, step), spared) for step in steps}
+    if isinstance(value, list):
+        return [*made.values(), *value[len(made) :]]
+    return {key: made[key] for key in value} if path == spared else made
+
+
+def _shown(path: Path) -> str:
+    """A path in a `Chat`, as the body spells it. It ends where keys become a client's data."""
+    part, *steps = path
+    if Chat._fields[int(part)] == "messages":
+        ends = [n for n, step in enumerate(steps) if isinstance(step, str)]
+        ends = [n for n in ends if steps[n] not in _MESSAGE_KEYS or "arguments" in steps[:n]]
+        steps = ["messages", *steps[: min(ends, default=len(steps))]]
+    elif steps[0] == "documents":
+        steps = steps[:2]
+    elif steps[0] == "tools":
+        ends = [
+            n for n, s in enumerate(steps) if s in _SCHEMA_DATA and steps[n - 1] != "properties"
+        ]
+        steps = steps[: min(ends, default=len(steps)) + 1]
+    else:
+        steps = ["chat_template_kwargs", steps[0]]  # a variable that the template names
+    return "".join(
+        f"[{step}]" if isinstance(step, int) else f".{step if _SCHEMA_KEY.fullmatch(step) else '*'}"
+        for step in steps
+    )[1:]

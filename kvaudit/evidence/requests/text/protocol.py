@@ -1,0 +1,107 @@
+"""The fields of a request body that its tokens depend on, with vLLM's defaults."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from kvaudit.evidence.requests.text.body import Body, Json
+from kvaudit.files.errors import Malformed
+
+TokenIds = list[Annotated[int, msgspec.Meta(ge=0, lt=2**63)]]
+
+
+class Unrenderable(Exception):
+    """The engine's tokens cannot be known. The message follows "with", and quotes nothing."""
+
+
+class Function(msgspec.Struct):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+
+
+class Tool(msgspec.Struct):
+    function: Function
+    type: Literal["function"] = "function"
+    defer_loading: bool | None = None
+
+
+class Message(msgspec.Struct):
+    role: str
+    content: str | list[str | Json] | None = None
+    name: Any = None
+    task: Any = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Json] | None = None
+    tool_call_id: Any = msgspec.UNSET
+    tools: list[Json] | None = None
+
+
+class _Transfer(msgspec.Struct):
+    prompt_token_ids: TokenIds | None = None
+
+
+class Tokenizing(msgspec.Struct):
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+
+
+class ChatRequest(Tokenizing, kw_only=True):
+    messages: Annotated[list[Message], msgspec.Meta(min_length=1)]
+    add_special_tokens: bool = False
+    tools: list[Tool] | None = None
+    documents: list[dict[str, str]] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json | None = None
+    kv_transfer_params: _Transfer | None = None
+
+
+class CompletionRequest(Tokenizing, kw_only=True):
+    prompt: str | Annotated[list[Any], msgspec.Meta(min_length=1)]
+
+    def prompts(self) -> list[str] | list[list[int]]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        if all(isinstance(each, str) for each in self.prompt):
+            return self.prompt
+        lists = self.prompt if isinstance(self.prompt[0], list) else [self.prompt]
+        try:
+            return msgspec.convert(lists, list[TokenIds])
+        except msgspec.ValidationError:
+            raise Malformed("prompt: expected text, token ids, or a list of either") from None
+
+
+_ELSEWHERE = "an endpoint other than completions and chat completions"
+_UNKNOWABLE = {
+    "prompt_embeds": "prompt embeddings",
+    "chat_template": "a chat template of their own",
+    "suffix": "a suffix",
+    "system": _ELSEWHERE,  # Anthropic's bodies have `messages` too.
+}
+
+
+def parse(body: Body) -> ChatRequest | CompletionRequest:
+    fields = body.fields
+    url = (body.url or "").partition("?")[0].rstrip("/")
+    if url and not url.endswith("completions"):
+        raise Unrenderable(_ELSEWHERE)
+    for name, cause in _UNKNOWABLE.items():
+        if fields.get(name) is not None:
+            raise Unrenderable(cause)
+    is_chat = fields.get("messages") is not None
+    if is_chat and url and fields.get("prompt") is not None:
+        is_chat = url.endswith("chat/completions")
+    request: ChatRequest | CompletionRequest
+    # Not strict, since the server takes "true" for true and "7" for 7.
+    request = msgspec.convert(fields, ChatRequest if is_chat else CompletionRequest, strict=False)
+    if request.truncate_prompt_tokens is not None and request.truncate_prompt_tokens < 1:
+        raise Unrenderable("a truncation that the server's settings decide")
+    return request
