@@ -112,8 +112,9 @@ class LineParser:
         if isinstance(error, NoTokens):
             path = self._reading.fields.paths.get("tokens")
             cause += f", or --field tokens={path} to match" if path else ", or --field tokens=PATH"
-        may_be_text = isinstance(error, NoTokens) or "tokens" in self._reading.fields.paths
-        if may_be_text and not self._reading.tokenizer and looks_like_body(standardised(line)):
+        is_text = isinstance(error, NoTokens) and looks_like_body(standardised(line))
+        is_mapped_text = "tokens" in self._reading.fields.paths and cause.startswith("tokens: ")
+        if (is_text or is_mapped_text) and not self._reading.tokenizer:
             cause += ". For OpenAI request bodies, pass --tokenizer NAME_OR_DIR"
         if not self._reading.skip_bad_lines:
             raise refused(location, cause) from None

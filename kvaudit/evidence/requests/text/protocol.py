@@ -9,7 +9,7 @@ import msgspec
 from kvaudit.evidence.requests.text.body import Body, Json
 from kvaudit.files.errors import Malformed
 
-TokenIds = list[Annotated[int, msgspec.Meta(ge=0, lt=2**63)]]
+TokenIds = list[Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]]
 
 
 class Unrenderable(Exception):
