@@ -70,7 +70,7 @@ def _read(trace: Path) -> Iterator[Record]:
 
 
 def _generate() -> Iterator[Record]:
-    """A prefix tree of about the trace's size: a third of the requests go on from an earlier one."""
+    """A prefix tree of about the trace's size: a third of the requests extend an earlier one."""
     random, fresh = Random(0), count(1)
     earlier: list[list[int]] = []
     for _ in range(TRACE_REQUESTS):

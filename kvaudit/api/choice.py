@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from kvaudit.api.evidence import Evidence
 from kvaudit.api.options import Options
 from kvaudit.audit.detection import BLOCK_SIZES, Fit, best_fit
-from kvaudit.audit.keys import Numbering
 from kvaudit.core.columns import NONE
 from kvaudit.core.errors import InputError
+from kvaudit.core.numbering import Numbering
 from kvaudit.core.scheme import Scheme
 from kvaudit.schemes import candidates, get_scheme, lineage, newest
 from kvaudit.schemes.history import also_announced, only_generation, with_lookahead

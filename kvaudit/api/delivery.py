@@ -14,6 +14,7 @@ from kvaudit.api.options import Options, PathLike
 from kvaudit.api.quarantine import resumable
 from kvaudit.core.changes import Changes
 from kvaudit.core.errors import InputError, KvauditError, OperationFailed
+from kvaudit.core.phases import Phase
 from kvaudit.core.result import ScanResult
 from kvaudit.migration.in_place import Transaction
 from kvaudit.migration.interference import Interference
@@ -22,7 +23,7 @@ from kvaudit.migration.lock import locked
 from kvaudit.migration.preflight import Footprint, check_in_place, check_out
 from kvaudit.migration.preparation import prepare
 from kvaudit.migration.publish import check_destination, publish_changes
-from kvaudit.migration.runs import Phase, Run, clear_litter, runs_of
+from kvaudit.migration.runs import Run, clear_litter, runs_of
 from kvaudit.stores.target import Target, read_only
 
 _FINISHED = "This finished an interrupted run."

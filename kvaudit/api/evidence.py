@@ -13,12 +13,12 @@ from kvaudit.api.workers import Workers
 from kvaudit.audit.blocks import BlocksBuilder
 from kvaudit.audit.hashing import Hashed, Hasher
 from kvaudit.audit.index import check_index
-from kvaudit.audit.keys import Numbering
 from kvaudit.audit.observed import Observed, match_keys, observe, with_logged_paths
 from kvaudit.audit.recorded import add_records
 from kvaudit.audit.statuses import Facts, Stream
 from kvaudit.core.columns import Ids
 from kvaudit.core.errors import InputError
+from kvaudit.core.numbering import Numbering
 from kvaudit.core.progress import Stage, tracked
 from kvaudit.core.records import Records
 from kvaudit.core.request import Location, Request

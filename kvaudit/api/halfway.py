@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from kvaudit.core.changes import CONTROL
 from kvaudit.core.errors import InputError, KvauditError, NotEnoughEvidence
-from kvaudit.migration.runs import HALFWAY, Phase, runs_of
+from kvaudit.core.phases import HALFWAY, Phase
+from kvaudit.migration.runs import runs_of
 
 
 class Standing(NamedTuple):

@@ -16,8 +16,8 @@ from kvaudit.core.entries import Action
 from kvaudit.core.errors import InputError
 from kvaudit.core.findings import RULES, Finding
 from kvaudit.core.result import ScanResult
+from kvaudit.files.walk import walk
 from kvaudit.migration.journal import Header
-from kvaudit.stores.walk import walk
 
 _FINDINGS_KEPT = 1000
 """The worst ones. The header is one line, and a line has a limit."""

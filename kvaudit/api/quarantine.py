@@ -10,11 +10,12 @@ from pathlib import Path
 
 from kvaudit.api.options import PathLike
 from kvaudit.core.errors import InputError, OperationFailed
+from kvaudit.core.phases import HALFWAY, Phase
+from kvaudit.files.walk import walk
 from kvaudit.migration.in_place import Restoration, Transaction
 from kvaudit.migration.journal import Journal
 from kvaudit.migration.lock import locked
-from kvaudit.migration.runs import HALFWAY, Phase, clear_litter, runs_of
-from kvaudit.stores.walk import walk
+from kvaudit.migration.runs import clear_litter, runs_of
 
 _NOTHING_IS_LOST = (
     "Nothing is lost: once that is mended, repeat the command, or run `kvaudit rollback`"

@@ -20,10 +20,11 @@ from kvaudit.api.workers import Workers
 from kvaudit.audit.claims import owners
 from kvaudit.audit.detection import fit_miskeyed, generations_shown
 from kvaudit.audit.hashing import Hasher
-from kvaudit.audit.keys import PRINT_WORDS, Numbering, number_entries
+from kvaudit.audit.keys import number_entries
 from kvaudit.audit.statuses import Facts, judge, judge_unexplained
 from kvaudit.core.columns import NONE, Ids
 from kvaudit.core.entries import Codes
+from kvaudit.core.numbering import PRINT_WORDS, Numbering
 from kvaudit.core.scheme import Scheme
 from kvaudit.schemes import lineage
 from kvaudit.stores.stream import Pool

@@ -9,9 +9,9 @@ import numpy as np
 
 from kvaudit.audit.contents import mix
 from kvaudit.audit.hashing import Hashed, Hasher, Refusals
-from kvaudit.audit.keys import Numbering
 from kvaudit.audit.scopes import Scopes
 from kvaudit.core.columns import NONE, Column, Ids, KeyBytes, Table, Words
+from kvaudit.core.numbering import Numbering
 from kvaudit.core.request import Location
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope

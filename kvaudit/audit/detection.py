@@ -8,9 +8,10 @@ from itertools import islice
 
 import numpy as np
 
-from kvaudit.audit.keys import Numbering, fingerprints, marked, suffix_marks
+from kvaudit.audit.keys import marked, suffix_marks
 from kvaudit.audit.statuses import Facts, Index
 from kvaudit.core.columns import NONE, Ids, key_bytes
+from kvaudit.core.numbering import Numbering, fingerprints
 from kvaudit.core.request import Request
 from kvaudit.core.scheme import Scheme
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvaudit.audit.contents import Contents, depths
-from kvaudit.audit.keys import fingerprints, suffix_marks
+from kvaudit.audit.keys import suffix_marks
 from kvaudit.audit.prefixes import Chains, chain, shared_blocks
 from kvaudit.core.columns import Ids, KeyBytes, Mask, Table, Words
+from kvaudit.core.numbering import fingerprints
 from kvaudit.core.request import Location, Request
 from kvaudit.core.scheme import MissingField, Scheme
 from kvaudit.core.scope import Scope

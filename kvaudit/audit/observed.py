@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kvaudit.audit.keys import Numbering, fingerprints
 from kvaudit.audit.scopes import Scopes
 from kvaudit.core.columns import NONE, Ids, Mask, Words
+from kvaudit.core.numbering import Numbering, fingerprints
 from kvaudit.core.records import Records
 from kvaudit.core.scope import Scope, Value
 from kvaudit.core.trees import at_or_below

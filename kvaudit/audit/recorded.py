@@ -12,10 +12,11 @@ import numpy as np
 
 from kvaudit.audit.blocks import Blocks, BlocksBuilder
 from kvaudit.audit.claims import owners
-from kvaudit.audit.keys import fingerprints, marked
+from kvaudit.audit.keys import marked
 from kvaudit.audit.observed import match_keys
 from kvaudit.audit.scopes import distinct_pairs
 from kvaudit.core.columns import NONE, Ids, Mask, Words, key_bytes
+from kvaudit.core.numbering import fingerprints
 from kvaudit.core.records import Records
 from kvaudit.core.request import Request
 from kvaudit.core.scheme import Scheme

@@ -1,1 +1,1 @@
-"""Reading input files: what evidence and stores both need. Imports `core` alone."""
+"""Reading and writing files, whatever they hold. `disk` does every write to a cache."""

@@ -1,1 +1,1 @@
-"""A migration: planned as data, then applied through one small layer that does every write."""
+"""A migration: planned as data, then applied to a new folder or in place."""

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kvaudit.core.errors import InputError, OperationFailed
+from kvaudit.core.phases import Phase
 from kvaudit.migration.interference import Interference, changed_in_use, compare
 from kvaudit.migration.journal import Item, Journal
-from kvaudit.migration.runs import Phase, Run, clear_litter
+from kvaudit.migration.runs import Run, clear_litter
 from kvaudit.migration.shuttle import Shuttle
 
 _Step = Callable[[str, Item], None]

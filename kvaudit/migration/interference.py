@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from kvaudit.core.changes import same_stamp
 from kvaudit.core.errors import OperationFailed
-from kvaudit.stores.walk import walk
+from kvaudit.files.walk import walk
 
 _UNSTAMPED = -1
 

@@ -16,7 +16,7 @@ import xxhash
 from kvaudit.core.changes import file_stamp, same_stamp
 from kvaudit.core.errors import InputError
 from kvaudit.files.errors import PARSE_ERRORS, Malformed, bad_input, unreadable
-from kvaudit.migration.names import check_name
+from kvaudit.files.names import check_name
 from kvaudit.migration.runs import JOURNAL, ORIGIN, Run
 
 FORMAT, VERSION = "kvaudit-journal", 1

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from kvaudit.core.changes import Changes
 from kvaudit.core.errors import OperationFailed
-from kvaudit.migration import disk
+from kvaudit.files import disk
+from kvaudit.files.names import check_name, not_a_folder, parent
+from kvaudit.files.staging import stage_path
 from kvaudit.migration.journal import Folder
-from kvaudit.migration.names import check_name, not_a_folder, parent
-from kvaudit.migration.staging import stage_path
 
 _BYTES_PER_NAME = 256
 """For a name in a folder, or in the journal."""
@@ -162,6 +162,7 @@ def _try(transfer: disk.Transfer, source: str, trial: str) -> bool:
             raise
         return error.errno in disk.TOO_MANY_LINKS
     disk.unlink(trial)
+    disk.sync(os.path.dirname(trial))
     return True
 
 

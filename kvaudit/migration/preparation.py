@@ -10,10 +10,11 @@ from itertools import chain, starmap
 from msgspec.structs import replace
 
 from kvaudit.core.changes import CONTROL, Changes, file_stamp
-from kvaudit.migration import disk
+from kvaudit.core.phases import Phase
+from kvaudit.files import disk
 from kvaudit.migration.journal import Header, Item, encode, origin_of
 from kvaudit.migration.preflight import Footprint
-from kvaudit.migration.runs import JOURNAL, ORIGIN, Phase, Run, clear_litter, runs_of
+from kvaudit.migration.runs import JOURNAL, ORIGIN, Run, clear_litter, runs_of
 
 
 def prepare(changes: Changes, footprint: Footprint, header: Header) -> Run:

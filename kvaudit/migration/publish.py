@@ -1,11 +1,10 @@
-"""Write a new folder: from nothing, or from an existing one that stays as it is."""
+"""Write a new folder from an existing one, which stays as it is."""
 
 from __future__ import annotations
 
 import os
 import stat
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,10 +12,10 @@ from typing import Literal
 
 from kvaudit.core.changes import Changes, NewFile, file_stamp
 from kvaudit.core.errors import InputError, OperationFailed
-from kvaudit.migration import disk
+from kvaudit.files import disk
+from kvaudit.files.names import check_name, parent
+from kvaudit.files.staging import check_vacant, stage_path, staged
 from kvaudit.migration.interference import Interference, changed_in_use, compare
-from kvaudit.migration.names import check_name, parent
-from kvaudit.migration.staging import check_vacant, stage_path, staged
 
 _Outcome = Literal["linked", "cloned", "copied", "changed"]
 
@@ -39,18 +38,6 @@ def check_destination(source: Path, destination: Path) -> None:
         raise InputError(f"{destination}: is inside {source}; name a folder outside it")
     if _is_within(source, stage_path(destination)):
         raise InputError(f"{source}: is where {destination} would be prepared; name another folder")
-
-
-def publish_files(destination: Path, files: Iterable[NewFile]) -> None:
-    """Create `destination`, for its owner alone. Files are taken and written one by one."""
-    with staged(destination) as stage:
-        for file in files:
-            check_name(file.name, destination)
-            for above in reversed(Path(file.name).parents):
-                if not os.path.isdir(f"{stage.folder}/{above}"):
-                    disk.mkdir(f"{stage.folder}/{above}")
-            disk.write(f"{stage.folder}/{file.name}", file.chunks())
-        disk.sync_tree(stage.folder)
 
 
 def publish_changes(changes: Changes, destination: Path, only: str | None = None) -> Published:

@@ -8,57 +8,22 @@ A step is durable before the next begins, and can be repeated from whatever the 
 from __future__ import annotations
 
 import os
-import re
 import stat
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from enum import Enum
 from functools import cached_property
 from pathlib import Path
 
 from kvaudit.core.changes import CONTROL
 from kvaudit.core.errors import InputError
-from kvaudit.migration import disk
-from kvaudit.migration.names import parent
+from kvaudit.core.phases import Phase, parse_run
+from kvaudit.files import disk
+from kvaudit.files.names import parent
 
 JOURNAL = "journal"
 ORIGIN = "origin"
 """An empty file whose status the journal records, to tell whether the cache has been copied."""
-HALFWAY = (
-    "{} is half-migrated: an in-place run, or its rollback, was interrupted or is still going on. "
-    "Repeat that command, or run `kvaudit rollback`."
-)
 _HELD_PER_SHELF = 4096
-
-
-class Phase(Enum):
-    PREPARING = "preparing"
-    """The journal is not whole, and the cache is untouched."""
-    WITHDRAWING = "withdrawing"
-    """From the old names to the run's folder."""
-    PLACING = "placing"
-    """From there to the new names. What stays behind is the quarantine."""
-    DONE = "done"
-    RECALLING = "recalling"
-    """From the new names to the run's folder."""
-    RESTORING = "restoring"
-    """From there to the old names."""
-    RESTORED = "restored"
-    """Rolled back. All that is left is to delete the run."""
-    DISPLACED = "displaced"
-    """Rolled back, but for files whose names something else has taken since."""
-    PURGING = "purging"
-
-    @property
-    def is_midway(self) -> bool:
-        return self in (Phase.WITHDRAWING, Phase.PLACING, Phase.RECALLING, Phase.RESTORING)
-
-    @property
-    def is_litter(self) -> bool:
-        return self in (Phase.PREPARING, Phase.RESTORED, Phase.PURGING)
-
-
-_NAME = re.compile(rf"(\d{{4,9}})\.({'|'.join(phase.value for phase in Phase)})")
 
 
 @dataclass(frozen=True)
@@ -92,12 +57,6 @@ class Run:
         return entered
 
 
-def phase_of(name: str) -> Phase | None:
-    """From the name of a run's folder."""
-    match = _NAME.fullmatch(name)
-    return Phase(match[2]) if match else None
-
-
 def runs_of(root: Path) -> list[Run]:
     """Oldest first."""
     control = root / CONTROL
@@ -110,8 +69,8 @@ def runs_of(root: Path) -> list[Run]:
         return []
     runs = []
     for name, is_folder in names:
-        if match := _NAME.fullmatch(name):
-            runs.append(Run(root, int(match[1]), Phase(match[2])))
+        if parsed := parse_run(name):
+            runs.append(Run(root, *parsed))
             if not is_folder or runs[-1].name != f"{CONTROL}/{name}":
                 raise InputError(f"{control / name}: is not a run that kvaudit wrote; move it")
     if len({run.number for run in runs}) < len(runs):

@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from kvaudit.core.changes import file_stamp, same_stamp
-from kvaudit.migration import disk
+from kvaudit.files import disk
+from kvaudit.files.names import not_a_folder, parent
 from kvaudit.migration.journal import Folder, Item, Journal
-from kvaudit.migration.names import not_a_folder, parent
 from kvaudit.migration.runs import Run
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from kvaudit.audit.keys import Numbering
 from kvaudit.core.entries import Entries, Form
+from kvaudit.core.numbering import Numbering
 from kvaudit.stores.layout import Layout, Site
 from kvaudit.stores.named import Sorter
 

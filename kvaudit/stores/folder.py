@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from kvaudit.core.changes import Changes, Move, NewFile
 from kvaudit.core.progress import Stage, tracked
 from kvaudit.files.threads import in_threads
+from kvaudit.files.walk import File
 from kvaudit.stores.contents import peek, reads_whole
 from kvaudit.stores.named import Named, Sorter
 from kvaudit.stores.target import Depth, Destination, Renaming
-from kvaudit.stores.walk import File
 
 _FILES_A_SHARE = 256
 

@@ -12,15 +12,15 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from kvaudit.audit.keys import Numbering
 from kvaudit.core.changes import CONTROL
 from kvaudit.core.columns import NONE, Mask, Table, Words
 from kvaudit.core.errors import InputError
+from kvaudit.core.numbering import Numbering
+from kvaudit.core.phases import HALFWAY, parse_run
 from kvaudit.core.progress import Stage, tracked
 from kvaudit.files.chunks import peek
 from kvaudit.files.records import strings
 from kvaudit.files.text import TextInput, line_pieces
-from kvaudit.migration.runs import HALFWAY, phase_of
 from kvaudit.stores.capitals import AnyCaseSorter, lowered
 from kvaudit.stores.layout import Layout
 from kvaudit.stores.layouts import LAYOUTS, layout_of
@@ -49,7 +49,7 @@ def read_listing(path: Path | TextInput, only: str | None = None) -> Named:
     listing = Named(where, "listing", site.entries, layout=layout, site=site)
     listing.hear(sorter)
     listing.notes.append(_SIZES_UNSEEN)
-    if any(phase and phase.is_midway for phase in map(phase_of, reader.runs)):
+    if any(phase.is_midway for _, phase in filter(None, map(parse_run, reader.runs))):
         listing.doubts.insert(0, HALFWAY.format("The store that was listed"))
     return listing
 

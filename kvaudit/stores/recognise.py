@@ -6,13 +6,13 @@ from itertools import tee
 from pathlib import Path
 
 from kvaudit.core.errors import InputError
+from kvaudit.files.walk import walk
 from kvaudit.stores.folder import read_folder
 from kvaudit.stores.indexed import read_snapshot
 from kvaudit.stores.layouts import LAYOUTS, layout_of
 from kvaudit.stores.named import Sorter
 from kvaudit.stores.snapshot import is_snapshot
 from kvaudit.stores.target import Target
-from kvaudit.stores.walk import walk
 
 
 def open_folder(path: Path, only: str | None = None) -> Target:

@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from kvaudit.audit.keys import Numbering
 from kvaudit.core.columns import NONE
+from kvaudit.core.numbering import Numbering
 from kvaudit.core.trees import at_or_below, below
 
 

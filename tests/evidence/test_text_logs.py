@@ -95,10 +95,11 @@ def test_bodies_show_the_collision_that_their_token_ids_show(tmp_path, folder):
     assert result.entries["shared"]
 
 
-@pytest.mark.parametrize("line", [chat(), {"prompt": "a"}, batched(chat())])
+@pytest.mark.parametrize("line", [chat(), {"prompt": "a"}, batched(chat()), {"sent": chat()}])
 def test_without_the_option_the_error_names_it(line, tmp_path):
+    fields = {"tokens": "sent"} if "sent" in line else {}
     with pytest.raises(InputError, match=r"log:1: .*--tokenizer"):
-        api.scan(CLEAN_STORE, requests=write_log(tmp_path, line))
+        api.scan(CLEAN_STORE, requests=write_log(tmp_path, line), fields=fields)
 
 
 @pytest.mark.parametrize(
@@ -224,9 +225,12 @@ def test_coverage_shows_whether_the_template_matched(kvaudit, tmp_path, folder):
         assert "chat template may differ" in result.doubts[-1]
         assert "holds no output tokens" in result.doubts[-1]
 
-    prompts = write_log(tmp_path, batched(bodies[0]), name="prompts")
-    removal = api.invalidate(listing, requests=log, prompts=prompts, tokenizer=folder, dry_run=True)
-    assert 0 < removal.actions["keep"] < len(keys)
+    # Every entry descends from the system message.
+    for body, kept in ((bodies[0], 0), (bodies[0] | {"cache_salt": "a"}, len(keys))):
+        prompts = write_log(tmp_path, batched(body), name="prompts")
+        options = {"requests": log, "tokenizer": folder, "from_scheme": "sglang@0.5.23"}
+        removal = api.invalidate(listing, prompts=prompts, dry_run=True, **options)
+        assert removal.actions["keep"] == kept
 
 
 def test_hash_leaves_no_request_out(kvaudit, tmp_path, folder):

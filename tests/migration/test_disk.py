@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from kvaudit.migration import disk
+from kvaudit.files import disk
 from tests.migration.folders import before_each_write, contents, fill
 
 

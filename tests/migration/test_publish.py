@@ -9,9 +9,10 @@ import pytest
 
 from kvaudit.core.changes import Changes, Move, NewFile
 from kvaudit.core.errors import InputError, OperationFailed
-from kvaudit.migration import disk
+from kvaudit.files import disk
+from kvaudit.files.staging import publish_files
 from kvaudit.migration.interference import Interference
-from kvaudit.migration.publish import Published, check_destination, publish_changes, publish_files
+from kvaudit.migration.publish import Published, check_destination, publish_changes
 from tests.migration.folders import attributes, changes_to, contents, fill, refuse, state
 
 FILES = {"config": b"{}", "a/b/kept": b"1", "a/b/moved": b"2", "c/dropped": b"3"}

@@ -10,9 +10,9 @@ import pytest
 
 from kvaudit.core.changes import NewFile
 from kvaudit.core.errors import InputError, OperationFailed
-from kvaudit.migration import disk
-from kvaudit.migration.publish import publish_changes, publish_files
-from kvaudit.migration.staging import stage_path
+from kvaudit.files import disk
+from kvaudit.files.staging import publish_files, stage_path
+from kvaudit.migration.publish import publish_changes
 from tests.migration.folders import before_each_write, changes_to, contents, fill, refuse, state
 
 SALT = "hunter2"

@@ -8,7 +8,7 @@ import struct
 
 import pytest
 
-from kvaudit.migration import disk
+from kvaudit.files import disk
 from tests.captures import CAPTURES, read_lines, store_and_log
 from tests.stores.support import copy_of, cut, having, names_in, plan, vectors, write_store
 

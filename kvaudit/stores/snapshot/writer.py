@@ -14,7 +14,7 @@ from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
 from kvaudit.files.errors import PARSE_ERRORS, bad_input
-from kvaudit.migration.publish import publish_files
+from kvaudit.files.staging import publish_files
 from kvaudit.stores.snapshot.index import LineParser, edited
 from kvaudit.stores.snapshot.manifest import (
     FORMAT,

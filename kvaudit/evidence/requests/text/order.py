@@ -41,16 +41,16 @@ def compare(renderer: Renderer, earlier: Spelled, later: Spelled) -> Reordering 
     """None unless the order alone cost tokens."""
     if earlier.scope.namespace != later.scope.namespace:
         return None
-    model, chat = list(renderer.chat(earlier.request)), list(renderer.chat(later.request))
+    model, chat = renderer.chat(earlier.request), renderer.chat(later.request)
 
     def text(spared: Path | None = None) -> str:
         return renderer.text(Chat(*_in_order_of(model, chat, (), spared)))
 
     try:
-        spelled, aligned = renderer.text(Chat(*chat)), text()
+        spelled, aligned = renderer.text(chat), text()
         if spelled == aligned:
             return None
-        first = renderer.tokens(renderer.text(Chat(*model)), earlier.request)
+        first = renderer.tokens(renderer.text(model), earlier.request)
         before, after = (
             _shared(first, renderer.tokens(t, later.request)) for t in (spelled, aligned)
         )
@@ -74,7 +74,7 @@ def _counterparts(model: Any, value: Any) -> list[Any]:
     """The keys or indexes that both have, in the model's order."""
     if isinstance(model, dict) and isinstance(value, dict) and model.keys() == value.keys():
         return list(model)
-    if isinstance(model, list) and isinstance(value, list):
+    if isinstance(model, list | Chat) and isinstance(value, list | Chat):
         return list(range(min(len(model), len(value))))
     return []
 
@@ -92,7 +92,7 @@ def _in_order_of(model: Any, value: Any, path: Path, spared: Path | None) -> Any
     if not steps:
         return value
     made = {step: _in_order_of(model[step], value[step], (*path, step), spared) for step in steps}
-    if isinstance(value, list):
+    if not isinstance(value, dict):
         return [*made.values(), *value[len(made) :]]
     return {key: made[key] for key in value} if path == spared else made
 

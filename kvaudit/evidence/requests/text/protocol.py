@@ -99,9 +99,9 @@ def parse(body: Body) -> ChatRequest | CompletionRequest:
     is_chat = fields.get("messages") is not None
     if is_chat and url and fields.get("prompt") is not None:
         is_chat = url.endswith("chat/completions")
-    request: ChatRequest | CompletionRequest
+    kind: Any = ChatRequest if is_chat else CompletionRequest
     # Not strict, since the server takes "true" for true and "7" for 7.
-    request = msgspec.convert(fields, ChatRequest if is_chat else CompletionRequest, strict=False)
+    request: ChatRequest | CompletionRequest = msgspec.convert(fields, kind, strict=False)
     if request.truncate_prompt_tokens is not None and request.truncate_prompt_tokens < 1:
         raise Unrenderable("a truncation that the server's settings decide")
     return request

@@ -9,13 +9,15 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from kvaudit.core.changes import NewFile
 from kvaudit.core.errors import InputError, OperationFailed
-from kvaudit.migration import disk
+from kvaudit.files import disk
+from kvaudit.files.names import check_name
 
 _LONGEST_STEM = 200  # Bytes. Leaves room for the suffix in a name of 255.
 
@@ -61,6 +63,18 @@ def staged(destination: Path) -> Iterator[Stage]:
         # The error's own text names a file, and a file name can hold a salt.
         cause = os.strerror(error.errno) if error.errno else type(error).__name__
         raise OperationFailed(f"{destination}: could not be written: {cause}") from None
+
+
+def publish_files(destination: Path, files: Iterable[NewFile]) -> None:
+    """Create `destination`, for its owner alone. Files are taken and written one by one."""
+    with staged(destination) as stage:
+        for file in files:
+            check_name(file.name, destination)
+            for above in reversed(Path(file.name).parents):
+                if not os.path.isdir(f"{stage.folder}/{above}"):
+                    disk.mkdir(f"{stage.folder}/{above}")
+            disk.write(f"{stage.folder}/{file.name}", file.chunks())
+        disk.sync_tree(stage.folder)
 
 
 @contextmanager
