@@ -8,6 +8,7 @@ from pathlib import Path
 
 from typing_extensions import Unpack
 
+from kvaudit.api.content import check_content, require_means
 from kvaudit.api.delivery import Where, delivery
 from kvaudit.api.entry_lines import entry_lines
 from kvaudit.api.invalidation import select
@@ -32,10 +33,21 @@ def scan(
 
 
 def verify(
-    target: PathLike, *, to_scheme: str | None = None, **options: Unpack[AuditOptions]
+    target: PathLike,
+    *,
+    to_scheme: str | None = None,
+    model: PathLike | None = None,
+    device: str = "cpu",
+    sample: int | None = None,
+    **options: Unpack[AuditOptions],
 ) -> ScanResult:
-    """`scan`, with every page read against its digest, header or expected size."""
-    return _audit("verify", Path(target), Options(to_scheme=to_scheme, **options), Depth.BYTES)
+    """`scan`, with every page read against its digest, header or expected size.
+
+    With `model`, a name or a folder, each page is also compared with what that model computes on
+    `device`; with `sample`, only that many are.
+    """
+    settings = Options(to_scheme=to_scheme, model=model, device=device, sample=sample, **options)
+    return _audit("verify", Path(target), settings, Depth.BYTES)
 
 
 def migrate(
@@ -48,14 +60,24 @@ def migrate(
     trust_log: bool = False,
     like: PathLike | None = None,
     same_layout: bool = False,
+    model: PathLike | None = None,
+    device: str = "cpu",
     **options: Unpack[AuditOptions],
 ) -> ScanResult:
     """Carries a cache's sound entries to their keys under `to_scheme`.
 
+    With `model`, it carries only those whose page is what that model computes.
     Raises NotEnoughEvidence, having changed nothing, where a poisoned page could be carried.
     """
     path, where = Path(target), Where(out, in_place, dry_run)
-    settings = Options(to_scheme=to_scheme, like=like, same_layout=same_layout, **options)
+    settings = Options(
+        to_scheme=to_scheme,
+        like=like,
+        same_layout=same_layout,
+        model=model,
+        device=device,
+        **options,
+    )
     with delivery(path, where, settings, "migrate") as courier:
         if result := courier.taken_up():
             return result
@@ -122,7 +144,12 @@ def _audit(command: str, path: Path, options: Options, depth: Depth) -> ScanResu
 def _survey(path: Path, options: Options, depth: Depth, *, renames: bool) -> Survey:
     if options.entries is not None:
         check_output(Path(options.entries), [path, *options.inputs])
-    return survey(path, options, depth, name_entries=renames or options.entries is not None)
+    if options.model is not None:
+        require_means(options)
+    found = survey(path, options, depth, name_entries=renames or options.entries is not None)
+    if options.model is not None:
+        check_content(found, options, is_migration=renames)
+    return found
 
 
 def _write_entries(found: Survey, migration: Migration, options: Options) -> None:

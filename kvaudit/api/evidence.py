@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import islice
 from operator import attrgetter
@@ -11,6 +11,7 @@ from kvaudit.api.options import Options, paths
 from kvaudit.api.streams import streams_for
 from kvaudit.api.workers import Workers
 from kvaudit.audit.blocks import BlocksBuilder
+from kvaudit.audit.contents import Contents
 from kvaudit.audit.hashing import Hashed, Hasher
 from kvaudit.audit.index import check_index
 from kvaudit.audit.observed import Observed, match_keys, observe, with_logged_paths
@@ -62,6 +63,8 @@ class Evidence:
         """One for each of `records`."""
         self.prompt_rows: list[Ids] = []
         """The blocks of the prompts to invalidate."""
+        self.contents: Contents
+        """What numbered the blocks' tokens in `facts`."""
 
     @property
     def requests(self) -> int:
@@ -82,6 +85,12 @@ class Evidence:
             sample += map(records.request, islice(records.paths(records.whole), count))
         return sample
 
+    def again(self) -> Iterator[Request]:
+        """Every request and recorded chain, since the facts keep no token."""
+        yield from self._logs.requests.requests()
+        for records in self.records:
+            yield from map(records.request, records.paths(records.whole))
+
     def read_through(self) -> None:
         """For when there is nothing to hash with. A broken log is an error all the same."""
         self.tally, self.prompt_tally = Tally(), Tally()
@@ -93,7 +102,7 @@ class Evidence:
 
     def facts(self, hasher: Hasher, keys: Numbering, key: Ids, own: Sequence[Scheme]) -> Facts:
         """`own` are the schemes under which an index may have been written."""
-        builder = BlocksBuilder(hasher, keys)
+        builder, self.contents = BlocksBuilder(hasher, keys), hasher.contents
         self.tally, self.prompt_tally = Tally(), Tally()
         log = self._logs.requests
         batches = tracked(log.batches(), Stage("Hashing", "bytes", log.size), attrgetter("size"))

@@ -24,7 +24,7 @@ _FINDINGS_KEPT = 1000
 _CONCEALED = "This finding was recorded with --reveal, and is shown only with it."
 _IMMATERIAL = {
     *("requests", "events", "prompts", "salt_files"),  # these count by their files' status
-    *("entries", "reveal", "jobs", "executor", "scheduler"),
+    *("entries", "reveal", "jobs", "executor", "scheduler", "device"),
 }
 
 
@@ -37,7 +37,7 @@ class Memory:
         names = (field.name for field in dataclasses.fields(options))
         settings = [getattr(options, name) for name in names if name not in _IMMATERIAL]
         files = [*options.inputs, *([Path(options.like)] if options.like else [])]
-        self._evidence = _digest(settings, *map(_version_of, files))
+        self._evidence = _digest(settings, *map(_version_of, files + options.weights))
 
     def header(self, result: ScanResult) -> Header:
         report = msgspec.to_builtins(replace(result, findings=result.findings[:_FINDINGS_KEPT]))

@@ -40,7 +40,8 @@ def prepare(found: Survey, options: Options) -> Migration:
     destination = found.target.destination(Upgrade(old, new, like, options.same_layout))
     found.notes += (*(destination.warnings if options.to_scheme else ()), *destination.refusals)
     writers = [scheme for scheme in explanation.generations if scheme != new] or [new]
-    plan = plan_migration(facts, explanation.judgement, writers, new, destination.reform)
+    unproven = found.proof.unproven if found.proof else False
+    plan = plan_migration(facts, explanation.judgement, writers, new, destination.reform, unproven)
     keys = facts.blocks.new_keys
     if keys is None:
         return Migration(plan, destination)

@@ -65,6 +65,9 @@ class Options:
     executor: Executor | None = None
     like: PathLike | None = None
     same_layout: bool = False
+    model: PathLike | None = None
+    device: str = "cpu"
+    sample: int | None = None
     prompts: PathLike | Sequence[PathLike] = ()
     """Requests to invalidate. They are evidence too."""
     salt_files: PathLike | Sequence[PathLike] = ()
@@ -74,11 +77,21 @@ class Options:
         given = self.requests, self.events, self.prompts, self.salt_files, self.chat_template or ()
         return [path for each in given for path in paths(each)]
 
+    @property
+    def weights(self) -> list[Path]:
+        """The local folders that decide which pages are right."""
+        given = [] if self.model is None else [self.model, *self.adapter_paths.values()]
+        return [path for path in paths(given) if os.path.isdir(path)]
+
     def __post_init__(self) -> None:
         if self.block_size is not None and not 1 <= self.block_size <= MAX_BLOCK_SIZE:
             raise InputError(f"--block-size must be between 1 and {MAX_BLOCK_SIZE:,}")
         if self.jobs is not None and self.jobs < 1:
             raise InputError("--jobs must be 1 or more")
+        if self.model is None and (self.sample is not None or self.device != "cpu"):
+            raise InputError(f"--{'device' if self.sample is None else 'sample'} needs --model")
+        if self.sample is not None and self.sample < 1:
+            raise InputError("--sample must be 1 or more")
         if self.scheduler and self.executor:
             raise InputError("give a scheduler or an executor, not both")
         if not 0 <= self.min_coverage <= 1:

@@ -48,6 +48,7 @@ def summarise(command: str, found: Survey, migration: Migration, options: Option
     findings += key_order_findings(found.evidence.key_order.found, label)
     index = explanation.facts.index if explanation else None
     findings += rules.damage_findings(found.target.entries, index, scheme)
+    findings += found.proof.findings(scheme, label) if found.proof else ()
 
     counts = tally(status, Status)
     dropped = [
@@ -73,6 +74,7 @@ def summarise(command: str, found: Survey, migration: Migration, options: Option
         notes=(*survivors, *found.notes, *filter(None, [found.ambiguity]), *dropped),
         needs_trust=explanation is not None and _needs_trust(explanation, collides),
         can_migrate=_is_of_use(migration.destination, is_asked_for=command == "migrate"),
+        recomputed=found.proof.summary if found.proof else None,
     )
     return replace(result, doubts=(*found.doubts, *_shortfall(result, found, options)))
 

@@ -14,6 +14,7 @@ from kvaudit.api.evidence import Evidence, Logs
 from kvaudit.api.explanation import Explanation
 from kvaudit.api.halfway import standing_of
 from kvaudit.api.options import Options
+from kvaudit.api.proof import Proof
 from kvaudit.api.shortcomings import Remark
 from kvaudit.api.streams import readings
 from kvaudit.api.workers import Workers
@@ -45,6 +46,8 @@ class Survey:
     """Why the cache cannot be called clean, or be migrated."""
     ambiguity: str | None = None
     """Why a migration needs `--from`."""
+    proof: Proof | None = None
+    """With `--model`."""
 
     def remark(self, remarks: Iterable[Remark]) -> None:
         for text, is_doubt in remarks:

@@ -65,12 +65,15 @@ class Judgement:
     claims: Claims
 
 
-def judge(facts: Facts, schemes: Sequence[Scheme]) -> Judgement:
-    """Statuses, given that any of `schemes` may have written the cache."""
+def judge(facts: Facts, schemes: Sequence[Scheme], wrong: Mask | bool = False) -> Judgement:
+    """Statuses, given that any of `schemes` may have written the cache.
+
+    `wrong` are the entries whose page is not what the model computes.
+    """
     blocks, key, index = facts.blocks, facts.key, facts.index
     claimed = claims(blocks, schemes)
     broken = facts.entries.damaged if index is None else facts.entries.damaged | index.miskeyed
-    damaged = marked(key[broken], blocks.key_count)
+    damaged = marked(key[broken | wrong], blocks.key_count)
     if index is not None and facts.records_writers:
         shared = np.zeros(len(key), np.bool_)
         tainted = _tainted_by_record(facts, index, damaged[key])

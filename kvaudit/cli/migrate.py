@@ -5,6 +5,7 @@ from typing import Annotated
 
 from kvaudit.cli.options import (
     AuditFlags,
+    ModelFlags,
     ReportFlags,
     ResultFlags,
     TargetArgument,
@@ -19,6 +20,7 @@ def migrate_command(
     target: TargetArgument,
     audit: AuditFlags,
     where: ResultFlags,
+    model: ModelFlags,
     report: ReportFlags,
     to_scheme: Annotated[
         str, option("Schemes", "--to", metavar="SCHEME", help="The new release, such as vllm@0.31.")
@@ -58,8 +60,10 @@ def migrate_command(
             like=like,
             same_layout=same_layout,
             **where.keywords(),
+            **model.keywords(),
             **audit.keywords(),
         )
     repeated = [*audit.repeated(), "--to", to_scheme, *(["--like", str(like)] if like else [])]
     repeated += ["--same-layout"] if same_layout else []
+    repeated += model.repeated()
     emit(result, report, evidence=repeated, private=audit.reveal)

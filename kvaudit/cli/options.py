@@ -140,6 +140,29 @@ class ResultFlags:
 
 
 @dataclasses.dataclass(frozen=True)
+class ModelFlags:
+    model: Annotated[
+        str | None,
+        option(
+            "Model",
+            "--model",
+            metavar="NAME_OR_DIR",
+            help="Compare pages with what this model computes. --adapter-path gives its adapters.",
+        ),
+    ] = None
+    device: Annotated[
+        str, option("Model", "--device", metavar="DEVICE", help="Where it runs, such as cuda:0.")
+    ] = "cpu"
+
+    def keywords(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def repeated(self) -> list[str]:
+        device = [] if self.device == "cpu" else ["--device", self.device]
+        return [] if self.model is None else ["--model", self.model, *device]
+
+
+@dataclasses.dataclass(frozen=True)
 class AuditFlags:
     requests: Annotated[
         list[Path] | None,

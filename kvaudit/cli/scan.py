@@ -1,18 +1,21 @@
 """`kvaudit scan` and `kvaudit verify`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kvaudit.cli.options import (
     AuditFlags,
     FailOn,
+    ModelFlags,
     ReportFlags,
     TargetArgument,
     Threshold,
     ToScheme,
+    option,
     with_groups,
 )
 
@@ -38,14 +41,20 @@ def scan_command(
 def verify_command(
     target: TargetArgument,
     audit: AuditFlags,
+    model: ModelFlags,
     report: ReportFlags,
+    sample: Annotated[
+        int | None,
+        option("Model", "--sample", metavar="N", help="Compare only N entries, drawn at random."),
+    ] = None,
     to_scheme: ToScheme = None,
     fail_on: FailOn = Threshold.medium,
 ) -> None:
-    """Scan, and read every page against its digest, header or expected size."""
+    """Scan, and read every page against its digest, header or size, or against a model."""
     from kvaudit.api import verify
 
-    _audit(verify, target, audit, report, to_scheme, fail_on)
+    operation = partial(verify, sample=sample, **model.keywords())
+    _audit(operation, target, audit, report, to_scheme, fail_on, model.repeated())
 
 
 def _audit(
@@ -55,11 +64,12 @@ def _audit(
     report: ReportFlags,
     to_scheme: str | None,
     fail_on: Threshold,
+    model_words: Sequence[str] = (),
 ) -> None:
     from kvaudit.cli.reporting import check_report, emit
 
     check_report(report, [target, *audit.inputs])
     result = operation(target, to_scheme=to_scheme, **audit.keywords())
-    repeated = [*audit.repeated(), *(["--to", to_scheme] if to_scheme else [])]
+    repeated = [*audit.repeated(), *model_words, *(["--to", to_scheme] if to_scheme else [])]
     emit(result, report, evidence=repeated, private=audit.reveal, fail_on=fail_on.value)
     raise typer.Exit(result.exit_code(fail_on.value))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from kvaudit.core.findings import Finding, Judged
@@ -20,6 +20,21 @@ class SchemeSummary:
     """Namespaces that get another namespace's keys."""
     order_sensitive: int
     """Namespaces whose keys depend on an order that means nothing."""
+
+
+@dataclass(frozen=True)
+class Recomputed:
+    """How many entries were compared with a model. Unknown and damaged ones never are."""
+
+    model: str
+    right: int = 0
+    wrong: int = 0
+    unchecked: Mapping[str, int] = field(default_factory=dict)
+    """By reason."""
+
+    @property
+    def checked(self) -> int:
+        return self.right + self.wrong
 
 
 @dataclass(frozen=True)
@@ -51,6 +66,8 @@ class ScanResult(Judged):
     """Where the result now is, if the command wrote one."""
     in_place: bool = False
     """Whether that is the target itself, so that what was invalidated is in its quarantine."""
+    recomputed: Recomputed | None = None
+    """With `--model`."""
 
     @property
     def coverage(self) -> float:

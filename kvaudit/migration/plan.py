@@ -37,6 +37,7 @@ class Plan:
 UNCHAINED = "the old keys leave out the prefix, so no page can be placed"
 PARTIAL = "only events claim them, and events do not show every field"
 UNHASHABLE = "the new scheme cannot give them a key"
+UNPROVEN = "the model has not checked them"
 CONTESTED = "two blocks claim their new key"
 UNNAMED = "their new name cannot be known"
 ORPHANED = "their parent is not carried"
@@ -60,6 +61,7 @@ def plan_migration(
     writers: Sequence[Scheme],
     new: Scheme,
     reform: Callable[[Form, str], Form | None],
+    unproven: Mask | bool = False,
 ) -> Plan:
     """`writers` are the generations that the entries may be from."""
     blocks = facts.blocks
@@ -80,6 +82,7 @@ def plan_migration(
     drop(PARTIAL, blocks.scopes.partial[blocks.scope[block]])
     drop(UNHASHABLE, new_key == NONE)
     drop(CONTESTED, contested[new_key])
+    drop(UNPROVEN, unproven)
     if facts.index is not None:
         drop(ORPHANED, _orphans(facts, block, new, carried))
 

@@ -9,7 +9,7 @@ from typing import Any
 from kvaudit.core.entries import Action, Status
 from kvaudit.core.findings import Finding
 from kvaudit.core.gate import CheckResult
-from kvaudit.core.result import ScanResult
+from kvaudit.core.result import Recomputed, ScanResult
 from kvaudit.report.run import Result, Run
 
 SCHEMA = 1
@@ -42,6 +42,7 @@ def _scan(result: ScanResult) -> dict[str, Any]:
         "entries": dict(result.entries),
         "actions": dict(result.actions),
         "coverage": result.coverage,
+        "recomputed": _recomputed(result.recomputed) if result.recomputed else None,
         "requests": result.requests,
         "namespaces": result.namespaces,
         "schemes": [asdict(summary) for summary in result.schemes],
@@ -53,6 +54,10 @@ def _scan(result: ScanResult) -> dict[str, Any]:
         "written": result.written,
         "in_place": result.in_place,
     }
+
+
+def _recomputed(recomputed: Recomputed) -> dict[str, Any]:
+    return asdict(recomputed) | {"checked": recomputed.checked}
 
 
 def _check(result: CheckResult) -> dict[str, Any]:

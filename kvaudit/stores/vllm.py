@@ -64,7 +64,7 @@ class VllmLayout(Layout):
         return all(form.key_size == 8 for form in site.forms)
 
     def block_size(self, site: Site) -> int | None:
-        sizes = {config.block_size for config in _configs(site).values() if config}
+        sizes = {config.block_size for config in configs_of(site).values() if config}
         if len(sizes) > 1:
             raise InputError(
                 f"{site.root} holds stores with block sizes {sorted(sizes)}: "
@@ -75,7 +75,7 @@ class VllmLayout(Layout):
     def destination(self, site: Site, upgrade: Upgrade) -> Destination:
         if upgrade.new.name == Layer.scheme:
             raise InputError(f"--to {Layer.scheme} is the example connector's, not this store's")
-        configs = _configs(site)
+        configs = configs_of(site)
         if upgrade.like is None:
             moves = any(not config or config.may_move(upgrade.new) for config in configs.values())
             warnings = (_MAY_NEED_LIKE,) if moves and upgrade.old != upgrade.new else ()
@@ -104,7 +104,7 @@ _MAY_NEED_LIKE = (
 )
 
 
-def _configs(site: Site) -> dict[str, StoreConfig | None]:
+def configs_of(site: Site) -> dict[str, StoreConfig | None]:
     """By rank folder, the configuration that vLLM wrote beside it."""
     configs: dict[str, StoreConfig | None] = {}
     for folder in {form.folder for form in site.forms if isinstance(form, FannedOut)}:

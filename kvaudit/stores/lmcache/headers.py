@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from io import BytesIO
 from struct import Struct
 from typing import BinaryIO, NamedTuple
 
@@ -56,3 +57,10 @@ def belied_by_header(site: Site, rows: np.ndarray, sizes: Sizes) -> Mask:
 def _payload(file: BinaryIO) -> int:
     header = _header(file)
     return header.payload if header else 0
+
+
+def without_header(data: bytes) -> bytes:
+    """A file that has none is left whole."""
+    payload = _payload(BytesIO(data))
+    more = len(data) - payload - _FIRST_GROUP.size
+    return data[-payload:] if payload and more >= 0 and more % _GROUP_BYTES == 0 else data

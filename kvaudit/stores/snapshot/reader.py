@@ -77,6 +77,10 @@ class Snapshot:
             raise InputError(f"{place}: its page does not match its digest")
         return page
 
+    def read_row(self, row: int) -> bytes | None:
+        """Its page, with no check of the digest."""
+        return self._pages.read(int(self._index.page[row]))
+
     def damaged(self, read_pages: bool) -> Mask:
         """By row: whether the page is missing or, with `read_pages`, differs from its digest."""
         index = self._index

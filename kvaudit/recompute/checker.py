@@ -1,0 +1,151 @@
+"""Recomputes chains, and gives a verdict on each of their pages."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import islice, product
+
+import torch
+
+from kvaudit.core.errors import InputError, OperationFailed
+from kvaudit.core.pages import Chain, Mismatch, Page, PageLayout, Unchecked, Unsupported, Verdict
+from kvaudit.recompute.comparison import Comparison, compare
+from kvaudit.recompute.layouts import RELATED, Trial
+from kvaudit.recompute.model import Reference
+
+Layouts = Mapping[int, Sequence[PageLayout]]
+"""By group, its candidates. Once they are ranked, the first is its layout."""
+
+_GUESSES = 256
+"""Forward passes to spend on adapters that have not explained any page yet."""
+_LAYOUT_GUESSES = 32
+
+_GONE = Unchecked("they were removed while the check ran")
+_ODD_SIZE = Unchecked("their size is not that of the others", is_doubt=True)
+_OTHER_LAYOUT = Unchecked(
+    "they are right in another layout than the rest, and an engine reads only one", is_doubt=True
+)
+_WINDOW = Unchecked(
+    "they differ, but an engine need not keep what has left a sliding window", is_doubt=True
+)
+_EXPERTS = Unchecked(
+    "they differ, but rounding alone can send a token to other experts", is_doubt=True
+)
+
+
+class Checker:
+    def __init__(self, reference: Reference, adapters: Iterable[str], *, is_stated: bool) -> None:
+        """`adapters` may explain a wrong page. With `is_stated`, a group's layout is known."""
+        self._reference, self._is_stated = reference, is_stated
+        self._explained: Counter[str | None] = Counter(dict.fromkeys([None, *adapters], 0))
+        self._guesses = _GUESSES
+
+    def establish(
+        self, chains: Sequence[Chain], candidates: Layouts
+    ) -> dict[int, list[PageLayout] | Unchecked]:
+        trials = {group: Trial(layouts) for group, layouts in candidates.items()}
+        with _memory():
+            for chain in chains:
+                self._try(chain, trials)
+            # Every one of these pages may be another adapter's.
+            for chain, adapter in islice(product(chains, self._explained), _LAYOUT_GUESSES):
+                is_lost = any(trials[page.group].is_lost for page in chain.pages)
+                if is_lost and adapter != chain.adapter:
+                    with suppress(InputError):
+                        self._try(replace(chain, adapter=adapter), trials)
+        found: dict[int, list[PageLayout] | Unchecked] = {}
+        for group, trial in trials.items():
+            try:
+                found[group] = trial.ranking()
+            except Unsupported as reason:
+                found[group] = Unchecked(str(reason), is_doubt=True)
+        return found
+
+    def _try(self, chain: Chain, trials: Mapping[int, Trial]) -> None:
+        try:
+            for page in self._run(chain):
+                if data := page.read():
+                    trials[page.group].see(self._reference, data, page.end)
+        except Unsupported as reason:
+            for page in chain.pages:
+                trials[page.group].obstacle = str(reason)
+
+    def check(self, chain: Chain, layouts: Layouts) -> dict[int, Verdict]:
+        """By claim."""
+        verdicts: dict[int, Verdict] = {}
+        with _memory():
+            try:
+                for page in self._run(chain):
+                    verdicts[page.claim] = self._verdict(page, layouts[page.group])
+            except Unsupported as reason:
+                rest = (page.claim for page in chain.pages if page.claim not in verdicts)
+                verdicts |= dict.fromkeys(rest, Unchecked(str(reason)))
+            self._explain(chain, layouts, verdicts)
+        return verdicts
+
+    def _run(self, chain: Chain) -> Iterator[Page]:
+        """Computes the chain and gives its pages. Raises Unsupported after the last that it can."""
+        reference, tokens = self._reference, chain.tokens[: self._reference.longest]
+        reason = "they lie beyond the model's longest context"
+        if (strange := tokens >= reference.vocabulary).any():
+            tokens, reason = tokens[: strange.argmax()], "a token is not in the model's vocabulary"
+        pages = [page for page in chain.pages if page.end <= len(tokens)]
+        if pages:
+            reference.run(tokens[: max(page.end for page in pages)], chain.adapter)
+        yield from pages
+        if len(pages) < len(chain.pages):
+            raise Unsupported(reason)
+
+    def _verdict(self, page: Page, layouts: Sequence[PageLayout]) -> Verdict:
+        data, layout = page.read(), layouts[0]
+        if data is None:
+            return _GONE
+        seen = compare(self._reference, data, layout, page.end)
+        if seen is None:
+            return _ODD_SIZE
+        if seen.is_right:
+            return None
+        is_gross = bool((seen.error.median(2).values > RELATED).any())
+        others = (compare(self._reference, data, each, page.end) for each in layouts[1:])
+        if is_gross and any(map(_is_right, others)):
+            return _OTHER_LAYOUT
+        if self._reference.has_window and not self._is_stated:
+            return _WINDOW
+        if self._reference.has_experts and not (is_gross or seen.differs[0].any()):
+            return _EXPERTS
+        return seen.mismatch(layout)
+
+    def _explain(self, chain: Chain, layouts: Layouts, verdicts: dict[int, Verdict]) -> None:
+        """Names, in the verdicts, the other adapter that gives a wrong page."""
+        wrong = {
+            page.claim: (page, verdict)
+            for page in chain.pages
+            if isinstance(verdict := verdicts[page.claim], Mismatch) and not verdict.is_blank
+        }
+        for adapter, successes in self._explained.most_common():
+            if not wrong or adapter == chain.adapter or not (successes or self._guesses > 0):
+                continue
+            self._guesses -= not successes
+            pages = [page for page, _ in wrong.values()]
+            with suppress(InputError, Unsupported):  # no block asked for this adapter
+                for page in self._run(Chain(chain.tokens, adapter, pages)):
+                    data, layout = page.read() or b"", layouts[page.group][0]
+                    if _is_right(compare(self._reference, data, layout, page.end)):
+                        _, mismatch = wrong.pop(page.claim)
+                        verdicts[page.claim] = mismatch._replace(computed_by=(adapter,))
+                        self._explained[adapter] += 1
+
+
+def _is_right(seen: Comparison | None) -> bool:
+    return seen is not None and seen.is_right
+
+
+@contextmanager
+def _memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.cuda.OutOfMemoryError:
+        raise OperationFailed("the device ran out of memory: try --device cpu") from None
