@@ -16,7 +16,7 @@ from kvaudit.audit.labels import listing
 from kvaudit.audit.reach import keys_of, may_be_claimed, may_have_copied, with_descendants
 from kvaudit.audit.statuses import Facts
 from kvaudit.core.columns import NONE, Mask
-from kvaudit.core.entries import Status
+from kvaudit.core.entries import UNSAFE, Status
 from kvaudit.core.errors import NotEnoughEvidence
 from kvaudit.core.scope import Scope
 from kvaudit.core.selection import ByTenant, Selector
@@ -128,7 +128,7 @@ def _unattributed(explanation: Explanation, selectors: Sequence[Selector]) -> Ma
 
 
 def _what_stays(explanation: Explanation, stays: Mask) -> Iterator[str]:
-    unsafe = np.isin(explanation.judgement.status, (Status.SHARED, Status.TAINTED, Status.DAMAGED))
+    unsafe = np.isin(explanation.judgement.status, UNSAFE)
     if count := np.count_nonzero(unsafe & stays):
         yield f"Unsafe entries that were not selected: {count:,}. `kvaudit scan` says why."
     merging = (scheme for scheme, trial in explanation.trials.items() if trial.can_merge())

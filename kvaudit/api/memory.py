@@ -24,7 +24,7 @@ _FINDINGS_KEPT = 1000
 _CONCEALED = "This finding was recorded with --reveal, and is shown only with it."
 _IMMATERIAL = {
     *("requests", "events", "prompts", "salt_files"),  # these count by their files' status
-    *("entries", "reveal", "jobs", "executor", "scheduler", "device"),
+    *("entries", "reveal", "pictures", "jobs", "executor", "scheduler", "device"),
 }
 
 
@@ -40,7 +40,8 @@ class Memory:
         self._evidence = _digest(settings, *map(_version_of, files + options.weights))
 
     def header(self, result: ScanResult) -> Header:
-        report = msgspec.to_builtins(replace(result, findings=result.findings[:_FINDINGS_KEPT]))
+        kept = replace(result, findings=result.findings[:_FINDINGS_KEPT], pictures=None)
+        report = msgspec.to_builtins(kept)
         return Header(self._command, self._evidence, report, self._reveals)
 
     def has_command(self, header: Header) -> bool:

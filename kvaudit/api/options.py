@@ -34,6 +34,8 @@ class AuditOptions(TypedDict, total=False):
     entries: PathLike | None
     """A file to write one line an entry to."""
     reveal: bool
+    pictures: bool
+    """Also gather what the HTML report draws, as `--format html` does."""
     jobs: int | None
     """Processes that hash. By default, one for each core that is available."""
     scheduler: str | None
@@ -60,6 +62,7 @@ class Options:
     min_coverage: float = 0.95
     entries: PathLike | None = None
     reveal: bool = False
+    pictures: bool = False
     jobs: int | None = None
     scheduler: str | None = None
     executor: Executor | None = None

@@ -11,6 +11,7 @@ from kvaudit.api.explanation import Explanation
 from kvaudit.api.key_order import key_order_findings
 from kvaudit.api.migration import Migration
 from kvaudit.api.options import Options
+from kvaudit.api.pictures import pictures
 from kvaudit.api.shortcomings import text_caveat
 from kvaudit.api.survey import Survey
 from kvaudit.api.survivors import still_served
@@ -41,6 +42,7 @@ def summarise(command: str, found: Survey, migration: Migration, options: Option
     scheme = str(explanation.old) if explanation else None
     known = explanation or found.presumed
     summaries, findings = _by_scheme(known, label) if known else ([], [])
+    tried = {each.scheme: [f for f in findings if f.scheme == each.scheme] for each in summaries}
     collides = any(finding.rule == "namespace-collision" for finding in findings)
     if explanation and isinstance(found.target, Pool):
         findings += _storage_findings(found.target, explanation, label)
@@ -75,6 +77,7 @@ def summarise(command: str, found: Survey, migration: Migration, options: Option
         needs_trust=explanation is not None and _needs_trust(explanation, collides),
         can_migrate=_is_of_use(migration.destination, is_asked_for=command == "migrate"),
         recomputed=found.proof.summary if found.proof else None,
+        pictures=pictures(found, plan.action, tried, findings, label) if options.pictures else None,
     )
     return replace(result, doubts=(*found.doubts, *_shortfall(result, found, options)))
 

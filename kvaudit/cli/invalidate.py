@@ -56,7 +56,7 @@ def invalidate_command(
             unknown=unknown,
             to_scheme=to_scheme,
             **where.keywords(),
-            **audit.keywords(),
+            **audit.keywords(report),
         )
     emit(result, report, private=audit.reveal)
     raise typer.Exit(3 if result.doubts else 0)

@@ -61,7 +61,7 @@ def migrate_command(
             same_layout=same_layout,
             **where.keywords(),
             **model.keywords(),
-            **audit.keywords(),
+            **audit.keywords(report),
         )
     repeated = [*audit.repeated(), "--to", to_scheme, *(["--like", str(like)] if like else [])]
     repeated += ["--same-layout"] if same_layout else []

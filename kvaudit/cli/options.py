@@ -53,6 +53,7 @@ class Format(str, Enum):
     json = "json"
     sarif = "sarif"
     junit = "junit"
+    html = "html"
 
 
 class Threshold(str, Enum):
@@ -243,7 +244,7 @@ class AuditFlags:
         ),
     ] = None
 
-    def keywords(self) -> "AuditOptions":
+    def keywords(self, report: ReportFlags) -> "AuditOptions":
         return {
             "requests": self.requests or [],
             "events": self.events or [],
@@ -258,6 +259,7 @@ class AuditFlags:
             "block_size": self.block_size,
             "entries": self.entries,
             "reveal": self.reveal,
+            "pictures": report.format is Format.html,
             "jobs": self.jobs,
             "scheduler": self.scheduler,
         }

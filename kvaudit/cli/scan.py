@@ -69,7 +69,7 @@ def _audit(
     from kvaudit.cli.reporting import check_report, emit
 
     check_report(report, [target, *audit.inputs])
-    result = operation(target, to_scheme=to_scheme, **audit.keywords())
+    result = operation(target, to_scheme=to_scheme, **audit.keywords(report))
     repeated = [*audit.repeated(), *model_words, *(["--to", to_scheme] if to_scheme else [])]
     emit(result, report, evidence=repeated, private=audit.reveal, fail_on=fail_on.value)
     raise typer.Exit(result.exit_code(fail_on.value))

@@ -25,6 +25,9 @@ class Status(IntEnum):
     DAMAGED = 4
 
 
+UNSAFE = (Status.SHARED, Status.TAINTED, Status.DAMAGED)
+
+
 class Action(IntEnum):
     KEEP = 0
     REKEY = 1

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kvaudit.core.findings import Finding, Judged
+from kvaudit.core.pictures import Pictures
 
 TargetKind = Literal["snapshot", "store", "listing", "events"]
 
@@ -68,6 +69,8 @@ class ScanResult(Judged):
     """Whether that is the target itself, so that what was invalidated is in its quarantine."""
     recomputed: Recomputed | None = None
     """With `--model`."""
+    pictures: Pictures | None = None
+    """If they were asked for."""
 
     @property
     def coverage(self) -> float:

@@ -40,3 +40,24 @@ def of_parent(parent: Ids, marked: Mask) -> Mask:
 def below(parent: Ids, marked: Mask) -> Mask:
     """The rows that have a marked ancestor."""
     return at_or_below(parent, of_parent(parent, marked))
+
+
+def tops(parent: Ids) -> Ids:
+    """For each row, its first ancestor: itself, if it has no parent."""
+    top = np.where(parent < 0, np.arange(len(parent), dtype=np.int32), parent)
+    for _ in range(len(parent).bit_length()):
+        if np.array_equal(higher := top[top], top):
+            break
+        top = higher
+    return top
+
+
+def subtree_sums(parent: Ids, counts: np.ndarray) -> np.ndarray:
+    """For each row, its count and those of all its descendants. Each pass doubles the reach."""
+    sums, up = counts.astype(np.int64), parent.copy()
+    for _ in range(len(parent).bit_length()):
+        if not len(rows := np.flatnonzero(up >= 0)):
+            break
+        sums += np.bincount(up[rows], sums[rows], len(sums)).astype(np.int64)
+        up[rows] = up[up[rows]]
+    return sums

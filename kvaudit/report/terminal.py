@@ -12,6 +12,7 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from kvaudit.core.findings import Finding
+    from kvaudit.report.words import Headline, Step
 
 SEVERITY_STYLES = {"high": "bold red", "medium": "yellow", "low": "dim"}
 VERDICT_STYLES = {"clean": "bold green", "findings": "bold red", "inconclusive": "bold yellow"}
@@ -38,6 +39,16 @@ def show(console: Console, renderable: RenderableType, indent: int = 0) -> None:
 def show_whole(console: Console, line: Text) -> None:
     """Neither wraps nor cuts the line, so that it can be copied."""
     console.print(line, soft_wrap=True)
+
+
+def show_headline(console: Console, headline: Headline) -> None:
+    word = plain(headline.word, VERDICT_STYLES[headline.tone])
+    show(console, Text.assemble(word, plain(f"  {headline.summary}")))
+
+
+def show_step(console: Console, step: Step) -> None:
+    show(console, plain(step.purpose))
+    show_whole(console, plain(f"  {step.command}", "bold"))
 
 
 def show_heading(console: Console, finding: Finding, facts: str) -> None:

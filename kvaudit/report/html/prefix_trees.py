@@ -1,0 +1,82 @@
+"""The prefix tree around a collision. It is a nested list, which the styles lay out as a tree."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from xml.etree.ElementTree import Element
+
+from kvaudit.core.entries import UNSAFE
+from kvaudit.core.pictures import Branch, Rest, Tree
+from kvaudit.core.result import ScanResult
+from kvaudit.report.html import marks
+from kvaudit.report.html.markup import name, tag
+from kvaudit.report.html.page import Section
+from kvaudit.report.terminal import counted
+
+BLOCKS_DRAWN = 6
+PITCH = marks.SIDE + 4
+_UNSAFE = {status.name.lower() for status in UNSAFE}
+_LEAD = (
+    "A prompt is a chain of blocks, and chains fork where their keys part. "
+    "The boxes with a heavy border are unsafe."
+)
+
+
+def prefix_trees(result: ScanResult) -> Iterator[Section]:
+    if not (result.pictures and result.pictures.trees):
+        return
+    left_out = counted(result.pictures.more_trees, "more such place")
+    yield Section(
+        "spread",
+        "How it spreads",
+        (
+            tag("p.lead", _LEAD),
+            map(_tree, result.pictures.trees),
+            tag("p.aside", f"And {left_out}.") if result.pictures.more_trees else None,
+        ),
+    )
+
+
+def _tree(tree: Tree) -> Element:
+    start = f"from block {tree.before + 1:,}" if tree.before else "from the start"
+    caption = tag(
+        "figcaption",
+        tag("b", counted(tree.unsafe, "unsafe entry", "unsafe entries")),
+        tag("span.aside", f" {start} of a prompt"),
+    )
+    return tag("figure.tree", caption, tag("ul", _branch(tree.top)))
+
+
+def _branch(branch: Branch) -> Element:
+    kind = branch.status or "absent"
+    state = f"{counted(branch.blocks, 'block')}, {branch.status or 'not stored'}"
+    others = branch.namespaces - len(branch.names)
+    box = tag(
+        f"div.run.{kind}" + ".unsafe" * (kind in _UNSAFE),
+        _chain(kind, branch.blocks),
+        tag("b", state),
+        map(name, branch.names),
+        tag("span.name", f"and {others:,} more") if others else None,
+    )
+    children = [*map(_branch, branch.children), *([_rest(branch.rest)] if branch.rest else [])]
+    return tag("li", box, tag("ul", children) if children else None)
+
+
+def _chain(kind: str, blocks: int) -> Element:
+    """A long run has a dotted gap before its last block."""
+    slots = min(blocks, BLOCKS_DRAWN)
+    gap = slots - 2 if blocks > slots else None
+    return tag(
+        "svg.chain",
+        tag("path.link", d=f"M{marks.SIDE // 2} {marks.SIDE // 2}h{PITCH * (slots - 1)}"),
+        (marks.block(kind, PITCH * slot) for slot in range(slots) if slot != gap),
+        width=PITCH * slots,
+        height=marks.SIDE,
+        aria_hidden="true",
+    )
+
+
+def _rest(rest: Rest) -> Element:
+    held = f"{counted(rest.entries, 'entry', 'entries')}, {rest.unsafe:,} unsafe"
+    title = tag("b", counted(rest.branches, "more branch", "more branches"))
+    return tag("li", tag("div.run.rest", title, tag("span.name", held)))

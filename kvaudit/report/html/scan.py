@@ -1,0 +1,24 @@
+"""The sections of a report on a cache, in their order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kvaudit.core.result import ScanResult
+from kvaudit.report.html.findings import findings
+from kvaudit.report.html.meetings import meetings, schemes
+from kvaudit.report.html.page import Section, listed, next_steps
+from kvaudit.report.html.plan import plan
+from kvaudit.report.html.prefix_trees import prefix_trees
+from kvaudit.report.html.statuses import statuses
+from kvaudit.report.run import Run
+from kvaudit.report.words import scan as words
+
+
+def sections(result: ScanResult, run: Run) -> Iterator[Section]:
+    audit = [*statuses(result), *meetings(result), *prefix_trees(result), *schemes(result)]
+    is_about_plan = result.command in ("migrate", "invalidate")
+    yield from (*plan(result), *audit) if is_about_plan else (*audit, *plan(result))
+    yield from findings(result.findings, "Findings" + " before the change" * bool(result.written))
+    yield from listed("notes", "Notes", result.notes)
+    yield from next_steps(words.steps(result, run.evidence))

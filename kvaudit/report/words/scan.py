@@ -1,0 +1,126 @@
+"""What a report says of a cache."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from collections.abc import Iterator, Sequence
+
+from kvaudit.core.result import ScanResult
+from kvaudit.report.terminal import counted
+from kvaudit.report.words import Headline, Step
+
+MEANINGS = {
+    "sound": "one block claims the key, and its whole prefix is sound",
+    "shared": "two blocks claim the key",
+    "tainted": "built on a shared, foreign or damaged block",
+    "unknown": "no evidence explains the key",
+    "damaged": "missing, short or wrong",
+}
+AFTER_IN_PLACE = {
+    "rollback": "To undo it:",
+    "purge": "The quarantine is still on disk. To empty it, and give up the rollback:",
+}
+KINDS = {"snapshot": "snapshot", "store": "store", "listing": "listing", "events": "event stream"}
+
+
+def headline(result: ScanResult) -> Headline:
+    entries = result.entries
+    total = counted(entries["total"], "entry", "entries")
+    if result.command == "invalidate":
+        word = "INCOMPLETE" if result.doubts else "DONE" if result.written else "PLAN"
+        removed = (
+            "quarantined" if result.in_place else "left out" if result.written else "to remove"
+        )
+        summary = f"{result.actions['invalidate']:,} of {total} {removed}"
+        return Headline(word, "inconclusive" if result.doubts else "clean", summary)
+    if result.written:
+        carried = entries["total"] - result.actions["invalidate"]
+        return Headline("DONE", "clean", f"{carried:,} of {total} in {result.written}")
+    unsafe = entries["shared"] + entries["tainted"] + entries["damaged"]
+    present = (f for f in result.findings if f.entries or f.scheme == result.from_scheme)
+    hurts_pages = any(finding.impact not in (None, "misrouting") for finding in present)
+    if unsafe and result.kind == "events" and not hurts_pages:
+        summary = f"{unsafe:,} of {total} have or follow a hash that two blocks share"
+    elif unsafe:
+        summary = f"{unsafe:,} of {total} must not be served"
+    elif result.verdict == "inconclusive":
+        summary = "the evidence does not show that this cache is clean"
+    elif result.findings:
+        summary = f"none of {total} is known to be affected yet"
+    else:
+        summary = f"no namespace in the evidence shares any of {total}"
+    return Headline(result.verdict.upper(), result.verdict, summary)
+
+
+def subject(result: ScanResult) -> list[str]:
+    parts = [f"{result.target} ({KINDS[result.kind]})"]
+    if result.from_scheme:
+        parts += [result.from_scheme, f"blocks of {result.block_size}"]
+    if result.requests:
+        parts.append(counted(result.requests, "request"))
+    if result.namespaces:
+        parts.append(counted(result.namespaces, "namespace"))
+    return parts
+
+
+def percent(share: float) -> str:
+    """Rounded down, so that 100% means every entry."""
+    return f"{math.floor(share * 1000 + 1e-9) / 10:g}%"
+
+
+def outcome(result: ScanResult) -> str | None:
+    """What becomes of the entries, if there is a plan for them."""
+    if result.command == "invalidate":
+        return _removal(result)
+    return _plan(result) if result.from_scheme and result.can_migrate else None
+
+
+def steps(result: ScanResult, evidence: Sequence[str] | None) -> Iterator[Step]:
+    if result.in_place and result.actions["keep"] < result.entries["total"]:
+        for name, effect in AFTER_IN_PLACE.items():
+            yield Step(effect, shlex.join(["kvaudit", name, result.target]))
+    if evidence is not None and (command := _next_command(result, evidence)):
+        yield Step(_next_step(result), shlex.join(command))
+
+
+def _plan(result: ScanResult) -> str:
+    keep, rekey, invalidate = (f"{count:,}" for count in result.actions.values())
+    if result.written:
+        fate = "quarantined" if result.in_place else "left behind"
+        return f"Under {result.to_scheme}: {keep} kept, {rekey} rekeyed, {invalidate} {fate}."
+    return (
+        f"Migrating to {result.to_scheme} keeps {keep}, rekeys {rekey}, invalidates {invalidate}."
+    )
+
+
+def _removal(result: ScanResult) -> str:
+    kept = counted(result.actions["keep"], "entry", "entries")
+    where = f"{result.written} holds the other {kept}; {result.target} is as it was. "
+    return (where if result.written and not result.in_place else "") + (
+        "A running engine still has its own copy in memory: restart it, or reset its prefix cache."
+    )
+
+
+def _next_step(result: ScanResult) -> str:
+    if result.kind in ("listing", "events"):
+        return "For the plan, entry by entry:"
+    if result.needs_trust:
+        return "Stop every writer. Then, if the evidence holds every request since it was empty:"
+    return "Stop every writer. Then:"
+
+
+def _next_command(result: ScanResult, evidence: Sequence[str]) -> list[str] | None:
+    unchanged = result.actions["keep"] == result.entries["total"]
+    if (
+        result.written
+        or result.doubts
+        or unchanged
+        or not (result.to_scheme and result.can_migrate)
+    ):
+        return None
+    command = ["kvaudit", "migrate", result.target, *evidence]
+    command += [] if "--to" in evidence else ["--to", result.to_scheme]
+    if result.kind in ("listing", "events"):
+        return [*command, "--dry-run", "--entries", "plan.jsonl"]
+    return [*command, *["--trust-log"][: result.needs_trust], "--out", "migrated"]
