@@ -113,12 +113,15 @@ def _by_cause(
     known: Explanation, claims: Claims, mismatched: Ids, adapter_names: Mapping[str, str]
 ) -> dict[Cause, WrongPages]:
     blocks, index = known.facts.blocks, known.facts.index
+    pairs = ((claim, claims.verdicts.values[claims.verdict[claim]]) for claim in mismatched)
+    mismatches = [(claim, each) for claim, each in pairs if isinstance(each, Mismatch)]
+    # Where a block's layers are files of their own, the first that differs speaks for them all.
+    of_key: dict[int, Mismatch] = {}
     causes: dict[Cause, WrongPages] = defaultdict(WrongPages)
-    for claim in mismatched.tolist():
+    for claim, own in sorted(mismatches, key=lambda pair: pair[1].first_layer):
         entry, row = int(claims.entry[claim]), claims.row[claim]
         scope = blocks.scopes.values[blocks.scope[row]]
-        mismatch = claims.verdicts.values[claims.verdict[claim]]
-        assert isinstance(mismatch, Mismatch)
+        mismatch = of_key.setdefault(int(known.facts.key[entry]), own)
         is_tainted = known.judgement.status[entry] == Status.TAINTED
         text = describe(mismatch, adapter_names, is_tainted=is_tainted)
         pages = causes[Cause(scope.namespace.adapter, text)]

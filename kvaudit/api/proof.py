@@ -57,7 +57,7 @@ def describe(mismatch: Mismatch, adapter_names: Mapping[str, str], *, is_tainted
     for folder in mismatch.computed_by:
         writer = "the base model" if folder is None else f"adapter {adapter_names[folder]}"
         return f"hold what {writer} computes for their tokens."
-    first = min(mismatch.keys + mismatch.values)
+    first = mismatch.first_layer
     text = f"differ from what the model computes, first in layer {first}."
     if is_tainted:
         return f"{text} They were built on a shared, foreign or damaged block."

@@ -37,9 +37,10 @@ class PageLayout:
     heads: tuple[int, ...]
     """The model's KV heads, rank after rank."""
     head_size: int
-    slots: int | None
-    """Tokens in a block. None if a page holds its whole prefix."""
-    blocks: int = 1
+    slots: int
+    """Tokens in a block."""
+    blocks: int | None = 1
+    """None if a page holds its whole prefix."""
     ranks: int = 1
     compact: bool = False
     """Whether a page that is not full leaves out its empty slots."""
@@ -48,7 +49,7 @@ class PageLayout:
 
     def start(self, end: int) -> int:
         """The first token of the page that ends before token `end`."""
-        return 0 if self.slots is None else end - 1 - (end - 1) % (self.slots * self.blocks)
+        return 0 if self.blocks is None else end - 1 - (end - 1) % (self.slots * self.blocks)
 
     def extents(self, end: int) -> dict[str, int]:
         return {
@@ -56,8 +57,8 @@ class PageLayout:
             "K": 2,
             "R": self.ranks,
             "H": len(self.heads) // self.ranks,
-            "B": self.blocks,
-            "N": end - self.start(end) if self.compact or not self.slots else self.slots,
+            "B": self.blocks or end // self.slots,
+            "N": end - self.start(end) if self.compact else self.slots,
             "D": self.head_size,
         }
 
@@ -94,6 +95,10 @@ class Mismatch(NamedTuple):
     is_blank: bool = False
     computed_by: tuple[str | None, ...] = ()
     """The adapter that gives this very page, if one was found. None is the base model."""
+
+    @property
+    def first_layer(self) -> int:
+        return min(self.keys + self.values)
 
 
 class Unchecked(NamedTuple):

@@ -13,7 +13,7 @@ import torch
 from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.core.pages import Chain, Mismatch, Page, PageLayout, Unchecked, Unsupported, Verdict
 from kvaudit.recompute.comparison import Comparison, compare
-from kvaudit.recompute.layouts import RELATED, Trial
+from kvaudit.recompute.layouts import Trial, is_rearranged
 from kvaudit.recompute.model import Reference
 
 Layouts = Mapping[int, Sequence[PageLayout]]
@@ -26,7 +26,7 @@ _LAYOUT_GUESSES = 32
 _GONE = Unchecked("they were removed while the check ran")
 _ODD_SIZE = Unchecked("their size is not that of the others", is_doubt=True)
 _OTHER_LAYOUT = Unchecked(
-    "they are right in another layout than the rest, and an engine reads only one", is_doubt=True
+    "they seem to be in another layout than the rest, and an engine reads only one", is_doubt=True
 )
 _WINDOW = Unchecked(
     "they differ, but an engine need not keep what has left a sliding window", is_doubt=True
@@ -108,9 +108,13 @@ class Checker:
             return _ODD_SIZE
         if seen.is_right:
             return None
-        is_gross = bool((seen.error.median(2).values > RELATED).any())
+        is_gross = seen.is_gross
         others = (compare(self._reference, data, each, page.end) for each in layouts[1:])
-        if is_gross and any(map(_is_right, others)):
+        if (
+            is_gross
+            and not self._is_stated
+            and (is_rearranged(seen, layout) or any(map(_is_right, others)))
+        ):
             return _OTHER_LAYOUT
         if self._reference.has_window and not self._is_stated:
             return _WINDOW

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from kvaudit.core.pages import Mismatch, PageLayout
-from kvaudit.recompute.distance import decode, errors, excess
+from kvaudit.recompute.distance import RELATED, decode, errors, excess
 from kvaudit.recompute.model import Reference
 
 
@@ -16,8 +16,16 @@ class Comparison(NamedTuple):
     expected: torch.Tensor
     usual_power: torch.Tensor
     error: torch.Tensor
-    differs: torch.Tensor
-    """[layers, 2]"""
+    excess: torch.Tensor
+
+    @property
+    def differs(self) -> torch.Tensor:
+        """[layers, 2]"""
+        return self.excess > 1
+
+    @property
+    def is_gross(self) -> bool:
+        return bool((self.error.median(2).values > RELATED).any())
 
     @property
     def is_right(self) -> bool:
@@ -36,10 +44,17 @@ def compare(reference: Reference, data: bytes, layout: PageLayout, end: int) -> 
     stored = decode(data, layout, end)
     if stored is None:
         return None
-    expected, usual_power = (
-        whole[list(layout.layers)][:, :, list(layout.heads)]
-        for whole in (reference.kv(layout.start(end), end), reference.usual_power)
-    )
+
+    def part(whole: torch.Tensor) -> torch.Tensor:
+        return whole[list(layout.layers)][:, :, list(layout.heads)]
+
+    start = layout.start(end)
+    expected, usual_power = part(reference.kv(start, end)), part(reference.usual_power)
     stored = stored.to(reference.device)
     error = errors(stored, expected, usual_power)
-    return Comparison(stored, expected, usual_power, error, excess(error, layout.dtype) > 1)
+    seen = Comparison(stored, expected, usual_power, error, excess(error, layout.dtype))
+    if seen.is_right or seen.is_gross or layout.dtype == "float32":
+        return seen
+    # Some models and prompts amplify rounding. A second pass shows how much this one does.
+    rounding = errors(part(reference.rounded_kv(start, end, layout.dtype)), expected, usual_power)
+    return seen._replace(excess=excess(error, layout.dtype, rounding))

@@ -18,12 +18,16 @@ class Tolerance(NamedTuple):
 
 
 TOLERANCES = {
-    "float32": Tolerance(0.001, 0.004),
-    "float16": Tolerance(0.01, 0.05),
-    "bfloat16": Tolerance(0.06, 0.3),
+    "float32": Tolerance(0.001, 0.01),
+    "float16": Tolerance(0.015, 0.15),
+    "bfloat16": Tolerance(0.06, 0.5),
 }
 """`python -m benchmarks.margins` measures what lies on either side of these."""
 
+RELATED = 0.5
+"""An error below this does not come of reading the wrong bytes, and none above it of rounding."""
+
+_TIMES_OWN_ROUNDING = 2.5
 _AXES = "LKRHBND"
 _FAR = 1e3
 
@@ -52,7 +56,13 @@ def errors(stored: torch.Tensor, expected: torch.Tensor, usual_power: torch.Tens
     return squares.mean((2, 4)).sqrt().nan_to_num(_FAR, _FAR).clamp(max=_FAR)
 
 
-def excess(error: torch.Tensor, dtype: str) -> torch.Tensor:
-    """[layers, 2]: the error in units of the tolerance. Above 1 is wrong."""
+def excess(error: torch.Tensor, dtype: str, rounding: torch.Tensor | None = None) -> torch.Tensor:
+    """[layers, 2]: the error in units of the tolerance. Above 1 is wrong.
+
+    `rounding` is the error that the dtype was seen to cause in this very page.
+    """
+    own = _TIMES_OWN_ROUNDING * (torch.zeros_like(error) if rounding is None else rounding)
     tolerance = TOLERANCES[dtype]
-    return torch.maximum(error.median(2).values / tolerance.page, error.amax(2) / tolerance.token)
+    page = own.median(2).values.clamp(tolerance.page, RELATED)
+    token = own.amax(2).clamp(min=tolerance.token)
+    return torch.maximum(error.median(2).values / page, error.amax(2) / token)

@@ -9,11 +9,8 @@ import torch
 
 from kvaudit.core.pages import PageLayout, Unsupported
 from kvaudit.recompute.comparison import Comparison, compare
-from kvaudit.recompute.distance import TOLERANCES, errors
+from kvaudit.recompute.distance import RELATED, TOLERANCES, errors
 from kvaudit.recompute.model import Reference
-
-RELATED = 0.5
-"""An error below this does not come of reading the wrong bytes."""
 
 
 @dataclass
@@ -67,9 +64,14 @@ class Trial:
 def _is_misread(seen: Comparison, layout: PageLayout) -> bool:
     """The last layer is computed from all before it. If it is in the page, those were right too."""
     unrelated = seen.error.median(2).values > RELATED
-    if unrelated[:-1].any() and not seen.differs[-1].all():
-        return True
+    has_gap = bool(unrelated[:-1].any() and not seen.differs[-1].all())
+    return has_gap or is_rearranged(seen, layout)
+
+
+def is_rearranged(seen: Comparison, layout: PageLayout) -> bool:
+    """Whether the last layer's V is not where the layout has it, and is somewhere in the page."""
     last_value = (slice(-1, None), slice(1, 2), slice(1), slice(-1, None))
     expected, power = seen.expected[last_value], seen.usual_power[last_value]
+    tolerance = TOLERANCES[layout.dtype].page
     anywhere = errors(seen.stored.reshape(1, 1, 1, -1, layout.head_size), expected, power)
-    return bool(unrelated[-1, 1] and torch.min(anywhere) < TOLERANCES[layout.dtype].token)
+    return bool(seen.error[-1, 1].median() > RELATED and torch.min(anywhere) < tolerance)

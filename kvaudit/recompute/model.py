@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -29,6 +31,8 @@ class Reference:
     _cache: Any
     _tokens: Tokens
     _adapter: str | None
+    _rounded: dict[str, Any]
+    """By dtype: a cache of the same tokens."""
 
     def __init__(self, name: str, device: str) -> None:
         self.device = _device(device)
@@ -36,8 +40,10 @@ class Reference:
             whole = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         config = whole.get_text_config(decoder=True)
         _require_plain_kv(whole, config)
-        model = _load(name).to(self.device).eval()
+        model = _load(name, config).to(self.device).eval()
         self._backbone, self._adapters = model.base_model, Adapters(model)
+        arguments = inspect.signature(self._backbone.forward).parameters
+        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
         self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
         self.longest: int | None = getattr(config, "max_position_embeddings", None)
         kinds = getattr(config, "layer_types", None)
@@ -66,22 +72,32 @@ class Reference:
             self._forget(adapter)
         elif known < len(self._tokens):
             self._cache.crop(known - len(self._tokens))
-        ids = torch.from_numpy(tokens[known:].astype(np.int64)).to(self.device)
-        with torch.no_grad(), _quiet():
-            for chunk in torch.split(ids[None], CHUNK_TOKENS, dim=1):
-                self._backbone(input_ids=chunk, past_key_values=self._cache, use_cache=True)
-        self._tokens = tokens
+        self._extend(self._cache, tokens[known:])
+        self._tokens, self._rounded = tokens, {}
 
     def kv(self, start: int, end: int) -> torch.Tensor:
         """Of the last run: [layers, 2, heads, tokens, head size]."""
-        parts = (part for layer in self._cache.layers for part in (layer.keys, layer.values))
-        return torch.unflatten(torch.stack([part[0, :, start:end] for part in parts]), 0, (-1, 2))
+        return _slice(self._cache, start, end)
+
+    def rounded_kv(self, start: int, end: int, dtype: str) -> torch.Tensor:
+        """The same, had every module's output been rounded to `dtype`."""
+        if dtype not in self._rounded:
+            self._rounded[dtype] = transformers.DynamicCache()
+            with _rounding(self._backbone, getattr(torch, dtype)):
+                self._extend(self._rounded[dtype], self._tokens)
+        return _slice(self._rounded[dtype], start, end)
+
+    def _extend(self, cache: Any, tokens: Tokens) -> None:
+        ids = torch.from_numpy(tokens.astype(np.int64)).to(self.device)
+        with torch.no_grad(), _quiet():
+            for chunk in torch.split(ids[None], CHUNK_TOKENS, dim=1):
+                self._backbone(input_ids=chunk, use_cache=True, **{self._cache_argument: cache})
 
     def _forget(self, adapter: str | None) -> None:
         # Without a configuration, the cache keeps what has left a sliding window too.
         self._cache = transformers.DynamicCache()
         self._tokens = np.zeros(0, np.uint32)
-        self._adapter = adapter
+        self._adapter, self._rounded = adapter, {}
 
     def _probe(self, layers: int) -> torch.Tensor:
         count = min(_PROBE_TOKENS, self.longest or _PROBE_TOKENS)
@@ -96,6 +112,24 @@ class Reference:
         if probe is None or probe.ndim != 5 or (len(probe), probe.shape[3]) != (layers, count):
             raise Unsupported("the model does not keep K and V of one shape in every layer")
         return probe
+
+
+def _slice(cache: Any, start: int, end: int) -> torch.Tensor:
+    parts = (part for layer in cache.layers for part in (layer.keys, layer.values))
+    return torch.unflatten(torch.stack([part[0, :, start:end] for part in parts]), 0, (-1, 2))
+
+
+@contextmanager
+def _rounding(model: Any, dtype: torch.dtype) -> Iterator[None]:
+    def rounded(module: object, inputs: object, output: object) -> object:
+        if isinstance(output, torch.Tensor) and output.is_floating_point():
+            return output.to(dtype).float()
+        return output
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(rounded))
+        yield
 
 
 def _require_plain_kv(whole: Any, config: Any) -> None:
@@ -124,12 +158,17 @@ def _setting(config: Any, name: str) -> Any:
     return getattr(config, name, None)
 
 
-def _load(name: str) -> Any:
+def _load(name: str, config: Any) -> Any:
     loader: Any = transformers.AutoModelForCausalLM
-    with _loading(name):
+    # Only eager attention caps logits. Left to itself, a configuration can name a kernel to fetch.
+    attention = "eager" if _setting(config, "attn_logit_softcapping") else None
+    # A configuration or a shard index can name a pickle, whatever `use_safetensors` says.
+    no_pickles = patch("torch.load", side_effect=ValueError("its weights are a pickle"))
+    with _loading(name), no_pickles:
         model, report = loader.from_pretrained(
             name,
             dtype=torch.float32,
+            attn_implementation=attention,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,

@@ -26,7 +26,7 @@ _SGLANG = ("KNLHD", "KLNHD", "KHNLD")
 """page_first; layer_first and page_first_direct; page_head."""
 _LMCACHE = ("KLNHD", "LNKHD", "LNHKD")
 _LMCACHE_DTYPES = {"half": "float16", "float": "float32"}
-_EXAMPLE = ("NHKD", "NKHD", "KNHD")
+_EXAMPLE = ("BNHKD", "BNKHD", "KBNHD", "BHKND")
 
 _SPLIT = "they hold part of a page: a side pool, or a pipeline or context rank's"
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(\d{1,4})(?:\.|$)")
@@ -55,7 +55,7 @@ def _kind(form: Form, configs: dict[str, StoreConfig | None]) -> PageKind | str:
             ranks, rank = divmod(int(number, 16) >> 16, 256)
             return PageKind(model, _LMCACHE, rank=rank, ranks=ranks)
         case examples.Layer() if layers := _layers([form.file]):
-            return PageKind("", _EXAMPLE, layers=layers, whole_prefix=True, payload=_tensor)
+            return PageKind("", _EXAMPLE, layers=layers, blocks=None, payload=_tensor)
     return "their files are in a form that kvaudit does not read, such as a pickle"
 
 

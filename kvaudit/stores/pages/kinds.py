@@ -20,10 +20,10 @@ class PageKind:
     """Of tensor parallelism."""
     may_join_ranks: bool = False
     layers: tuple[int, ...] | None = None
-    blocks: int = 1
+    blocks: int | None = 1
+    """None if a page holds its whole prefix."""
     slots: int | None = None
     """Tokens in a block, unless that is the keys' block size."""
-    whole_prefix: bool = False
     compact: bool = False
     padded: bool = False
     payload: Callable[[bytes], bytes] = bytes
@@ -47,7 +47,7 @@ class PageKind:
                 layers=layers,
                 heads=tuple(head for rank in held for head in self._heads(rank, geometry.heads)),
                 head_size=geometry.head_size,
-                slots=None if self.whole_prefix else self.slots or block_size,
+                slots=self.slots or block_size,
                 blocks=self.blocks,
                 ranks=len(held),
                 compact=self.compact,
