@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 VLLM_FIXTURE := fixtures/captures/vllm-0.30-store
 
-.PHONY: demo engines gate test test-engines test-models lint
+.PHONY: benchmark demo engines gate test test-engines test-models test-package lint
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -26,6 +26,12 @@ test: $(READY)
 
 test-models: $(READY)
 	$(BIN)/pytest -q -m 'download and not engines'
+
+test-package: $(READY)
+	$(BIN)/pytest -q -m package
+
+benchmark: $(READY)
+	$(BIN)/python -m benchmarks $(TRACE)
 
 gate: $(READY)
 	$(BIN)/kvaudit check trtllm-v2-scope --lock fixtures/locks/version-1.lock

@@ -137,7 +137,12 @@ def _pair_findings(
     records = observed.records
     rule, scheme, template = kind
     rows = np.flatnonzero(chosen)
-    pairs, pair_of_row = distinct_pairs(records.scope[rows], records.scope[other[rows]])
+    first: dict[object, int] = {}  # of the spellings of one namespace, which are one cause
+    spelling = np.array(
+        [first.setdefault((s.namespace, s.unknown), n) for n, s in enumerate(records.scopes)],
+        np.int32,
+    )
+    pairs, pair_of_row = distinct_pairs(*spelling[records.scope[[rows, other[rows]]]])
     by_pair = np.split(
         rows[np.argsort(pair_of_row, kind="stable")], np.cumsum(np.bincount(pair_of_row))[:-1]
     )

@@ -55,9 +55,9 @@ def _read() -> tuple[str, dict[str, Any]]:
         if name == "kvaudit.toml" or b"tool.kvaudit" in data:
             document = _parse(name, data)
             own = document.get("tool", {}).get("kvaudit")
-            return name, own if isinstance(
-                own, dict
-            ) else document if name == "kvaudit.toml" else {}
+            if isinstance(own, dict):
+                return name, own
+            return name, document if name == "kvaudit.toml" else {}
     return "", {}
 
 

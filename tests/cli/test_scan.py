@@ -96,3 +96,9 @@ def test_torch_is_never_imported(arguments, tmp_path):
     assert run.returncode in (0, 1)
     assert "typer" in imported
     assert "torch" not in imported
+
+
+def test_two_spellings_of_a_namespace_are_one_finding(kvaudit):
+    run = kvaudit("scan", FIXTURES / "snapshots/trtllm-v2-lora", "--format", "json")
+    foreign = [finding for finding in run.json["findings"] if finding["rule"] == "foreign-prefix"]
+    assert [len(finding["locations"]) for finding in foreign] == [2, 1]

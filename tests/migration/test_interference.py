@@ -225,9 +225,8 @@ def test_a_second_kvaudit_is_refused(kvaudit, scratch, monkeypatch, place):
 
     during(monkeypatch, "rename", second, after=2)
     assert kvaudit(*command, "--in-place").code == 0
-    locked_out = 4, "another kvaudit"
-    # A reader above shares the run's lock on that folder, and is stopped by the run's phase.
-    reader = (3, "half-migrated") if place == "above" else locked_out
-    expected = locked_out, reader, reader, locked_out, locked_out
+    expected = [(4, "another kvaudit")] * 5
+    if place == "above":  # Readers share the run's lock on that folder. Its phase stops them.
+        expected[1:3] = (3, "half-migrated"), (2, "half-migrated")
     for run, (code, words) in zip(runs, expected, strict=True):
         assert (run.code, words in run.err) == (code, True)

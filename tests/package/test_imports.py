@@ -1,0 +1,66 @@
+"""Imports point one way, and heavy ones wait."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import kvaudit
+from tests.captures import CAPTURES
+
+SOURCE = Path(kvaudit.__file__).parent
+LAYERS = [
+    *("core", "files", "schemes", "evidence", "stores", "audit", "probes", "migration"),
+    *("runtime", "recompute", "integrations", "api", "report", "testing", "demo", "cli"),
+]
+ON_CORE_ALONE = {"files", "schemes", "audit", "recompute"}
+STORE = CAPTURES / "vllm-0.30-store"
+
+
+def imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            above = path.relative_to(SOURCE.parent).parts[: -node.level] if node.level else ()
+            module = ".".join(filter(None, (*above, node.module)))
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def test_every_package_has_a_layer():
+    assert {path.stem for path in SOURCE.glob("[!_.]*") if path.name != "py.typed"} == set(LAYERS)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_package_imports_only_those_below_it(layer):
+    below = ["core"] if layer in ON_CORE_ALONE else LAYERS[: LAYERS.index(layer)]
+    modules = [*SOURCE.glob(f"{layer}.py"), *SOURCE.glob(f"{layer}/**/*.py")]
+    upward = [
+        (str(path.relative_to(SOURCE)), name)
+        for path in modules
+        for name in imported_by(path)
+        if name.startswith("kvaudit.") and name.split(".")[1] not in (layer, *below)
+    ]
+    assert modules
+    assert upward == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [
+        (["--help"], {"numpy", "rich", "msgspec"}),
+        (
+            ["scan", STORE / "store", "--requests", STORE / "requests.jsonl"],
+            {"torch", "transformers", "distributed", "zmq", "loky"},
+        ),
+    ],
+    ids=["help", "scan"],
+)
+def test_a_command_imports_nothing_heavy_that_it_does_not_need(arguments, unwanted):
+    command = [sys.executable, "-X", "importtime", "-m", "kvaudit", *arguments]
+    lines = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert "typer" in imported
+    assert imported & unwanted == set()
