@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 VLLM_FIXTURE := fixtures/captures/vllm-0.30-store
 
-.PHONY: benchmark demo engines gate test test-engines test-models test-package lint
+.PHONY: benchmark demo engines gate test test-browser test-engines test-models test-package lint
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -23,6 +23,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q -n auto
+
+test-browser: $(READY)
+	$(BIN)/pytest -q -m browser
 
 test-models: $(READY)
 	$(BIN)/pytest -q -m 'download and not engines'

@@ -23,9 +23,10 @@ def pictures(
 ) -> Pictures:
     """`by_scheme` are those of the findings that come from trying the old and the new scheme."""
     flows, met = fates(found.status, action), meetings(by_scheme, findings)
-    if (explanation := found.explanation) is None:
+    if (known := found.explanation or found.presumed) is None:
         return Pictures(flows, (), *met)
-    facts, judgement = explanation.facts, explanation.judgement
-    held = tuple(holdings(facts, judgement, action, label))
-    trees = prefix_trees(facts, judgement, explanation.generations, label)
+    if found.explanation is None:
+        return Pictures(flows, (), *met, *prefix_trees(known.facts, found.status, (), label))
+    held = tuple(holdings(known.facts, known.judgement, action, label))
+    trees = prefix_trees(known.facts, found.status, known.generations, label)
     return Pictures(flows, held, *met, *trees)

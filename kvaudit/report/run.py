@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
 
 from kvaudit.core.findings import Example, Finding, Severity
 from kvaudit.core.gate import CheckResult
@@ -24,6 +25,14 @@ class Run:
 
     def fails_on(self, finding: Finding) -> bool:
         return self.fail_on is not None and finding.reaches(self.fail_on)
+
+
+def release() -> str | None:
+    """None if kvaudit runs from a folder, without being installed."""
+    try:
+        return version("kvaudit")
+    except PackageNotFoundError:
+        return None
 
 
 def command(result: Result) -> str:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from kvaudit.core.findings import Finding
 from kvaudit.core.pictures import Meeting, Member
 
-MEETINGS_SHOWN = 6
+MEETINGS_SHOWN = 5
 MEMBERS_SHOWN = 5
 
 Sides = Mapping[str, int]
@@ -27,14 +29,17 @@ def meetings(
         for scheme, each in groups.items()
     }
     found: list[Finding] = []
-    drawn: dict[str, int] = {}
+    drawn: dict[str, set[int]] = defaultdict(set)
 
     def add(group: Finding) -> None:
         # The same namespaces often meet under both schemes, and are seen to meet too.
-        homes = {drawn.get(name) for name in group.namespaces}
-        if None in homes or len(homes) > 1:
-            drawn.update(dict.fromkeys(group.namespaces, len(found)))
-            found.append(group)
+        if homes := set.intersection(*(drawn[name] for name in group.namespaces)):
+            home = found[min(homes)]
+            found[min(homes)] = replace(home, entries=max(home.entries, group.entries))
+            return
+        for name in group.namespaces:
+            drawn[name].add(len(found))
+        found.append(group)
 
     for each in groups.values():
         for group in each:

@@ -8,9 +8,9 @@ import numpy as np
 
 from kvaudit.audit.labels import Labels
 from kvaudit.audit.pictures.runs import Rows, Runs
-from kvaudit.audit.statuses import Facts, Judgement
+from kvaudit.audit.statuses import Facts
 from kvaudit.core.columns import NONE
-from kvaudit.core.entries import UNSAFE, Status
+from kvaudit.core.entries import UNSAFE, Codes, Status
 from kvaudit.core.pictures import Branch, Rest, Tree
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.trees import below
@@ -22,13 +22,13 @@ NAMES_SHOWN = 3
 
 
 def prefix_trees(
-    facts: Facts, judgement: Judgement, schemes: Sequence[Scheme], label: Labels
+    facts: Facts, status: Codes, schemes: Sequence[Scheme], label: Labels
 ) -> tuple[tuple[Tree, ...], int]:
     """Those with the most unsafe entries, and how many are left out."""
-    if not (len(facts.blocks) and np.isin(judgement.status, UNSAFE).any()):
+    if not ((schemes or facts.recorded) and np.isin(status, UNSAFE).any()):
         return (), 0
-    rows = Rows.of(facts, judgement, schemes)
-    runs = Runs.of(rows, facts, judgement)
+    rows = Rows.of(facts, status, schemes)
+    runs = Runs.of(rows, facts, status)
     # The key that two namespaces share may be evicted by now, and is still the cause.
     is_bad = (runs.is_unsafe | runs.contested) & (runs.unsafe_below > 0)
     causes = np.flatnonzero(is_bad & ~below(runs.parent, is_bad))

@@ -10,7 +10,7 @@ import numpy as np
 
 from kvaudit.audit.keys import marked
 from kvaudit.audit.scopes import Scopes
-from kvaudit.audit.statuses import Facts, Judgement
+from kvaudit.audit.statuses import Facts
 from kvaudit.core.columns import NONE, Ids, Mask
 from kvaudit.core.entries import UNSAFE, Codes
 from kvaudit.core.scheme import Scheme
@@ -20,7 +20,7 @@ from kvaudit.core.trees import subtree_sums, tops
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Blocks or index lines. Those that have one key become one block of the forest."""
+    """Blocks or records. Those that have one key become one block of the forest."""
 
     parent: Ids
     key: Ids
@@ -28,14 +28,15 @@ class Rows:
     scopes: Scopes
 
     @classmethod
-    def of(cls, facts: Facts, judgement: Judgement, schemes: Sequence[Scheme]) -> Rows:
-        if facts.index is not None and facts.records_writers:
-            records = facts.index.observed.records
-            key = np.where(facts.index.observed.whole, facts.key, NONE)
+    def of(cls, facts: Facts, status: Codes, schemes: Sequence[Scheme]) -> Rows:
+        """`schemes` explain the entries. Without any, only what was recorded can place them."""
+        blocks = facts.blocks
+        if facts.records_writers or not schemes:
+            observed, key = facts.recorded[-1]
+            records, key = observed.records, np.where(observed.whole, key, NONE)
             return cls(records.parent, key, records.scope, Scopes(records.scopes, ()))
         # A store may hold several generations. One tree can show the keys of one.
-        blocks = facts.blocks
-        unsafe = marked(facts.key[np.isin(judgement.status, UNSAFE)], blocks.key_count)
+        unsafe = marked(facts.key[np.isin(status, UNSAFE)], blocks.key_count)
         scheme = max(schemes, key=lambda each: np.count_nonzero(unsafe[blocks.keys[each]]))
         return cls(blocks.parent, blocks.keys[scheme], blocks.scope, blocks.scopes)
 
@@ -60,7 +61,7 @@ class Runs:
     entries: np.ndarray
 
     @classmethod
-    def of(cls, rows: Rows, facts: Facts, judgement: Judgement) -> Runs:
+    def of(cls, rows: Rows, facts: Facts, entry_status: Codes) -> Runs:
         keys = facts.blocks.key_count + 1
         numbers = np.arange(len(rows.key), dtype=np.int32)
         first = np.full(keys, NONE, np.int32)
@@ -72,7 +73,7 @@ class Runs:
         block_of_key[key] = numbers[: len(key)]
         parent = np.where(above < 0, NONE, block_of_key[rows.key[above.clip(0)]])
         status_of_key = np.full(keys, NONE, np.int8)
-        status_of_key[facts.key] = judgement.status
+        status_of_key[facts.key] = entry_status
         status = status_of_key[key]
 
         namespace = rows.scopes.namespace[rows.scope]

@@ -99,8 +99,9 @@ def described(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
 
 
-def bar(counts: Mapping[str, int], height: int) -> Element:
-    return picture("bar", described(counts), segments(widths(counts), 0, height), height=height)
+def bar(counts: Mapping[str, int], height: int, length: float = 1.0) -> Element:
+    parts = {kind: width * length for kind, width in widths(counts).items()}
+    return picture("bar", described(counts), segments(parts, 0, height), height=height)
 
 
 def meter(kind: str, count: int, total: int) -> Element:
@@ -109,14 +110,13 @@ def meter(kind: str, count: int, total: int) -> Element:
     return tag("svg.bar", segments(parts, 0, 10), height=10, aria_hidden="true")
 
 
-def legend(counts: Mapping[str, int], words: Mapping[str, tuple[str, str]]) -> Element:
-    """`words` are each kind's name and meaning."""
+def legend(counts: Mapping[str, int], meanings: Mapping[str, str]) -> Element:
     items = (
         tag(
             "li",
-            tag("b.count", f"{count:,}"),
-            tag("span.kind", icon(kind), words[kind][0]),
-            tag("span.aside", words[kind][1]),
+            tag("span.kind", icon(kind), kind),
+            tag("b.number", f"{count:,}"),
+            tag("span.aside", meanings[kind]),
         )
         for kind, count in counts.items()
         if count

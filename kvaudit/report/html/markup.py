@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
 
@@ -12,6 +13,7 @@ Content = Element | str | Iterable["Content"] | None
 LONGEST_NAME = 160
 LONGEST_SENTENCE = 2000
 ITEMS_SHOWN = 30
+_CODE = re.compile(r"(`[^`]+`|(?<!\S)--[a-z][a-z-]*)")
 
 
 def tag(selector: str, /, *content: Content, **attributes: object) -> Element:
@@ -49,15 +51,21 @@ def name(text: str) -> Element:
 
 
 def prose(text: str) -> Content:
-    """Our own sentences put commands and options in backticks."""
-    parts = clipped(text).split("`")
-    if len(parts) % 2 == 0:
-        return "`".join(parts)
-    return [tag("code", part) if number % 2 else part for number, part in enumerate(parts)]
+    """Options, and what our sentences put in backticks, are set as code."""
+    parts = enumerate(_CODE.split(clipped(text)))
+    return [tag("code", _words(part.strip("`"))) if number % 2 else part for number, part in parts]
 
 
 def code(lines: Iterable[str]) -> Element:
-    return tag("pre", (tag("code", line or " ") for line in lines))
+    block = tag("pre", (tag("code", _words(line)) for line in lines))
+    for line in block[:-1]:
+        line.tail = "\n"
+    return block
+
+
+def _words(line: str) -> Content:
+    """Each in a box of its own, or a line could break between an option's hyphens."""
+    return [tag("span", word) if "-" in word else word for word in re.split("( )", line)]
 
 
 def bullets(items: Sequence[str]) -> Content:

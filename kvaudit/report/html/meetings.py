@@ -30,11 +30,11 @@ def meetings(result: ScanResult) -> Iterator[Section]:
 
 
 def _meeting(meeting: Meeting) -> Element:
-    stored = counted(meeting.entries, "entry", "entries") if meeting.entries else "no entry yet"
+    stored = f", {counted(meeting.entries, 'entry', 'entries')}" if meeting.entries else ""
     caption = tag(
         "figcaption",
         tag("b", meeting.impact.capitalize()) if meeting.impact else None,
-        tag("span.aside", f" {meeting.namespaces:,} namespaces, {stored}"),
+        tag("span.aside", f" {meeting.namespaces:,} namespaces{stored}"),
     )
     old, new = [m.old for m in meeting.members], [m.new for m in meeting.members]
     return tag(

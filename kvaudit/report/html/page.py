@@ -11,6 +11,7 @@ from xml.etree.ElementTree import Element, tostring
 
 from kvaudit.report.html import marks
 from kvaudit.report.html.markup import Content, bullets, clipped, code, name, tag
+from kvaudit.report.run import release
 from kvaudit.report.words import Headline, Step
 
 
@@ -35,6 +36,7 @@ def page(
         _verdict(command, headline, facts, doubts),
         tag("nav", links, aria_label="Sections") if len(sections) > 2 else None,
         tag("main", (tag("section", tag("h2", s.title), s.content, id=s.anchor) for s in sections)),
+        tag("footer.aside", f"Written by kvaudit {release() or ''}"),
         marks.definitions(),
     )
     head = _head(f"{headline.word.capitalize()}: kvaudit {command} {clipped(subject, 100)}")

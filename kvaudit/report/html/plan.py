@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from xml.etree.ElementTree import Element
 
-from kvaudit.core.pictures import Holding
 from kvaudit.core.result import ScanResult
 from kvaudit.report.html import marks
-from kvaudit.report.html.markup import clipped, name, tag
+from kvaudit.report.html.holdings import holdings
+from kvaudit.report.html.markup import clipped, tag
 from kvaudit.report.html.page import Section
 from kvaudit.report.words import scan as words
 
 ACTIONS = {
-    "keep": ("keep", "the name stays as it is"),
-    "rekey": ("rekey", "the same page, under its new key"),
-    "invalidate": ("invalidate", "computed again when it is next asked for"),
+    "keep": "the name stays as it is",
+    "rekey": "the same page, under its new key",
+    "invalidate": "computed again when it is next asked for",
 }
-BAR, RIBBON = 26, 72
+BAR, RIBBON = 26, 48
 
 
 def plan(result: ScanResult) -> Iterator[Section]:
     if not (result.entries["total"] and (outcome := words.outcome(result))):
+        return
+    is_settled = result.actions["keep"] == result.entries["total"] and len(result.schemes) == 1
+    if is_settled and result.command in ("scan", "verify"):
         return
     pictures = result.pictures
     what = "removal" if result.command == "invalidate" else "migration"
@@ -33,7 +36,7 @@ def plan(result: ScanResult) -> Iterator[Section]:
             tag("p.lead", clipped(outcome)),
             _flow(pictures.fates, result.actions) if pictures else marks.bar(result.actions, BAR),
             marks.legend(result.actions, ACTIONS),
-            _holdings(pictures.holdings) if pictures and pictures.holdings else None,
+            holdings(result, with_plan=True),
         ),
     )
 
@@ -70,22 +73,3 @@ def _flow(fates: Mapping[str, Mapping[str, int]], actions: Mapping[str, int]) ->
 def _ribbon(top: float, bottom: float, width: float) -> str:
     a, b, c, d = (f"{x:.2f}" for x in (top, bottom, bottom + width, top + width))
     return f"M{a} 0C{a} 1 {b} 1 {b} 2H{c}C{c} 1 {d} 1 {d} 0Z"
-
-
-def _holdings(holdings: Sequence[Holding]) -> Element:
-    def row(holding: Holding) -> Element:
-        counts = {status: holding.entries[status] for status in words.MEANINGS}
-        kept = sum(counts.values()) - holding.invalidated
-        return tag(
-            "tr",
-            tag("th", name(holding.name), scope="row"),
-            tag("td.meter", marks.bar(counts, 10), tag("span.aside", marks.described(counts))),
-            (tag("td.number" + ".aside" * (not n), f"{n:,}") for n in (kept, holding.invalidated)),
-        )
-
-    head = tag("th", "Namespace"), tag("th", "Entries"), tag("th.number", "Kept")
-    return tag(
-        "table.holdings",
-        tag("thead", tag("tr", head, tag("th.number", "Lost"))),
-        tag("tbody", map(row, holdings)),
-    )

@@ -9,17 +9,15 @@ from kvaudit.core.entries import UNSAFE
 from kvaudit.core.pictures import Branch, Rest, Tree
 from kvaudit.core.result import ScanResult
 from kvaudit.report.html import marks
-from kvaudit.report.html.markup import name, tag
+from kvaudit.report.html.markup import Content, name, tag
 from kvaudit.report.html.page import Section
 from kvaudit.report.terminal import counted
 
 BLOCKS_DRAWN = 6
-PITCH = marks.SIDE + 4
+PITCH = marks.SIDE + 1
 _UNSAFE = {status.name.lower() for status in UNSAFE}
-_LEAD = (
-    "A prompt is a chain of blocks, and chains fork where their keys part. "
-    "The boxes with a heavy border are unsafe."
-)
+_LEAD = "A prompt is a chain of blocks, which forks where keys part. Heavy boxes are unsafe."
+_ROOT = "A first block is tainted where namespaces share a root: KV is copied between its children."
 
 
 def prefix_trees(result: ScanResult) -> Iterator[Section]:
@@ -44,7 +42,8 @@ def _tree(tree: Tree) -> Element:
         tag("b", counted(tree.unsafe, "unsafe entry", "unsafe entries")),
         tag("span.aside", f" {start} of a prompt"),
     )
-    return tag("figure.tree", caption, tag("ul", _branch(tree.top)))
+    why = tag("p.aside", _ROOT) if tree.top.status == "tainted" and not tree.before else None
+    return tag("figure.tree", caption, tag("ul", _branch(tree.top)), why)
 
 
 def _branch(branch: Branch) -> Element:
@@ -58,7 +57,11 @@ def _branch(branch: Branch) -> Element:
         map(name, branch.names),
         tag("span.name", f"and {others:,} more") if others else None,
     )
-    children = [*map(_branch, branch.children), *([_rest(branch.rest)] if branch.rest else [])]
+    children = list(map(_branch, branch.children))
+    if branch.rest and children:
+        children.append(tag("li", tag("div.run.rest", _rest("and", branch.rest))))
+    elif branch.rest:
+        box.append(tag("div.beyond", _rest("then", branch.rest)))
     return tag("li", box, tag("ul", children) if children else None)
 
 
@@ -68,7 +71,7 @@ def _chain(kind: str, blocks: int) -> Element:
     gap = slots - 2 if blocks > slots else None
     return tag(
         "svg.chain",
-        tag("path.link", d=f"M{marks.SIDE // 2} {marks.SIDE // 2}h{PITCH * (slots - 1)}"),
+        tag("path.link", d=f"M{PITCH * gap} {marks.SIDE // 2}h{marks.SIDE}") if gap else None,
         (marks.block(kind, PITCH * slot) for slot in range(slots) if slot != gap),
         width=PITCH * slots,
         height=marks.SIDE,
@@ -76,7 +79,7 @@ def _chain(kind: str, blocks: int) -> Element:
     )
 
 
-def _rest(rest: Rest) -> Element:
+def _rest(word: str, rest: Rest) -> Content:
     held = f"{counted(rest.entries, 'entry', 'entries')}, {rest.unsafe:,} unsafe"
-    title = tag("b", counted(rest.branches, "more branch", "more branches"))
-    return tag("li", tag("div.run.rest", title, tag("span.name", held)))
+    branches = counted(rest.branches, "more branch", "more branches")
+    return tag("b", f"{word} {branches}"), tag("span.name", held)

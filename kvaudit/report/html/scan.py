@@ -16,9 +16,11 @@ from kvaudit.report.words import scan as words
 
 
 def sections(result: ScanResult, run: Run) -> Iterator[Section]:
-    audit = [*statuses(result), *meetings(result), *prefix_trees(result), *schemes(result)]
+    planned = list(plan(result))
+    audit = [*statuses(result, by_namespace=not planned)]
+    audit += [*meetings(result), *prefix_trees(result), *schemes(result)]
     is_about_plan = result.command in ("migrate", "invalidate")
-    yield from (*plan(result), *audit) if is_about_plan else (*audit, *plan(result))
+    yield from (*planned, *audit) if is_about_plan else (*audit, *planned)
     yield from findings(result.findings, "Findings" + " before the change" * bool(result.written))
     yield from listed("notes", "Notes", result.notes)
     yield from next_steps(words.steps(result, run.evidence))

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import asdict
-from importlib.metadata import PackageNotFoundError, version
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,7 @@ from kvaudit.core.findings import RULES, Finding, Severity
 from kvaudit.core.request import Location
 from kvaudit.report import manual
 from kvaudit.report.rules import GUIDES, INCONCLUSIVE
-from kvaudit.report.run import Result, Run, details, notes, untested, waived
+from kvaudit.report.run import Result, Run, details, notes, release, untested, waived
 from kvaudit.report.sarif import identity
 from kvaudit.report.terminal import printable
 
@@ -42,8 +40,8 @@ def dumps(result: Result, run: Run) -> str:
     if run.fail_on:
         invocation["exitCode"] = result.exit_code(run.fail_on)
     driver: Json = {"name": "kvaudit"}
-    with suppress(PackageNotFoundError):  # a clone that was never installed
-        driver["version"] = version("kvaudit")
+    if version := release():
+        driver["version"] = version
     driver["rules"] = list(map(_rule, GUIDES))
     analysis = {
         "tool": {"driver": driver},
