@@ -215,7 +215,7 @@ def test_a_log_given_as_events_is_refused(kvaudit, tmp_path):
     assert "hunter2" not in run.words
 
 
-@pytest.mark.parametrize("form", ["text", "json", "sarif", "junit"])
+@pytest.mark.parametrize("form", ["text", "json", "sarif", "junit", "html"])
 def test_no_salt_of_a_stream_reaches_a_report(kvaudit, form):
     run = kvaudit("scan", events("sglang-0.5.18-events"), "--format", form)
     assert run.code == 1

@@ -30,7 +30,7 @@ from tests.fuzz.mutations import (
 SEEDS = int(os.environ.get("KVAUDIT_FUZZ_SEEDS", "24"))
 HANG_SECONDS = 120
 SECRETS = (SALT, "tenant-red", "tenant-blue", "tenant-a", "tenant-b")
-FORMATS = ("text", "json", "sarif", "junit")
+FORMATS = ("text", "json", "sarif", "junit", "html")
 VLLM = CAPTURES / "vllm-0.30-store"
 VLLM_EVIDENCE = "--requests", VLLM / "requests.jsonl", "--from", "vllm@0.30"
 

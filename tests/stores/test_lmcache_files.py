@@ -121,7 +121,7 @@ def assert_discreet(run):
 
 
 @pytest.mark.parametrize("capture", [FS, DISK, L2])
-@pytest.mark.parametrize("form", ["text", "json", "sarif", "junit"])
+@pytest.mark.parametrize("form", ["text", "json", "sarif", "junit", "html"])
 def test_no_report_holds_a_salt_or_a_tag(kvaudit, tmp_path, capture, form):
     store, evidence = copy_of(capture, tmp_path)
     secret = [name for name in sorted(names_in(store)) if any(s in name for s in SECRETS)]

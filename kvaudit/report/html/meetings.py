@@ -84,8 +84,8 @@ def schemes(result: ScanResult) -> Iterator[Section]:
 
 def _scheme(role: str, summary: SchemeSummary, namespaces: int) -> Element:
     faults = (
-        ("get another's keys", summary.colliding, "shared"),
-        ("miss by order", summary.order_sensitive, "unknown"),
+        ("with another's keys", summary.colliding, "shared"),
+        ("with keys that depend on an order", summary.order_sensitive, "unknown"),
     )
     return tag(
         "div.card",
