@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kvaudit.core.progress import Stage, tracked
+
 CONTROL = ".kvaudit"
 """The folder in a cache that holds journals and quarantines. It is no part of the cache."""
 
@@ -43,6 +45,15 @@ class Changes:
     """In the order that they should appear. A file that one replaces is left behind by its move."""
     indivisible: bool = False
     """Whether the files make sense only together, so that one that has changed fails the whole."""
+    count: int | None = None
+    """Of the moves, if they are many."""
+
+    def tracked_moves(self, title: str) -> Iterable[Move]:
+        return tracked(self.moves(), Stage(title, "files", self.count))
+
+    def tracked_new_files(self) -> Iterable[NewFile]:
+        stage = Stage("Writing", "bytes", sum(file.size for file in self.new_files))
+        return tracked(self.new_files, stage, lambda file: file.size)
 
 
 def file_stamp(status: os.stat_result) -> int:

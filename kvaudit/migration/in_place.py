@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.core.phases import Phase
+from kvaudit.core.progress import Stage, tracked
 from kvaudit.migration.interference import Interference, changed_in_use, compare
 from kvaudit.migration.journal import Item, Journal
 from kvaudit.migration.runs import Run, clear_litter
@@ -163,7 +164,8 @@ class Transaction:
 
     def _each(self, step: _Step, *, is_keystone: bool) -> None:
         """Durable on return."""
-        for held, item in self._items():
+        stage = Stage(self._run.phase.value.capitalize(), "files", self._journal.count)
+        for held, item in tracked(self._items(), stage):
             if ((item.name or item.new_name) == self._keystone) == is_keystone:
                 step(held, item)
         self._shuttle.settle()

@@ -14,6 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from kvaudit.core.changes import same_stamp
 from kvaudit.core.errors import OperationFailed
+from kvaudit.core.progress import Stage, tracked
 from kvaudit.files.walk import walk
 
 _UNSTAMPED = -1
@@ -52,7 +53,7 @@ def compare(
     is_ours = bytearray()
 
     def found() -> Iterator[tuple[str, int]]:
-        for file in walk(root):
+        for file in tracked(walk(root), Stage("Looking for other writers", "files", len(names))):
             is_ours.append((only or "") in file.name)
             yield file.name, file.stamp
 

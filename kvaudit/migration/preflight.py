@@ -33,7 +33,7 @@ class Footprint(NamedTuple):
 
 def check_in_place(changes: Changes) -> Footprint:
     root, folders, files = changes.root, _Folders(changes.root), len(changes.new_files)
-    for name, new_name, _ in changes.moves():
+    for name, new_name, _ in changes.tracked_moves("Checking folders"):
         files += 1
         if new_name != name:
             folders.add(name, name)
@@ -125,7 +125,8 @@ class _Folders:
 
 def _check_new_names(changes: Changes) -> None:
     """Each must be free, or be given up by the file that has it."""
-    renamed = (new for name, new, _ in changes.moves() if new and new != name)
+    moves = changes.tracked_moves("Checking new names")
+    renamed = (new for name, new, _ in moves if new and new != name)
     new_names = chain(renamed, (file.name for file in changes.new_files))
     taken = {name for name in new_names if _is_taken(changes.root, name)}
     if taken:

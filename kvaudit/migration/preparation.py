@@ -27,7 +27,8 @@ def prepare(changes: Changes, footprint: Footprint, header: Header) -> Run:
         disk.mkdir(run.path)
         for shelf in run.shelves(footprint.files):
             disk.mkdir(os.path.join(root, shelf))
-        items = chain(list(_write_new_files(changes, run)), starmap(Item, changes.moves()))
+        moves = starmap(Item, changes.tracked_moves("Writing the journal"))
+        items = chain(list(_write_new_files(changes, run)), moves)
         _write(os.path.join(run.path, ORIGIN), [])
         keystone = changes.new_files[-1].name if changes.indivisible else None
         header = replace(header, origin=origin_of(run), keystone=keystone)
@@ -40,7 +41,7 @@ def prepare(changes: Changes, footprint: Footprint, header: Header) -> Run:
 
 
 def _write_new_files(changes: Changes, run: Run) -> Iterator[Item]:
-    for number, file in enumerate(changes.new_files):
+    for number, file in enumerate(changes.tracked_new_files()):
         path = os.path.join(run.root, run.held(number))
         _write(path, file.chunks())
         if file.like is not None:

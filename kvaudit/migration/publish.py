@@ -48,10 +48,10 @@ def publish_changes(changes: Changes, destination: Path, only: str | None = None
         try:
             outcomes: Counter[str] = Counter(
                 tree.carry(name, new_name, stamp)
-                for name, new_name, stamp in changes.moves()
+                for name, new_name, stamp in changes.tracked_moves("Carrying")
                 if new_name is not None
             )
-            for file in changes.new_files:
+            for file in changes.tracked_new_files():
                 tree.write(file)
         except FileExistsError:
             raise OperationFailed(f"{destination}: two files would get the same name") from None

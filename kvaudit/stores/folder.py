@@ -60,7 +60,7 @@ class Folder(Named):
             for name, text in destination.files.items()
             if name not in self.others
         ]
-        return Changes(self.path, moves, new_files)
+        return Changes(self.path, moves, new_files, count=len(self.others) + len(self.entries))
 
 
 def read_folder(root: Path, sorter: Sorter, files: Iterable[File]) -> Folder:

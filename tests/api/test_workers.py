@@ -3,17 +3,21 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import copy_context
 from random import Random
 
 import numpy as np
 import pytest
 
 import kvaudit
-from kvaudit.api import workers
+from kvaudit.api import migrate, workers
 from kvaudit.audit.hashing import Hasher
+from kvaudit.core.progress import LISTENER
 from kvaudit.evidence.requests import RequestLog, log
 from kvaudit.schemes import ENGINES, candidates
 from tests.audit.caches import audit, write_lines
@@ -134,3 +138,22 @@ def test_progress_shows_on_a_terminal_only(on_terminal):
     shown = os.read(ours, 1 << 16)
     os.close(ours), os.close(theirs)
     assert (b"MB/s" in shown, b"MB/s" in run.stdout) == (on_terminal, False)
+
+
+@pytest.mark.parametrize(("where", "title"), [("out", "Carrying"), ("in_place", "Placing")])
+def test_a_migration_reports_its_progress_to_the_end(tmp_path, where, title):
+    stages = []
+
+    @contextmanager
+    def listen(stage):
+        amounts = []
+        yield amounts.append
+        stages.append((stage, sum(amounts)))
+
+    store = shutil.copytree(STORE, tmp_path / "store")
+    options = {"to_scheme": "vllm@0.31", "trust_log": True, where: tmp_path / "out"}
+    context = copy_context()
+    context.run(LISTENER.set, listen)
+    context.run(migrate, store, requests=LOG, **options)
+    assert (title, 34) in [(stage.title, done) for stage, done in stages]
+    assert all(stage.total in (None, done) for stage, done in stages)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
+from kvaudit.core.progress import Stage, tracked
 from kvaudit.evidence.events.framing import json_objects, msgpack_values
 from kvaudit.evidence.events.remarks import Remarks
 from kvaudit.evidence.recording import Message, RecordingReader, is_recording
@@ -28,7 +29,7 @@ class Container:
     """`encoding` is None for a file that is none of them."""
 
     def __init__(self, text: TextInput) -> None:
-        self.label = text.label
+        self.label, self._text = text.label, text
         self._read = text.chunks
         self.head = head = self._head()
         self.is_recording = is_recording(head)
@@ -45,7 +46,8 @@ class Container:
 
     def messages(self, remarks: Remarks) -> Iterator[Message]:
         """Each msgpack batch, or each JSON event."""
-        chunks = self._chunks(remarks)
+        stage = Stage("Reading events", "bytes", self._text.size)
+        chunks = tracked(self._chunks(remarks), stage, len)
         if not self.is_recording:
             split = msgpack_values if self.encoding == "msgpack" else json_objects
             yield from (Message(0, None, payload) for payload in split(chunks, remarks))
