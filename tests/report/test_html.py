@@ -132,7 +132,7 @@ def test_nothing_outside_the_file_is_named(kvaudit):
 @pytest.mark.parametrize(
     ("log", "summed_up"),
     [
-        (lambda: namesakes(10_000), ["and 9,996 more", "and 9,995 more branches"]),
+        (lambda: namesakes(10_000), ["and 9,996 more", "and 9,997 more branches"]),
         (lambda: lookalikes(map(str, range(5000))), ["4,995 more groups", "4,997 more such"]),
     ],
     ids=["one group", "pairs"],

@@ -17,7 +17,7 @@ from kvaudit.core.trees import below
 
 TREES_SHOWN = 3
 LEVELS_SHOWN = 3
-ENDS_SHOWN = 5
+ENDS_SHOWN = 3
 NAMES_SHOWN = 3
 
 

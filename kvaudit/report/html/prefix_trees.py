@@ -80,6 +80,7 @@ def _chain(kind: str, blocks: int) -> Element:
 
 
 def _rest(word: str, rest: Rest) -> Content:
-    held = f"{counted(rest.entries, 'entry', 'entries')}, {rest.unsafe:,} unsafe"
+    unsafe = "all" if rest.unsafe == rest.entries > 1 else f"{rest.unsafe:,}"
+    held = f"{counted(rest.entries, 'entry', 'entries')}, {unsafe} unsafe"
     branches = counted(rest.branches, "more branch", "more branches")
     return tag("b", f"{word} {branches}"), tag("span.name", held)
