@@ -138,11 +138,9 @@ def _pair_findings(
     rule, scheme, template = kind
     rows = np.flatnonzero(chosen)
     first: dict[object, int] = {}  # of the spellings of one namespace, which are one cause
-    spelling = np.array(
-        [first.setdefault((s.namespace, s.unknown), n) for n, s in enumerate(records.scopes)],
-        np.int32,
-    )
-    pairs, pair_of_row = distinct_pairs(*spelling[records.scope[[rows, other[rows]]]])
+    firsts = [first.setdefault((s.namespace, s.unknown), n) for n, s in enumerate(records.scopes)]
+    scope = np.array(firsts, np.int32)[records.scope]
+    pairs, pair_of_row = distinct_pairs(scope[rows], scope[other[rows]])
     by_pair = np.split(
         rows[np.argsort(pair_of_row, kind="stable")], np.cumsum(np.bincount(pair_of_row))[:-1]
     )

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +37,7 @@ class Folder(Named):
         shares = np.array_split(rows, len(rows) // _FILES_A_SHARE + 1)
         with closing(in_threads(self._read_whole, shares)) as results:
             stage = Stage("Reading pages", "files", len(rows))
-            found = list(chain.from_iterable(tracked(results, stage, len)))
+            found = [whole for share in tracked(results, stage, len) for whole in share]
         self.entries.damaged[rows] = [whole is False for whole in found]
         self.notes.append(
             f"Files read to their end: {found.count(True):,}. The engine keeps no checksum, so a "
