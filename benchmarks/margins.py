@@ -69,14 +69,18 @@ def measure(reference, engine, texts, folders):
     return torch.cat(honest), {name: torch.cat(each) for name, each in wrong.items()}
 
 
+def figure(number):
+    return np.format_float_positional(number, precision=2, fractional=False, trim="-")
+
+
 def rows(dtype, honest, wrong):
     def row(name, found, pick):
         median, worst, excess = pick(found, 0).tolist()
         counts = f"{int((found[:, 2] > 1).sum())} of {len(found)}"
-        return dtype, name, f"{median:.2g}", f"{worst:.2g}", f"{excess:.2g}", counts
+        return dtype, name, *map(figure, (median, worst, excess)), counts
 
     yield row("honest, largest", honest, torch.amax)
-    yield dtype, "tolerance", *(f"{each:.2g}" for each in TOLERANCES[dtype]), "1", ""
+    yield dtype, "tolerance", *map(figure, TOLERANCES[dtype]), "1", ""
     yield from (row(f"{name}, smallest", found, torch.amin) for name, found in wrong.items())
 
 

@@ -25,7 +25,7 @@ class SchemeSummary:
 
 @dataclass(frozen=True)
 class Recomputed:
-    """How many entries were compared with a model. Unknown and damaged ones never are."""
+    """How many entries were compared with a model. Damaged ones never are, nor unclaimed."""
 
     model: str
     right: int = 0

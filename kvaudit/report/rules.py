@@ -146,12 +146,13 @@ GUIDES = {
     ),
     "wrong-content": Guide(
         "The model computes other KV for a block than its page holds.",
-        meaning="The key is right for the block, and the page is not what the model computes for "
-        "it. Another adapter, other weights or a foreign prefix produced it.",
+        meaning="The key is right for the block, and `verify --model` computes other KV for it "
+        "than rounding can explain. Another adapter, other weights, another RoPE setting or a "
+        "foreign prefix produced the page, or it was overwritten.",
         risk="Each hit gives wrong output, and no key shows it.",
         remedy="Confirm that the model and adapters used for the comparison are those that are "
-        "served. If they are, remove the page and all that was built on it. If weights change "
-        "under one name, put their revision in the key.",
+        "served. If they are, run `kvaudit migrate --model`, which leaves behind the page and all "
+        "that was built on it. If weights change under one name, put their revision in the key.",
         before=_SOUND_ROOT,
         after=_ROOT.format(values='[request.get(f) for f in ("revision", "lora_name", "salt")]'),
     ),

@@ -170,6 +170,7 @@ def test_a_sample_bounds_the_work_and_is_reported(kvaudit, tmp_path, engine, wit
     recomputed = run.json["recomputed"]
     assert (run.code, recomputed["checked"], sum(recomputed["unchecked"].values())) == (0, 3, 5)
     words = kvaudit("verify", cache, *with_model, "--sample", 3).words
+    assert words.startswith("CLEAN 3 of 8 entries were recomputed, and are right")
     assert ": 3 of 8. Right: 3. Wrong: 0." in words
     assert "as --sample left them out: 5." in words
     run, _ = audit(kvaudit, tmp_path, cache, *with_model, "--sample", 99)

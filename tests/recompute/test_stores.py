@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.captures import store_and_log, truth
+from tests.captures import CAPTURES, store_and_log, truth
 from tests.engines.tiny_llama import ADAPTERS, MODEL, write_models
 from tests.recompute.caches import (
     BLOCK,
@@ -154,6 +154,16 @@ def test_in_what_vllm_wrote_just_the_poisoned_pages_are_wrong(kvaudit, tmp_path,
     assert run.json["recomputed"]["checked"] == 33
     for status, hashes in ("damaged", "tainted_hashes"), ("shared", "shared_hashes"):
         assert {line["key"] for line in lines if line["status"] == status} == set(known[hashes])
+
+
+def test_events_give_the_tokens_too(kvaudit, tmp_path, captured_model):
+    capture = CAPTURES / "vllm-0.30-store"
+    events = "--events", capture / "events.msgpack"
+    run, lines = audit(kvaudit, tmp_path, capture / "store", *events, *captured_model)
+    damaged = {line["key"] for line in lines if line["status"] == "damaged"}
+    # The events hide the salt of three tainted blocks, so no block claims those.
+    assert (run.json["recomputed"]["checked"], len(damaged)) == (30, 2)
+    assert damaged < set(truth("vllm-0.30-store")["tainted_hashes"])
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,8 @@ def headline(result: ScanResult) -> Headline:
         summary = "the evidence does not show that this cache is clean"
     elif result.findings:
         summary = f"none of {total} is known to be affected yet"
+    elif result.recomputed:
+        summary = f"{result.recomputed.right:,} of {total} were recomputed, and are right"
     else:
         summary = f"no namespace in the evidence shares any of {total}"
     return Headline(result.verdict.upper(), result.verdict, summary)
