@@ -7,13 +7,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 _SECONDS_A_SAMPLE = 0.05
+_SAMPLES_A_CENSUS = 10
+"""Finding children reads every process, and takes time from a command that uses all cores."""
 
 
 class Run(NamedTuple):
@@ -30,8 +32,11 @@ def run(*command: object) -> Run:
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         start, peak = time.perf_counter(), 0
         process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors)
+        family, samples = [], count()
         while _runs_on(process):
-            peak = max(peak, _resident(process.pid))
+            if next(samples) % _SAMPLES_A_CENSUS == 0:
+                family = _family(process.pid)
+            peak = max(peak, sum(map(_resident, family)))
         seconds = time.perf_counter() - start
         errors.seek(0)
         if process.returncode not in (0, 1, 3):
@@ -64,11 +69,16 @@ def _runs_on(process: subprocess.Popen[bytes]) -> bool:
     return True
 
 
-def _resident(pid: int) -> int:
-    total = 0
-    with suppress(psutil.NoSuchProcess):
+def _family(pid: int) -> list[psutil.Process]:
+    try:
         parent = psutil.Process(pid)
-        for process in (parent, *parent.children(recursive=True)):
-            with suppress(psutil.NoSuchProcess):
-                total += process.memory_info().rss
-    return total
+        return [parent, *parent.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def _resident(process: psutil.Process) -> int:
+    try:
+        return process.memory_info().rss
+    except psutil.NoSuchProcess:
+        return 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import pairwise
 from pathlib import Path
 from random import Random
 from types import MappingProxyType
@@ -111,12 +111,10 @@ class RequestLog:
 
     def sample(self, count: int) -> list[Request]:
         """Up to `count` requests from all over the log, in its order; the same ones every time."""
-        pieces = (self._glanced_at(batch.piece) for batch in self.batches())
-        lines = ((piece.file, line) for piece in pieces for line in piece.lines())
         try:
             return [
                 request
-                for file, line in _spread(lines, count)
+                for file, line in _spread(self._lines(), count)
                 for request in parser_for(file, self._reading).requests([line])
             ]
         except InputError:
@@ -124,10 +122,15 @@ class RequestLog:
                 pass
             raise
 
-    def _glanced_at(self, piece: Piece) -> Piece:
-        """Parses one line, so that a huge file that is no log is refused at its start."""
-        list(parser_for(piece.file, self._reading).requests(islice(piece.lines(), 1)))
-        return piece
+    def _lines(self) -> Iterator[tuple[str, tuple[int, bytes]]]:
+        """Parses the first of each file, so that a huge one that is no log is refused at once."""
+        file = None
+        for piece in (batch.piece for batch in self.batches()):
+            for line in piece.lines():
+                if piece.file != file:
+                    file = piece.file
+                    list(parser_for(file, self._reading).requests([line]))
+                yield piece.file, line
 
 
 def _spread(items: Iterable[T], count: int) -> list[T]:
