@@ -12,7 +12,7 @@ from itertools import chain, repeat
 from pathlib import Path
 
 from benchmarks import baseline, limits, targets, workload
-from benchmarks.measure import Run, best, kvaudit, run
+from benchmarks.measure import Run, best, in_turns, kvaudit, run
 
 Row = tuple[str, str, str]
 """What, kvaudit's figure, and what to compare it with."""
@@ -53,8 +53,12 @@ class Bench:
 def against_baseline(bench: Bench, requests: int, times: int) -> Iterator[Row]:
     log = bench.log(requests)
     listing = bench.listing(log)
-    theirs = best(times, lambda: run(sys.executable, baseline.__file__, listing, log))
-    ours = best(times, lambda: bench.scan(log, "--format", "json"))
+    theirs, ours, alone = in_turns(
+        times,
+        lambda: run(sys.executable, baseline.__file__, listing, log),
+        lambda: bench.scan(log, "--format", "json"),
+        lambda: bench.scan(log, "--jobs", 1),
+    )
     entries = json.loads(ours.output)["entries"]
     total = entries.pop("total")
     if {status: n for status, n in entries.items() if n} != json.loads(theirs.output):
@@ -66,14 +70,14 @@ def against_baseline(bench: Bench, requests: int, times: int) -> Iterator[Row]:
     )
     yield (
         "The same with `--jobs 1`",
-        str(best(times, lambda: bench.scan(log, "--jobs", 1))),
+        str(alone),
         f"bare SHA-256: {limits.bare_sha256(log):.2f} s; "
         f"reading the files: {limits.reading([log, listing]):.2f} s",
     )
 
 
 def small(bench: Bench) -> Iterator[Row]:
-    yield from against_baseline(bench, 2000, times=3)
+    yield from against_baseline(bench, 2000, times=5)
     log, ours, theirs = bench.log(2000), bench.folder / "ours", bench.folder / "theirs"
     bench.scan(log, "--entries", ours)
     run(sys.executable, baseline.__file__, bench.listing(log), log, theirs)
@@ -82,7 +86,7 @@ def small(bench: Bench) -> Iterator[Row]:
 
 
 def whole(bench: Bench) -> Iterator[Row]:
-    return against_baseline(bench, workload.TRACE_REQUESTS, times=1)
+    return against_baseline(bench, workload.TRACE_REQUESTS, times=2)
 
 
 def scaling(bench: Bench) -> Iterator[Row]:
@@ -144,7 +148,10 @@ def folder(bench: Bench) -> Iterator[Row]:
 
 
 def pages(bench: Bench) -> Iterator[Row]:
-    log, count = bench.log(2000), bench.count(4096)
+    count = bench.count(4096)
+    # Chains of 64 blocks, so that each shard of 128 pages loses two.
+    records = workload.unrelated(count // 64 + 1, 1024)
+    log = workload.write_log(bench.folder / "unrelated.jsonl", records)
     snapshot = bench.made("pages", lambda path: targets.write_snapshot(path, log, count, 2 << 20))
     shards, size = list(snapshot.glob("*.safetensors")), f"{count * 2 / 1024:.0f} GiB"
     read = min(limits.reading(shards) for _ in range(2))
@@ -156,9 +163,12 @@ def pages(bench: Bench) -> Iterator[Row]:
         f"reading: {read:.2f} s",
     )
     upgrade = "migrate", snapshot, "--to", "trtllm-v2-scope", "--out"
-    rewritten = _writing(bench, lambda out: kvaudit(*upgrade, out))
     script = 'cp -r --reflink=never "$0" "$1" && sync -f "$1"'
-    copied = _writing(bench, lambda out: run("sh", "-c", script, snapshot, out))
+    rewritten, copied = in_turns(
+        2,
+        lambda: _writing(bench, lambda out: kvaudit(*upgrade, out)),
+        lambda: _writing(bench, lambda out: run("sh", "-c", script, snapshot, out)),
+    )
     yield (
         "`migrate --out`, rewriting every shard",
         f"{rewritten}: {copied.seconds / rewritten.seconds:.0%} of the speed of copying",

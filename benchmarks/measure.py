@@ -50,9 +50,16 @@ def kvaudit(*arguments: object) -> Run:
 
 
 def best(times: int, measure: Callable[[], Run]) -> Run:
-    """The shortest time and the highest memory."""
-    runs = [measure() for _ in range(times)]
-    return min(runs)._replace(mebibytes=max(each.mebibytes for each in runs))
+    return in_turns(times, measure)[0]
+
+
+def in_turns(times: int, *measures: Callable[[], Run]) -> list[Run]:
+    """Each one's shortest time and highest memory. Taking turns, they share any slow spell."""
+    rounds = [[measure() for measure in measures] for _ in range(times)]
+    return [
+        min(runs)._replace(mebibytes=max(each.mebibytes for each in runs))
+        for runs in zip(*rounds, strict=True)
+    ]
 
 
 def seconds_of(work: Callable[[], object]) -> float:

@@ -68,7 +68,7 @@ def _stored_event(request: Record, hashes: list[int], first: int) -> Record:
 
 
 def write_snapshot(path: Path, log: Path, blocks: int, page_bytes: int) -> None:
-    """Under a scheme that ignores salts. Last blocks are foreign, so every shard loses some."""
+    """Under a scheme that ignores salts. Last blocks are foreign, so a migration drops them."""
     lines = list(islice(_index_lines(log), blocks))
     has_child = {line["parent"] for line in lines}
     for number, line in enumerate(lines):

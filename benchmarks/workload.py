@@ -49,6 +49,11 @@ def one_chain(length: int) -> Iterator[Record]:
     yield {"tokens": tokens[:32], "salt": SCOPES[1]["lora_name"]}
 
 
+def unrelated(requests: int, length: int) -> Iterator[Record]:
+    for n in range(requests):
+        yield {"tokens": np.random.default_rng(n).integers(VOCABULARY, size=length).tolist()}
+
+
 def write_log(path: Path, records: Iterable[Record]) -> Path:
     with path.open("wb") as file:
         file.writelines(msgspec.json.encode(record) + b"\n" for record in records)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import stat
+import struct
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from kvaudit.core.changes import Changes, NewFile, file_stamp
 from kvaudit.core.errors import InputError, OperationFailed
@@ -71,6 +72,24 @@ def publish_changes(changes: Changes, destination: Path, only: str | None = None
     return Published(outcomes["linked"], outcomes["cloned"], outcomes["copied"], interference)
 
 
+class _Attributes(NamedTuple):
+    """Of a folder. They are held packed, since vLLM has a folder for every file or two."""
+
+    st_mode: int
+    st_uid: int
+    st_gid: int
+    st_atime_ns: int
+    st_mtime_ns: int
+
+
+_PACKING = struct.Struct("<IIIqq")
+
+
+def _packed_attributes(folder: str) -> bytes:
+    status = os.stat(folder)
+    return _PACKING.pack(*(getattr(status, name) for name in _Attributes._fields))
+
+
 class _Tree:
     """The folder being filled. Paths are plain strings, since there may be ten million."""
 
@@ -80,7 +99,7 @@ class _Tree:
         self._target = os.path.join(target, "")
         self._can_link = self._can_clone = True
         # Each folder made so far, parents first, and the source's folder that it takes after.
-        self._folders = {"": os.stat(source)}
+        self._folders = {"": _packed_attributes(self._source)}
 
     def carry(self, name: str, new_name: str, stamp: int | None) -> _Outcome:
         check_name(name, self._root)
@@ -118,7 +137,8 @@ class _Tree:
     def finish(self) -> None:
         """Give folders their modes and times: last, since filling one needs both to differ."""
         os.stat(self._source)  # A source that is gone as a whole is a failure, not an eviction.
-        for folder, like in reversed(self._folders.items()):
+        for folder, packed in reversed(self._folders.items()):
+            like = _Attributes(*_PACKING.unpack(packed))
             disk.take_times(self._target + folder, like)
             disk.take_access(self._target + folder, like)
 
@@ -132,7 +152,8 @@ class _Tree:
         if folder in self._folders:
             return
         self._make_folder(parent(folder), parent(origin))
-        like = os.stat(self._source + (folder if _is_folder(self._source + folder) else origin))
+        model = folder if _is_folder(self._source + folder) else origin
+        like = _packed_attributes(self._source + model)
         disk.mkdir(self._target + folder)
         self._folders[folder] = like
 
