@@ -39,7 +39,9 @@ def scan_command(
 
 @with_groups
 def verify_command(
-    target: TargetArgument,
+    target: Annotated[
+        Path, typer.Argument(metavar="TARGET", help="A snapshot or an engine's store folder.")
+    ],
     audit: AuditFlags,
     model: ModelFlags,
     report: ReportFlags,
