@@ -8,7 +8,6 @@ from pathlib import Path
 
 from typing_extensions import Unpack
 
-from kvaudit.api.content import check_content, require_means
 from kvaudit.api.delivery import Where, delivery
 from kvaudit.api.entry_lines import entry_lines
 from kvaudit.api.invalidation import select
@@ -144,11 +143,14 @@ def _audit(command: str, path: Path, options: Options, depth: Depth) -> ScanResu
 def _survey(path: Path, options: Options, depth: Depth, *, renames: bool) -> Survey:
     if options.entries is not None:
         check_output(Path(options.entries), [path, *options.inputs])
-    if options.model is not None:
-        require_means(options)
-    found = survey(path, options, depth, name_entries=renames or options.entries is not None)
-    if options.model is not None:
-        check_content(found, options, is_migration=renames)
+    name_entries = renames or options.entries is not None
+    if options.model is None:
+        return survey(path, options, depth, name_entries=name_entries)
+    from kvaudit.api.content import check_content, require_means
+
+    require_means(options)
+    found = survey(path, options, depth, name_entries=name_entries)
+    check_content(found, options, is_migration=renames)
     return found
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib.metadata import PackageNotFoundError, version
 
 from kvaudit.core.findings import Example, Finding, Severity
 from kvaudit.core.gate import CheckResult
@@ -29,6 +28,8 @@ class Run:
 
 def release() -> str | None:
     """None if kvaudit runs from a folder, without being installed."""
+    from importlib.metadata import PackageNotFoundError, version
+
     try:
         return version("kvaudit")
     except PackageNotFoundError:
