@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from kvaudit.core.errors import InputError
-from kvaudit.core.pages import Unchecked
+from kvaudit.core.pages import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Unchecked
 from kvaudit.core.scope import ADAPTER_FIELDS, Adapter, Scope
 
-_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 
 _HIDDEN = Unchecked("the evidence does not show their adapter")
 _NOT_GIVEN = Unchecked("no --adapter-path NAME=PATH gives their adapter's weights")

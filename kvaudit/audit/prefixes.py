@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
-from kvaudit.core.request import Request
+from kvaudit.core.request import Request, common_length
 from kvaudit.core.scheme import Scheme
 
 _WORTH_REUSING = 8
@@ -23,9 +21,7 @@ def shared_blocks(earlier: Chains | None, request: Request, block_size: int) -> 
     """How many leading blocks the request can take over from an earlier one of its scope."""
     if earlier is None or any(each.media or each.digests for each in (earlier.request, request)):
         return 0
-    ours, theirs = request.tokens, earlier.request.tokens
-    length = min(len(ours), len(theirs))
-    count = int(np.append(ours[:length] != theirs[:length], True).argmax()) // block_size
+    count = common_length(request.tokens, earlier.request.tokens) // block_size
     return count if count >= _WORTH_REUSING else 0
 
 

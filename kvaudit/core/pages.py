@@ -11,6 +11,9 @@ from kvaudit.core.request import Tokens
 ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 """The dtypes whose honest rounding has been measured."""
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+"""The files in an adapter's folder."""
+
 _MEMORY_PAGES = (4 << 10, 16 << 10, 64 << 10)
 
 

@@ -41,6 +41,12 @@ def token_array(ids: Sequence[int]) -> Tokens:
         return np.frombuffer(array("Q", ids), np.uint64)
 
 
+def common_length(first: Tokens, second: Tokens) -> int:
+    """How many leading tokens the two share."""
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())
+
+
 @dataclass(frozen=True, repr=False, eq=False, slots=True)
 class Request:
     tokens: Tokens

@@ -12,9 +12,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import load_file
 
 from kvaudit.core.errors import InputError
-from kvaudit.core.pages import Unsupported
-
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+from kvaudit.core.pages import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Unsupported
 
 _MOST_LOADED = 16
 _AS_ENGINES_READ = (
@@ -51,10 +49,10 @@ class Adapters:
     def _load(self, folder: str) -> str:
         name = next(self._names)
         try:
-            peft.inject_adapter_in_model(_config(Path(folder, CONFIG)), self._model, name)
+            peft.inject_adapter_in_model(_config(Path(folder, ADAPTER_CONFIG)), self._model, name)
             weights = {
                 key.removeprefix("base_model.model."): tensor
-                for key, tensor in load_file(Path(folder, WEIGHTS)).items()
+                for key, tensor in load_file(Path(folder, ADAPTER_WEIGHTS)).items()
             }
             report: Any = peft.set_peft_model_state_dict(self._model, weights, name)
             if report.unexpected_keys or not weights:

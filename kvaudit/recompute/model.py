@@ -15,8 +15,8 @@ import torch
 import transformers
 
 from kvaudit.core.errors import InputError
-from kvaudit.core.pages import Geometry, Unsupported
-from kvaudit.core.request import Tokens
+from kvaudit.core.pages import ADAPTER_CONFIG, Geometry, Unsupported
+from kvaudit.core.request import Tokens, common_length
 from kvaudit.recompute.adapters import Adapters, first_line
 
 CHUNK_TOKENS = 512
@@ -64,8 +64,7 @@ class Reference:
             with _quiet():
                 self._adapters.activate(adapter)
             self._forget(adapter)
-        length = min(len(tokens), len(self._tokens))
-        known = int(np.append(tokens[:length] != self._tokens[:length], True).argmax())
+        known = common_length(tokens, self._tokens)
         if known == len(tokens):
             return
         if not known:
@@ -189,7 +188,7 @@ def _device(name: str) -> torch.device:
 
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
-    if os.path.isfile(os.path.join(name, "adapter_config.json")):
+    if os.path.isfile(os.path.join(name, ADAPTER_CONFIG)):
         raise InputError(f"--model {name}: this is an adapter. Give it with --adapter-path")
     if not os.path.isdir(name) and (os.path.lexists(name) or name.startswith(("/", ".", "~"))):
         raise InputError(f"--model {name}: no such folder")

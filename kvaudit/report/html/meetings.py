@@ -10,23 +10,17 @@ from kvaudit.core.pictures import Meeting
 from kvaudit.core.result import ScanResult, SchemeSummary
 from kvaudit.report.html import marks
 from kvaudit.report.html.markup import clipped, name, tag
-from kvaudit.report.html.page import Section
+from kvaudit.report.html.page import Section, figures
 from kvaudit.report.terminal import counted
 
 
 def meetings(result: ScanResult) -> Iterator[Section]:
-    if not (result.pictures and result.pictures.meetings):
-        return
-    left_out = counted(result.pictures.more_meetings, "more group")
-    yield Section(
-        "namespaces",
-        "Which namespaces meet",
-        (
-            tag("p.lead", "Namespaces whose lines join get one key for the same tokens."),
-            map(_meeting, result.pictures.meetings),
-            tag("p.aside", f"And {left_out}.") if result.pictures.more_meetings else None,
-        ),
-    )
+    if (pictures := result.pictures) and pictures.meetings:
+        lead = "Namespaces whose lines join get one key for the same tokens."
+        drawn = figures(
+            lead, map(_meeting, pictures.meetings), pictures.more_meetings, "more group"
+        )
+        yield Section("namespaces", "Which namespaces meet", drawn)
 
 
 def _meeting(meeting: Meeting) -> Element:

@@ -12,6 +12,7 @@ from xml.etree.ElementTree import Element, tostring
 from kvaudit.report.html import marks
 from kvaudit.report.html.markup import Content, bullets, clipped, code, name, tag
 from kvaudit.report.run import release
+from kvaudit.report.terminal import counted
 from kvaudit.report.words import Headline, Step
 
 
@@ -81,6 +82,11 @@ def _verdict(
 def listed(anchor: str, title: str, items: Sequence[str]) -> Iterator[Section]:
     if items:
         yield Section(anchor, title, bullets(items))
+
+
+def figures(lead: str, drawn: Iterable[Element], left_out: int, noun: str) -> Content:
+    rest = tag("p.aside", f"And {counted(left_out, noun)}.") if left_out else None
+    return tag("p.lead", lead), drawn, rest
 
 
 def next_steps(steps: Iterable[Step]) -> Iterator[Section]:

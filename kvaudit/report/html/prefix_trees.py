@@ -10,7 +10,7 @@ from kvaudit.core.pictures import Branch, Rest, Tree
 from kvaudit.core.result import ScanResult
 from kvaudit.report.html import marks
 from kvaudit.report.html.markup import Content, name, tag
-from kvaudit.report.html.page import Section
+from kvaudit.report.html.page import Section, figures
 from kvaudit.report.terminal import counted
 
 BLOCKS_DRAWN = 6
@@ -21,18 +21,9 @@ _ROOT = "A first block is tainted where namespaces share a root: KV is copied be
 
 
 def prefix_trees(result: ScanResult) -> Iterator[Section]:
-    if not (result.pictures and result.pictures.trees):
-        return
-    left_out = counted(result.pictures.more_trees, "more such place")
-    yield Section(
-        "spread",
-        "How it spreads",
-        (
-            tag("p.lead", _LEAD),
-            map(_tree, result.pictures.trees),
-            tag("p.aside", f"And {left_out}.") if result.pictures.more_trees else None,
-        ),
-    )
+    if (pictures := result.pictures) and pictures.trees:
+        drawn = figures(_LEAD, map(_tree, pictures.trees), pictures.more_trees, "more such place")
+        yield Section("spread", "How it spreads", drawn)
 
 
 def _tree(tree: Tree) -> Element:

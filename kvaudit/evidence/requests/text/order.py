@@ -7,9 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from kvaudit.core.request import Location, Tokens
+from kvaudit.core.request import Location, common_length
 from kvaudit.core.scope import Scope
 from kvaudit.evidence.requests.text.protocol import ChatRequest, Unrenderable
 from kvaudit.evidence.requests.text.renderer import Chat, Renderer
@@ -52,7 +50,7 @@ def compare(renderer: Renderer, earlier: Spelled, later: Spelled) -> Reordering 
             return None
         first = renderer.tokens(renderer.text(model), earlier.request)
         before, after = (
-            _shared(first, renderer.tokens(t, later.request)) for t in (spelled, aligned)
+            common_length(first, renderer.tokens(t, later.request)) for t in (spelled, aligned)
         )
         if after <= before:
             return None
@@ -62,12 +60,6 @@ def compare(renderer: Renderer, earlier: Spelled, later: Spelled) -> Reordering 
         return None
     shown = tuple(dict.fromkeys(map(_shown, paths)))
     return Reordering(later.scope, (earlier.location, later.location), shown, after - before)
-
-
-def _shared(a: Tokens, b: Tokens) -> int:
-    length = min(len(a), len(b))
-    differing = np.flatnonzero(a[:length] != b[:length])
-    return int(differing[0]) if len(differing) else length
 
 
 def _counterparts(model: Any, value: Any) -> list[Any]:
