@@ -1,9 +1,11 @@
+import functools
 import json
 from typing import NamedTuple
 
 import pytest
 
 from kvaudit.cli import main
+from kvaudit.files import disk
 
 
 class Run(NamedTuple):
@@ -19,6 +21,13 @@ class Run(NamedTuple):
     def words(self):
         """All that was printed, without its line breaks."""
         return " ".join((self.out + self.err).split())
+
+
+@pytest.fixture
+def no_syncs(monkeypatch):
+    """A real one waits for all that any program has written to the same disk."""
+    for name in ("sync", "sync_filesystem"):
+        monkeypatch.setattr(disk, name, functools.wraps(getattr(disk, name))(lambda *_: None))
 
 
 @pytest.fixture

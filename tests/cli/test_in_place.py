@@ -13,17 +13,14 @@ from kvaudit.files import disk
 from tests.captures import CAPTURES, MIGRATIONS
 from tests.migration import caches
 from tests.migration.caches import SALTS, interrupted_in, phases, visible
-from tests.migration.folders import contents, fill, refuse, skip_syncs, state
+from tests.migration.folders import contents, fill, refuse, state
 from tests.migration.power import picture
 from tests.stores.support import copy_of
 
+pytestmark = pytest.mark.usefixtures("no_syncs")
+
 BOTH = pytest.mark.parametrize("make", [caches.migrated_snapshot, caches.migrated_store])
 JSON = "--format", "json"
-
-
-@pytest.fixture(autouse=True)
-def _quick(monkeypatch):
-    skip_syncs(monkeypatch)
 
 
 @pytest.fixture

@@ -11,3 +11,8 @@ def scratch():
     memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     with tempfile.TemporaryDirectory(dir=memory) as folder:
         yield Path(folder).resolve()
+
+
+@pytest.fixture
+def cache(scratch):
+    return scratch / "cache"

@@ -1,6 +1,5 @@
 """Small folders, and faults in the write layer, for tests of what writes a cache."""
 
-import functools
 import inspect
 import os
 import stat
@@ -44,12 +43,6 @@ def changes_to(root, new_names=None, new_files=()):
         stamp = file_stamp(status)
         moves.append(Move(name, (new_names or {}).get(name, name), stamp))
     return Changes(root, lambda: moves, new_files)
-
-
-def skip_syncs(monkeypatch):
-    """A real one waits for all that any program has written to the same disk."""
-    for name in ("sync", "sync_filesystem"):
-        monkeypatch.setattr(disk, name, functools.wraps(getattr(disk, name))(lambda *_: None))
 
 
 def refuse(monkeypatch, operation, code):

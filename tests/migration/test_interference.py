@@ -13,21 +13,13 @@ from kvaudit.files.walk import walk
 from kvaudit.migration import interference
 from tests.migration import caches
 from tests.migration.caches import interrupted_in, visible
-from tests.migration.folders import before_each_write, contents, fill, skip_syncs
+from tests.migration.folders import before_each_write, contents, fill
 from tests.migration.power import picture
 from tests.migration.trials import plan_of
 
+pytestmark = pytest.mark.usefixtures("no_syncs")
+
 FOREIGN = b"written by the engine"
-
-
-@pytest.fixture(autouse=True)
-def _quick(monkeypatch):
-    skip_syncs(monkeypatch)
-
-
-@pytest.fixture
-def cache(scratch):
-    return scratch / "cache"
 
 
 def add(path):

@@ -16,11 +16,6 @@ from tests.migration.power import picture
 from tests.migration.trials import plan_of
 
 
-@pytest.fixture
-def cache(scratch):
-    return scratch / "cache"
-
-
 @pytest.fixture(params=["--in-place", "--out"])
 def where(request, scratch):
     return (request.param, scratch / "out")[: 1 + (request.param == "--out")]

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from kvaudit.files import disk
 from tests.captures import FIXTURES
 
 ROOT = FIXTURES.parent
@@ -16,10 +15,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.fixture
-def clone(tmp_path, monkeypatch):
+def clone(tmp_path, monkeypatch, no_syncs):
     shutil.copytree(FIXTURES, tmp_path / "clone/fixtures")
     monkeypatch.chdir(tmp_path / "clone")
-    monkeypatch.setattr(disk, "sync_filesystem", lambda *_: None)
 
 
 def blocks(page):
