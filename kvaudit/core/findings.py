@@ -17,12 +17,14 @@ SEVERITIES: tuple[Severity, ...] = ("low", "medium", "high")
 RULES: dict[str, Severity] = {
     "namespace-collision": "high",
     "foreign-prefix": "high",
+    "field-dropped": "high",
     "order-blind": "high",
     "content-blind": "high",
     "order-sensitive": "medium",
     "unstable-key": "medium",
     "weak-key": "medium",
     "key-drift": "medium",
+    "event-mismatch": "medium",
     "damaged-entry": "high",
     "wrong-content": "high",
 }

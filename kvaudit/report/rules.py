@@ -57,6 +57,19 @@ GUIDES = {
         after="kvaudit migrate snapshot --to trtllm-v2-scope --out upgraded",
         language="sh",
     ),
+    "field-dropped": Guide(
+        "A field that the request carried never reached the key.",
+        meaning="The log shows a salt, an adapter, an extra key or tags, and a stored key matches "
+        "only when that field is left out of the request. A gateway, a connector or one of the "
+        "engine's routes lost the field before the hash.",
+        risk="Requests that differ only in that field get each other's cache hits, however sound "
+        "the hash is. An upgrade of the hash does not help.",
+        remedy="Find the route of the requests that the finding lists, and block it or upgrade "
+        "the component that loses the field. Then run `kvaudit migrate`, which leaves their "
+        "entries behind, or empty the cache.",
+        before='engine.generate(body["prompt"])',
+        after='engine.generate(body["prompt"], cache_salt=body.get("cache_salt"))',
+    ),
     "order-blind": Guide(
         "Reordering gives the same key.",
         meaning="The key stays the same when two fields swap their values, or when tokens, blocks "
@@ -129,6 +142,19 @@ GUIDES = {
         before="kvaudit check --hasher keys.py:block_keys --fields salt --lock keys.lock",
         after="kvaudit check --hasher keys.py:block_keys --fields salt --lock keys.lock \\\n"
         "  --update-lock",
+        language="sh",
+    ),
+    "event-mismatch": Guide(
+        "An event stream contradicts itself.",
+        meaning="A store event has more or fewer tokens than its blocks hold, or one hash of a "
+        "chained scheme is announced with two parents or two lists of tokens.",
+        risk="A router that trusts these events sends requests to replicas that do not hold their "
+        "prefix. If the engine really has two blocks under one hash, it can serve the wrong one.",
+        remedy="Read the events that the finding lists. If several engines or models publish to "
+        "one endpoint, record each to a file of its own. Otherwise report the events to the "
+        "engine's maintainers.",
+        before="cat model-a.msgpack model-b.msgpack > both.msgpack\nkvaudit scan both.msgpack",
+        after="kvaudit scan model-a.msgpack\nkvaudit scan model-b.msgpack",
         language="sh",
     ),
     "damaged-entry": Guide(

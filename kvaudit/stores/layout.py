@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,12 @@ class Site:
         return self.entries.forms
 
 
+class Rank(NamedTuple):
+    number: int
+    ranks: int
+    """How many the engine has. Each writes a file of its own for every block."""
+
+
 class Layout(ABC):
     title: str
     engines: tuple[str, ...]
@@ -52,6 +59,18 @@ class Layout(ABC):
     def leftover(self, name: str) -> str | None:
         """What to call a file that the engine wrote, and from which it serves nothing."""
         return TEMPORARY if name.endswith(".tmp") else None
+
+    def unfinished(self, name: str) -> str | None:
+        """The name that a temporary file would have had once written. None for any other file."""
+        return name.removesuffix(".tmp") if name.endswith(".tmp") else None
+
+    def model(self, form: Form) -> str | None:
+        """The model that such a name shows, spelled alike for every rank, pool and release."""
+        return None
+
+    def rank(self, site: Site, form: Form) -> Rank | None:
+        """Which rank wrote such a name, if the name or the store's configuration says."""
+        return None
 
     def view(self, site: Site, scheme: Scheme) -> Scheme:
         """The scheme as these names show it, if they cannot tell all of its keys apart."""
