@@ -68,6 +68,10 @@ def migrate(
     With `model`, it carries only those whose page is what that model computes.
     Raises NotEnoughEvidence, having changed nothing, where a poisoned page could be carried.
     """
+    if "sample" in options:
+        raise InputError(
+            "migrate takes no sample: it carries only pages that the model has checked"
+        )
     path, where = Path(target), Where(out, in_place, dry_run)
     settings = Options(
         to_scheme=to_scheme,

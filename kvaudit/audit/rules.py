@@ -74,9 +74,10 @@ def _order_sensitive(scopes: Scopes, trial: Trial) -> dict[str, list[int]]:
     for number, scope in enumerate(scopes.values):
         # Guessed ids are those of other adapters, not of one that was loaded in another order.
         first = scope if "lora_id" in scope.unknown else scopes.spellings[scope.namespace][0]
+        first_id = first.get("lora_id")
         loaded_otherwise = Scope(
             tuple(
-                (name, first.get(name) or value if name == "lora_id" else value)
+                (name, first_id if name == "lora_id" and first_id is not None else value)
                 for name, value in scope.fields
             )
         )

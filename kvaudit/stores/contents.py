@@ -7,7 +7,7 @@ import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,17 +17,20 @@ from kvaudit.core.errors import OperationFailed
 Sizes = NDArray[np.int64]
 """By entry. -1 for anything but a regular file."""
 
+Content = Literal["data", "zeros", "empty", "unreadable"]
+
 T = TypeVar("T")
 
 _READ_BYTES = 128 << 10
+_GLANCE_BYTES = 512
 
 
-def usual_sizes(classes: np.ndarray, sizes: Sizes) -> Sizes:
-    """By entry: the commonest positive size in its class."""
-    usual = np.zeros(len(sizes), np.int64)
+def whole_sizes(classes: np.ndarray, sizes: Sizes) -> Sizes:
+    """By entry: the size of a whole file of its class."""
+    whole = np.zeros(len(sizes), np.int64)
     for rows in rows_by_class(classes):
-        usual[rows] = commonest(sizes[rows][sizes[rows] > 0])
-    return usual
+        whole[rows] = largest_agreed(sizes[rows][sizes[rows] > 0])
+    return whole
 
 
 def rows_by_class(classes: np.ndarray) -> list[np.ndarray]:
@@ -35,10 +38,14 @@ def rows_by_class(classes: np.ndarray) -> list[np.ndarray]:
     return np.split(order, np.flatnonzero(np.diff(classes[order])) + 1) if len(order) else []
 
 
-def commonest(values: np.ndarray) -> int:
-    """The larger of equals, and 0 of none."""
-    distinct, counts = np.unique(values, return_counts=True)
-    return int(distinct[counts == counts.max()][-1]) if len(distinct) else 0
+def largest_agreed(sizes: np.ndarray) -> int:
+    """The largest size that two files have, else the largest, else 0.
+
+    A full disk can cut most files at one length, but no fault makes several of them longer.
+    """
+    distinct, counts = np.unique(sizes, return_counts=True)
+    agreed = distinct[counts > 1]
+    return int((agreed if len(agreed) else distinct).max(initial=0))
 
 
 def peek(root: Path | None, name: str, look: Callable[[BinaryIO], T]) -> T | None:
@@ -58,17 +65,23 @@ def _without_waiting(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW)
 
 
-def reads_whole(file: BinaryIO) -> bool:
-    """Whether the disk gives every byte that the file is said to have."""
-    descriptor, length = file.fileno(), 0
+def page_content(file: BinaryIO, start: int, *, to_the_end: bool) -> Content:
+    """What a file holds from `start` on. Unless `to_the_end`, it stops at the first data."""
+    descriptor, has_data = file.fileno(), False
+    position, step = os.lseek(descriptor, start, os.SEEK_SET), _GLANCE_BYTES
     try:
-        while chunk := os.read(descriptor, _READ_BYTES):
-            length += len(chunk)
+        while chunk := os.read(descriptor, _READ_BYTES if to_the_end else step):
+            position, step = position + len(chunk), _READ_BYTES
+            has_data = has_data or chunk != bytes(len(chunk))
+            if has_data and not to_the_end:
+                return "data"
     except OSError as error:
         if error.errno not in (errno.EIO, errno.EBADMSG):
             raise
-        return False
-    return length == os.fstat(descriptor).st_size
+        return "unreadable"
+    if position != os.fstat(descriptor).st_size:
+        return "unreadable"
+    return "data" if has_data else "zeros" if position else "empty"
 
 
 def archive_is_whole(file: BinaryIO) -> bool | None:

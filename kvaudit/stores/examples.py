@@ -95,6 +95,9 @@ class VllmConnectorLayout(ExampleLayout):
             return "Files of prompts of one block or less, which hold no token"
         return super().leftover(name)
 
+    def header_size(self, file: BinaryIO) -> int:
+        return 8 + int.from_bytes(file.read(8), "little")
+
     def is_whole(self, file: BinaryIO) -> bool:
         size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
         try:

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ from kvaudit.core.changes import Changes, Move, NewFile
 from kvaudit.core.progress import Stage, tracked
 from kvaudit.files.threads import in_threads
 from kvaudit.files.walk import File
-from kvaudit.stores.contents import peek, reads_whole
+from kvaudit.stores.contents import Content, page_content, peek
 from kvaudit.stores.named import Named, Sorter
 from kvaudit.stores.target import Depth, Destination, Renaming
 
@@ -30,22 +31,29 @@ class Folder(Named):
     """The names that are not entries, or that `--only` leaves out."""
 
     def read(self, depth: Depth) -> None:
-        """No engine stores a checksum. Sizes and headers are checked already, so this reads on."""
-        if depth is not Depth.BYTES:
+        """No engine stores a checksum, so this finds only unreadable files and pages of zeros."""
+        if depth is Depth.NAMES:
             return
         rows = np.flatnonzero(~self.entries.damaged)
         shares = np.array_split(rows, len(rows) // _FILES_A_SHARE + 1)
-        with closing(in_threads(self._read_whole, shares)) as results:
+        check = partial(self._contents, to_the_end=depth is Depth.BYTES)
+        with closing(in_threads(check, shares)) as results:
             stage = Stage("Reading pages", "files", len(rows))
-            found = [whole for share in tracked(results, stage, len) for whole in share]
-        self.entries.damaged[rows] = [whole is False for whole in found]
-        self.notes.append(
-            f"Files read to their end: {found.count(True):,}. The engine keeps no checksum, so a "
-            "wrong byte in one of the right size shows only with --model."
-        )
+            found = [content for share in tracked(results, stage, len) for content in share]
+        self.entries.damaged[rows] = [content == "unreadable" for content in found]
+        zeros = np.array([content == "zeros" for content in found], np.bool_)
+        self._mark_zero_pages(rows[zeros], depth, has_other_pages="data" in found)
+        if depth is Depth.BYTES:
+            self.notes.append(
+                f"Files read to their end: {len(found) - found.count(None):,}. The engine keeps no "
+                "checksum, so a wrong byte in one of the right size shows only with --model."
+            )
 
-    def _read_whole(self, rows: np.ndarray) -> list[bool | None]:
-        return [peek(self.path, self.entries.name(row), reads_whole) for row in rows.tolist()]
+    def _contents(self, rows: np.ndarray, *, to_the_end: bool) -> list[Content | None]:
+        def look(file: BinaryIO) -> Content:
+            return page_content(file, self.layout.header_size(file), to_the_end=to_the_end)
+
+        return [peek(self.path, self.entries.name(row), look) for row in rows.tolist()]
 
     def changes(self, renaming: Renaming, destination: Destination) -> Changes:
         def moves() -> Iterator[Move]:
@@ -84,6 +92,7 @@ def read_folder(root: Path, sorter: Sorter, files: Iterable[File]) -> Folder:
         others=others,
     )
     folder.hear(sorter)
+    folder.notes += layout.size_notes(site, size)
     if linked_folders:
         folder.doubts.append(
             "Symbolic links to folders are not followed, and may hide entries: "

@@ -30,6 +30,8 @@ class Indexed(Target):
     def read(self, depth: Depth) -> None:
         if depth >= Depth.DIGESTS:
             self.entries.damaged[:] = self.snapshot.damaged(read_pages=True)
+            zeros = self.snapshot.zero_pages()
+            self._mark_zero_pages(np.flatnonzero(zeros), depth, has_other_pages=not zeros.all())
         if depth is Depth.BYTES:
             self.notes += self.snapshot.unverified()
 

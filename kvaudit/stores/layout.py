@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from kvaudit.core.columns import Mask, Table
 from kvaudit.core.entries import Entries, Form
 from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Scheme
-from kvaudit.stores.contents import Sizes, usual_sizes
+from kvaudit.stores.contents import Sizes, whole_sizes
 from kvaudit.stores.target import Destination, Upgrade
 
 TEMPORARY = "Leftover temporary files, which no engine reads"
@@ -85,12 +85,19 @@ class Layout(ABC):
         return Table[object]().ids(map(self.size_class, site.forms))[site.entries.form]
 
     def damaged(self, site: Site, sizes: Sizes) -> Mask:
-        wrong: Mask = (sizes <= 0) | (sizes != usual_sizes(self.classes(site), sizes))
+        wrong: Mask = (sizes <= 0) | (sizes != whole_sizes(self.classes(site), sizes))
         return wrong
 
     def short(self, site: Site, sizes: Sizes) -> Mask | None:
         """Entries that are damaged unless they hold a block that is not full."""
         return None
+
+    def header_size(self, file: BinaryIO) -> int:
+        """The bytes of an entry's file that come before its page."""
+        return 0
+
+    def size_notes(self, site: Site, sizes: Sizes) -> Iterable[str]:
+        return ()
 
     def block_size(self, site: Site) -> int | None:
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from kvaudit.stores.layout import Layout, Site
 from kvaudit.stores.target import Destination, Target, Upgrade
 
 WIDEST_KEY = 32
+_MODELS_SHOWN = 4
 
 STRAY = "Names that fit no known form, and are left as they are"
 EXCLUDED = "Names that --only leaves out, and are not audited"
@@ -104,8 +105,32 @@ class Named(Target):
         self.engines = self.layout.engines
         self.short_keys = self.layout.has_short_keys(self.site)
         self.block_size = self.layout.block_size(self.site)
-        self.notes += [*sorter.notes(), *self.layout.notes(self.site)]
-        self.doubts += sorter.doubts()
+        self.notes += [*sorter.notes(), *self.layout.notes(self.site), *self._missing_ranks()]
+        self.doubts += [*sorter.doubts(), *self._several_models()]
+
+    def _several_models(self) -> Iterator[str]:
+        """A prompt has one hash under every model, so one model's log would claim all the files."""
+        models = sorted(set(filter(None, map(self.layout.model, self.site.forms))))
+        if len(models) > 1:
+            shown = ", ".join(models[:_MODELS_SHOWN]) + ", ..." * (len(models) > _MODELS_SHOWN)
+            yield (
+                f"The names are of {len(models):,} models ({shown}), and no key shows which model "
+                "a request went to. Run once for each model, with its own requests and with "
+                "--only TEXT, where TEXT is in that model's names alone."
+            )
+
+    def _missing_ranks(self) -> Iterator[str]:
+        seen: dict[tuple[str | None, int], set[int]] = defaultdict(set)
+        for form in self.site.forms:
+            if rank := self.layout.rank(self.site, form):
+                seen[self.layout.model(form), rank.ranks].add(rank.number)
+        for (_, ranks), numbers in seen.items():
+            if len(numbers) < ranks:
+                yield (
+                    f"The engine ran with {ranks:,} ranks, and only {len(numbers):,} of them "
+                    f"{'has' if len(numbers) == 1 else 'have'} files here. If the other ranks "
+                    "write elsewhere, run the same command on their files too."
+                )
 
     def view(self, scheme: Scheme) -> Scheme:
         return self.layout.view(self.site, scheme)

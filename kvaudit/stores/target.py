@@ -23,7 +23,7 @@ class Depth(IntEnum):
 
     NAMES = 0
     DIGESTS = 1
-    """The pages that have a digest to check."""
+    """The pages that have a digest to check, and enough of the others to find a page of zeros."""
     BYTES = 2
 
 
@@ -119,6 +119,16 @@ class Target:
         """Marks the entries that reading shows to be damaged."""
         if depth is Depth.BYTES:
             raise InputError(f"{self.path} has no pages to verify. `kvaudit scan` audits its keys")
+
+    def _mark_zero_pages(self, rows: np.ndarray, depth: Depth, *, has_other_pages: bool) -> None:
+        """A power cut leaves full-size pages of zeros, which no model computes."""
+        if has_other_pages or depth is Depth.BYTES:
+            self.entries.damaged[rows] = True
+        elif len(rows):
+            self.notes.append(
+                "Every page holds only zeros, so this was taken for a test cache of placeholders. "
+                "If an engine wrote it, its writes are broken: empty the cache."
+            )
 
     def missing(self) -> Mask:
         """Entries that no result can hold, since their bytes are not there to carry."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from pathlib import Path
 
 from kvaudit.core.entries import Form
 from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Scheme
 from kvaudit.stores.examples import Layer
-from kvaudit.stores.layout import Layout, Site
+from kvaudit.stores.layout import Layout, Rank, Site
 from kvaudit.stores.target import Destination, Upgrade
 from kvaudit.stores.vllm_config import CONFIG, StoreConfig
 
@@ -21,6 +22,8 @@ _NAME = re.compile(
     re.DOTALL,
 )
 _RANK_FOLDER = re.compile(r"(?P<above>.*/|)(?P<store>[^/]+_[0-9a-f]{12})(?P<rank>_r\d+/)")
+_LLM_D_FOLDER = re.compile(r"(?P<model>.+)/block_size_\d+_blocks_per_file_\d+/")
+_UNFINISHED = re.compile(r"(.*\.bin)(?:_[^/]*)?\.tmp", re.DOTALL)
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,6 +59,22 @@ class VllmLayout(Layout):
 
     def is_metadata(self, name: str) -> bool:
         return name.rpartition("/")[2] == CONFIG
+
+    def unfinished(self, name: str) -> str | None:
+        match = _UNFINISHED.fullmatch(name)
+        return match[1] if match else None
+
+    def model(self, form: Form) -> str | None:
+        assert isinstance(form, FannedOut)
+        if match := _RANK_FOLDER.fullmatch(form.folder):
+            return match["store"].rpartition("_")[0]
+        match = _LLM_D_FOLDER.match(form.folder)
+        return match["model"].replace("/", "_") if match else None
+
+    def rank(self, site: Site, form: Form) -> Rank | None:
+        assert isinstance(form, FannedOut)
+        match, config = _RANK_FOLDER.fullmatch(form.folder), _config_of(site.root, form.folder)
+        return Rank(int(match["rank"][2:-1]), config.ranks) if match and config else None
 
     def size_class(self, form: Form) -> object:
         return replace(form, key_size=0)
@@ -106,11 +125,13 @@ _MAY_NEED_LIKE = (
 
 def configs_of(site: Site) -> dict[str, StoreConfig | None]:
     """By rank folder, the configuration that vLLM wrote beside it."""
-    configs: dict[str, StoreConfig | None] = {}
-    for folder in {form.folder for form in site.forms if isinstance(form, FannedOut)}:
-        configs[folder] = None
-        if site.root and (match := _RANK_FOLDER.fullmatch(folder)):
-            path = site.root / match["above"] / match["store"] / CONFIG
-            if path.is_file() and not (path.is_symlink() or path.parent.is_symlink()):
-                configs[folder] = StoreConfig.read(path)
-    return configs
+    folders = {form.folder for form in site.forms if isinstance(form, FannedOut)}
+    return {folder: _config_of(site.root, folder) for folder in folders}
+
+
+def _config_of(root: Path | None, folder: str) -> StoreConfig | None:
+    if root and (match := _RANK_FOLDER.fullmatch(folder)):
+        path = root / match["above"] / match["store"] / CONFIG
+        if path.is_file() and not (path.is_symlink() or path.parent.is_symlink()):
+            return StoreConfig.read(path)
+    return None

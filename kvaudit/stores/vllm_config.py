@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,6 +75,13 @@ class StoreConfig:
     @property
     def block_size(self) -> int:
         return int(self.values["tokens_per_hash"])
+
+    @property
+    def ranks(self) -> int:
+        """How many ranks write files. Only the first does if all of them hold the same pages."""
+        sizes = (self.values.get(f"{kind}_size") for kind in ("tp", "pp", "pcp"))
+        ranks = math.prod(size for size in sizes if type(size) is int)
+        return 1 if self.values.get("replicated_layout") else ranks
 
     @property
     def folder(self) -> str:

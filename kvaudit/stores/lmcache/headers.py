@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from io import BytesIO
+from io import SEEK_END, BytesIO
 from struct import Struct
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from kvaudit.core.columns import Mask
-from kvaudit.stores.contents import Sizes, commonest, peek
+from kvaudit.stores.contents import Sizes, largest_agreed, peek
 from kvaudit.stores.layout import Site
 
 _FIRST_GROUP = Struct("<7i")
@@ -49,7 +49,7 @@ def belied_by_header(site: Site, rows: np.ndarray, sizes: Sizes) -> Mask:
     if not possible.any() and 2 * np.count_nonzero(payloads) < len(rows):
         return np.zeros(len(rows), np.bool_)
     # A header does not count its groups, so a cut of one group's length shows only by comparison.
-    whole = possible & (more == commonest(more[possible]))
+    whole = possible & (more == largest_agreed(more[possible]))
     wrong: Mask = ~whole & np.array([payload is not None for payload in found], np.bool_)
     return wrong
 
@@ -59,8 +59,13 @@ def _payload(file: BinaryIO) -> int:
     return header.payload if header else 0
 
 
+def header_size(file: BinaryIO) -> int:
+    """0 for a file that has no header."""
+    payload = _payload(file)
+    size = file.seek(0, SEEK_END) - payload
+    more = size - _FIRST_GROUP.size
+    return size if payload and more >= 0 and more % _GROUP_BYTES == 0 else 0
+
+
 def without_header(data: bytes) -> bytes:
-    """A file that has none is left whole."""
-    payload = _payload(BytesIO(data))
-    more = len(data) - payload - _FIRST_GROUP.size
-    return data[-payload:] if payload and more >= 0 and more % _GROUP_BYTES == 0 else data
+    return data[header_size(BytesIO(data)) :]

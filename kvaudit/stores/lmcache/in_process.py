@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from typing import BinaryIO
 
 import numpy as np
 
@@ -14,10 +15,10 @@ from kvaudit.core.columns import Mask, Table
 from kvaudit.core.entries import Entries, Form
 from kvaudit.core.scheme import Scheme
 from kvaudit.schemes.lmcache import Tagged
-from kvaudit.stores.contents import Sizes, rows_by_class, usual_sizes
-from kvaudit.stores.layout import Layout, Site, leaving_behind
+from kvaudit.stores.contents import Sizes, rows_by_class, whole_sizes
+from kvaudit.stores.layout import Layout, Rank, Site, leaving_behind
 from kvaudit.stores.lmcache import names
-from kvaudit.stores.lmcache.headers import belied_by_header, read_header
+from kvaudit.stores.lmcache.headers import belied_by_header, header_size, read_header
 from kvaudit.stores.lmcache.names import CONNECTOR, DASH, DISK, SEPARATOR, Chunk
 from kvaudit.stores.target import Destination, Upgrade
 
@@ -47,6 +48,19 @@ class InProcessLayout(Layout):
         used, dense = np.unique(form, return_inverse=True)
         return replace(entries, form=dense.astype(np.int32), forms=[forms.values[n] for n in used])
 
+    def unfinished(self, name: str) -> str | None:
+        return names.unfinished(name)
+
+    def model(self, form: Form) -> str:
+        return names.read_back(_chunk(form).model, DASH)
+
+    def rank(self, site: Site, form: Form) -> Rank:
+        _, ranks, rank = _chunk(form).ranks.split("@")
+        return Rank(int(rank), int(ranks))
+
+    def header_size(self, file: BinaryIO) -> int:
+        return header_size(file)
+
     def view(self, site: Site, scheme: Scheme) -> Scheme:
         """A name cannot hold `/`, so tags that differ only by how it is spelled share a file."""
         if not isinstance(scheme, Tagged):
@@ -68,7 +82,7 @@ class InProcessLayout(Layout):
         return wrong
 
     def short(self, site: Site, sizes: Sizes) -> Mask:
-        short: Mask = sizes < usual_sizes(self.classes(site), sizes)
+        short: Mask = sizes < whole_sizes(self.classes(site), sizes)
         # With a header, a file that passed is whole: it may be compressed.
         for members in rows_by_class(self.classes(site)):
             whole = members[~site.entries.damaged[members]]

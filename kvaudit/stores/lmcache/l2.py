@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+import numpy as np
+
+from kvaudit.core.columns import Mask
 from kvaudit.core.entries import Form
 from kvaudit.core.scheme import Scheme
-from kvaudit.stores.layout import Layout, Site, leaving_behind
+from kvaudit.stores.contents import Sizes, rows_by_class
+from kvaudit.stores.layout import Layout, Rank, Site, leaving_behind
+from kvaudit.stores.lmcache import names
 from kvaudit.stores.target import Destination, Upgrade
 
 _SALTLESS = "lmcache-mp-0.4.2"
@@ -57,6 +63,36 @@ class L2Layout(Layout):
     def size_class(self, form: Form) -> object:
         return replace(form, key_size=0, suffix="")
 
+    def unfinished(self, name: str) -> str | None:
+        return names.unfinished(name)
+
+    def model(self, form: Form) -> str:
+        return _model_and_rank(form)[0].replace(names.SEPARATOR, "/")
+
+    def rank(self, site: Site, form: Form) -> Rank:
+        ranks, rank = divmod(int(_model_and_rank(form)[1], 16) >> 16, 256)
+        return Rank(rank, ranks)
+
+    def damaged(self, site: Site, sizes: Sizes) -> Mask:
+        wrong: Mask = super().damaged(site, sizes) & ~self._compressed(site, sizes)
+        return wrong
+
+    def size_notes(self, site: Site, sizes: Sizes) -> Iterator[str]:
+        if self._compressed(site, sizes).any():
+            yield _COMPRESSED
+
+    def _compressed(self, site: Site, sizes: Sizes) -> Mask:
+        """The files of each class whose sizes nearly all differ, as a serde makes them."""
+        compressed = np.zeros(len(sizes), np.bool_)
+        hashes = site.entries.keys.view(np.uint64)[:, 0]
+        for members in rows_by_class(self.classes(site)):
+            rows = members[sizes[members] > 0]
+            # Two tenants' copies of one chunk compress alike, so each hash counts once.
+            distinct = rows[np.unique(hashes[rows], return_index=True)[1]]
+            counts = np.unique(sizes[distinct], return_counts=True)[1]
+            compressed[rows] = len(rows) and counts[-1] == 1 and 4 * counts.max() <= len(distinct)
+        return compressed
+
     def destination(self, site: Site, upgrade: Upgrade) -> Destination:
         objects = [form for form in site.forms if isinstance(form, Object)]
         split = {each.worker for each in objects if each.group not in ("", "@0")}
@@ -68,6 +104,15 @@ class L2Layout(Layout):
         return leaving_behind(obstacles, site, replace(plain, warnings=warnings))
 
 
+def _model_and_rank(form: Form) -> list[str]:
+    assert isinstance(form, Object)
+    return form.worker.rpartition("/")[2].split("@")
+
+
+_COMPRESSED = (
+    "File sizes nearly all differ, as they do when a serde compresses the chunks. So kvaudit "
+    "cannot tell a file that was cut short from a whole one."
+)
 _ONE_GROUP = (
     "Files from before LMCache 0.4.7 are named as object group 0. That is right for a model whose "
     "layers all have one kind of KV; start a hybrid model on an empty folder."

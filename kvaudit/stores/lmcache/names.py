@@ -162,3 +162,11 @@ def _form(key_size: int, spelling: Spelling, number: str, parts: tuple[str, ...]
         layer=layer,
         backend=backend,
     )
+
+
+def unfinished(name: str) -> str | None:
+    """LMCache writes a file under its name with `.tmp` after the ending, or in place of it."""
+    stem = name.removesuffix(".tmp")
+    if stem == name:
+        return None
+    return stem if stem.endswith((".data", ".pt")) else f"{stem}.data"

@@ -92,6 +92,15 @@ class Snapshot:
             damaged[rows] = (self._pages.digests(index.page[rows]) != index.digest[rows]).any(1)
         return damaged
 
+    def zero_pages(self) -> Mask:
+        """By row: whether the page holds only zeros, and has no digest that says it should."""
+        index, page = self._index, self._pages.format
+        rows = ~index.has_digest & ~self.damaged(read_pages=False) & (page is not None)
+        if page and rows.any():
+            zeros = np.frombuffer(xxhash.xxh3_128_digest(bytes(page.size)), np.uint8)
+            rows[rows] = (self._pages.digests(index.page[rows]) == zeros).all(axis=1)
+        return rows
+
     def unverified(self) -> Iterator[str]:
         """What `damaged` cannot vouch for."""
         own = {MANIFEST, INDEX, *(shard.file for shard in self._manifest.shards)}
