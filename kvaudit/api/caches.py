@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -61,12 +61,14 @@ def migrate(
     same_layout: bool = False,
     model: PathLike | None = None,
     device: str = "cpu",
+    new_adapter_paths: Mapping[str, str] | None = None,
     **options: Unpack[AuditOptions],
 ) -> ScanResult:
     """Carries a cache's sound entries to their keys under `to_scheme`.
 
     With `model`, it carries only those whose page is what that model computes.
-    Raises NotEnoughEvidence, having changed nothing, where a poisoned page could be carried.
+    Raises NotEnoughEvidence, having changed nothing, where a poisoned page could be carried. A
+    dry run returns the reasons in `obstacles` instead.
     """
     if "sample" in options:
         raise InputError(
@@ -79,6 +81,7 @@ def migrate(
         same_layout=same_layout,
         model=model,
         device=device,
+        new_adapter_paths=new_adapter_paths or {},
         **options,
     )
     with delivery(path, where, settings, "migrate") as courier:
@@ -124,7 +127,7 @@ def invalidate(
             return result
         found = _survey(path, settings, Depth.NAMES, renames=False)
         removal = select(found, [*map(ByAdapter, words), *tenants], unknown=unknown)
-        renaming = Renaming.keeping(found.target.entries, ~removal.removed)
+        renaming = Renaming.keeping(found.target.entries, ~removal.removed, ~removal.unfinished)
         migration = Migration(plan_removal(removal.removed), UNMOVED, renaming)
         result = summarise("invalidate", found, migration, settings)
         result = replace(

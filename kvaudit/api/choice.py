@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kvaudit.api.evidence import Evidence
 from kvaudit.api.options import Options
 from kvaudit.audit.detection import BLOCK_SIZES, Fit, best_fit
+from kvaudit.audit.dropped_fields import stripped_requests
 from kvaudit.core.columns import NONE
 from kvaudit.core.errors import InputError
 from kvaudit.core.numbering import Numbering
+from kvaudit.core.request import Request
 from kvaudit.core.scheme import Scheme
 from kvaudit.schemes import candidates, get_scheme, lineage, newest
 from kvaudit.schemes.history import also_announced, only_generation, with_lookahead
@@ -93,11 +95,16 @@ class Chooser:
         announced = filter(None, (stream.block_size for stream in streams))
         sizes = [block_size] if block_size else list(dict.fromkeys([*announced, *BLOCK_SIZES]))
         merged = isinstance(self._target, Pool) and bool((streams[0].restated != NONE).any())
-        for requests, depth in SAMPLES if len(self._stored) else ():
-            sample = self._evidence.sample(requests)
+        for sample, depth in self._samples() if len(self._stored) else ():
             if fit := best_fit(self._stored, sample, allowed, sizes, depth, merged=merged):
                 return fit
         return None
+
+    def _samples(self) -> Iterator[tuple[list[Request], int]]:
+        yield from ((self._evidence.sample(requests), depth) for requests, depth in SAMPLES)
+        # A gateway may have dropped a field from every request.
+        requests, depth = SAMPLES[0]
+        yield stripped_requests(self._evidence.sample(requests, logs_only=True)), depth
 
     def _as_announced(self, release: Scheme) -> Scheme:
         """A release does not say which of its event hashes the engine was set to send."""

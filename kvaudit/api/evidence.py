@@ -4,20 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import islice
+from itertools import islice, tee
 from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
 
 from kvaudit.api.options import Options, paths
 from kvaudit.api.streams import streams_for
 from kvaudit.api.workers import Workers
-from kvaudit.audit.blocks import BlocksBuilder
+from kvaudit.audit.blocks import Blocks, BlocksBuilder
 from kvaudit.audit.contents import Contents
+from kvaudit.audit.dropped_fields import (
+    DropFinder,
+    Dropped,
+    Parts,
+    Stripped,
+    has_parts,
+    hash_stripped,
+)
 from kvaudit.audit.hashing import Hashed, Hasher
 from kvaudit.audit.index import check_index
+from kvaudit.audit.keys import marked
 from kvaudit.audit.observed import Observed, match_keys, observe, with_logged_paths
 from kvaudit.audit.recorded import add_records
 from kvaudit.audit.statuses import Facts, Stream
-from kvaudit.core.columns import Ids
+from kvaudit.core.columns import Ids, Mask
 from kvaudit.core.errors import InputError
 from kvaudit.core.numbering import Numbering
 from kvaudit.core.progress import Stage, tracked
@@ -46,10 +58,21 @@ class Logs:
         )
 
 
+class Prompt(NamedTuple):
+    """A request to invalidate."""
+
+    location: Location | None
+    rows: Ids
+
+
 class Evidence:
     def __init__(self, target: Target, options: Options, logs: Logs, workers: Workers) -> None:
         self._target, self._logs, self._workers = target, logs, workers
         self._adapter_paths = options.adapter_paths
+        # An operator who names the connector has said what it sends.
+        self._never_sent = (
+            () if "connector" in (options.from_scheme or "") else target.never_spelled
+        )
         self.tokenizer = logs.tokenizer
         self.streams = streams_for(target, options)
         self.records: list[Records] = [stream.records for stream in self.streams]
@@ -61,8 +84,9 @@ class Evidence:
         """Each scope in the logs, and where it first is."""
         self.observed: list[Observed] = []
         """One for each of `records`."""
-        self.prompt_rows: list[Ids] = []
-        """The blocks of the prompts to invalidate."""
+        self.prompts: list[Prompt] = []
+        self.rows_of_prompts_alone = slice(0)
+        """The blocks that the prompts added to those of the logs."""
         self.contents: Contents
         """What numbered the blocks' tokens in `facts`."""
 
@@ -79,9 +103,9 @@ class Evidence:
     def key_order(self) -> KeyOrder:
         return self._logs.requests.key_order(self.tally)
 
-    def sample(self, count: int) -> list[Request]:
+    def sample(self, count: int, *, logs_only: bool = False) -> list[Request]:
         sample = self._logs.requests.sample(count) + self._logs.prompts.sample(count)
-        for records in self.records:
+        for records in () if logs_only else self.records:
             sample += map(records.request, islice(records.paths(records.whole), count))
         return sample
 
@@ -102,30 +126,82 @@ class Evidence:
 
     def facts(self, hasher: Hasher, keys: Numbering, key: Ids, own: Sequence[Scheme]) -> Facts:
         """`own` are the schemes under which an index may have been written."""
+        held = len(keys)
         builder, self.contents = BlocksBuilder(hasher, keys), hasher.contents
         self.tally, self.prompt_tally = Tally(), Tally()
-        log = self._logs.requests
-        batches = tracked(log.batches(), Stage("Hashing", "bytes", log.size), attrgetter("size"))
         # A root that this process drew at random would be another in each worker.
-        spread = map if any(scheme.unstable for scheme in hasher.schemes) else self._workers.map
-        for hashed, tally in spread(partial(_hash_batch, hasher), batches):
+        is_unstable = any(scheme.unstable for scheme in hasher.schemes)
+        spread = map if is_unstable else self._workers.map
+        for hashed, tally in spread(partial(_hash_batch, hasher), self._batches("Hashing")):
             builder.add(hashed)
             self.tally.add(tally)
         self._workers.rest()
         self.tally.require_logs()
-        prompts = self._logs.prompts.parsed(self.prompt_tally)
-        self.prompt_rows = [builder.add(hasher(requests)) for requests in prompts]
+        start = len(builder)
+        self.prompts = [
+            Prompt(request.location, builder.add(hasher([request])))
+            for request in self._logs.prompts.requests(self.prompt_tally)
+        ]
+        self.rows_of_prompts_alone = slice(start, len(builder))
         logged = builder.build()
         firsts = (next(iter(places), None) for places in logged.scopes.sightings)
         self.logged = dict(zip(logged.scopes.values, firsts, strict=False))
         self._observe()
 
         rows = [add_records(builder, records, logged) for records in self.records]
+        as_sent, dropped = builder.build(), {}
+        if not is_unstable and any(map(has_parts, self.logged)):
+            dropped = self._find_dropped(builder, self._unexplained(logged, key, held), held)
         blocks = builder.build()
         index = None
         if self._target.index is not None:
             index = check_index(self.observed[-1], rows[-1], key, blocks, own, hasher.block_size)
-        return Facts(self._target.entries, key, blocks, self.keyed_streams(keys), index)
+        streams = self.keyed_streams(keys)
+        return Facts(
+            self._target.entries, key, blocks, streams, index, dropped, as_sent if dropped else None
+        )
+
+    def _batches(self, title: str) -> Iterable[Batch]:
+        log = self._logs.requests
+        return tracked(log.batches(), Stage(title, "bytes", log.size), attrgetter("size"))
+
+    def _unexplained(self, logged: Blocks, key: Ids, held: int) -> Mask:
+        """Of the first `held` keys, those that the target had and that no logged request has."""
+        entries, explained = self._target.entries, np.zeros(held, np.bool_)
+        for scheme, claims in logged.keys.items():
+            # A generation that writes other names explains nothing here, even with equal keys.
+            could_write = np.full(held, any(form.allows(scheme) for form in entries.forms))
+            could_write[key] = False
+            could_write[key[entries.allowed_by(scheme)]] = True
+            explained |= could_write & marked(claims, logged.key_count)[:held]
+        return np.append(~explained, False)
+
+    def _find_dropped(
+        self, builder: BlocksBuilder, unexplained: Mask, held: int
+    ) -> dict[Parts, Dropped]:
+        """Hashes the logs again with each field left out, if a stored key is unexplained."""
+        stored = np.append(np.ones(held, np.bool_), False)
+        unseen: dict[Parts, Mask] = {
+            (field,): stored for field in self._never_sent if self._is_logged(field)
+        }
+        if not (unexplained.any() or unseen):
+            return {}
+        finder, hasher = DropFinder(builder, unexplained, unseen), builder.hasher
+        ours, theirs = tee(self._batches("Looking for dropped fields"))
+        results = self._workers.map(partial(_strip_batch, hasher), theirs)
+        for stripped, batch in zip(results, ours, strict=True):
+            if matches := finder.matches(stripped):
+                finder.claim(batch.parse().requests, matches)
+        self._workers.rest()
+        for number, request in enumerate(self._logs.prompts.requests()):
+            if matches := finder.matches(hash_stripped(hasher, [request])):
+                prompt = self.prompts[number]
+                rows = np.append(prompt.rows, finder.claim([request], matches))
+                self.prompts[number] = prompt._replace(rows=rows)
+        return finder.found
+
+    def _is_logged(self, field: str) -> bool:
+        return any(scope.get(field) is not None for scope in self.logged)
 
     def keyed_streams(self, keys: Numbering) -> list[Stream]:
         observed = self.observed[: len(self.streams)]
@@ -145,6 +221,10 @@ class Evidence:
 def _hash_batch(hasher: Hasher, batch: Batch) -> tuple[Hashed, Tally]:
     requests, tally = batch.parse()
     return hasher(requests), tally
+
+
+def _strip_batch(hasher: Hasher, batch: Batch) -> Stripped:
+    return hash_stripped(hasher, batch.parse().requests)
 
 
 def _refuse_ambiguous_paths(scopes: Iterable[Scope], adapter_paths: Mapping[str, str]) -> None:

@@ -8,6 +8,7 @@ from functools import cached_property
 from kvaudit.audit.statuses import Facts, Judgement
 from kvaudit.audit.trials import Trial
 from kvaudit.core.scheme import Scheme
+from kvaudit.schemes.moved import MovedAdapters
 from kvaudit.schemes.shortened import in_full
 
 
@@ -20,6 +21,8 @@ class Explanation:
     block_size: int
     facts: Facts
     judgement: Judgement
+    moved: MovedAdapters | None = None
+    """The new scheme with `--new-adapter-path` applied. If set, it gives the new keys."""
 
     @cached_property
     def trials(self) -> dict[Scheme, Trial]:

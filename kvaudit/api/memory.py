@@ -26,6 +26,8 @@ _IMMATERIAL = {
     *("requests", "events", "prompts", "salt_files"),  # these count by their files' status
     *("entries", "reveal", "pictures", "jobs", "executor", "scheduler", "device"),
 }
+_ADDED_LATER = ("engine", "new_adapter_paths")
+"""These count only when set, so that the digests in older journals still match."""
 
 
 class Memory:
@@ -33,9 +35,11 @@ class Memory:
 
     def __init__(self, intent: object, options: Options) -> None:
         self._reveals = options.reveal
-        self._command = _digest(intent, options.to_scheme, options.only, str(options.like))
+        moved = [sorted(options.new_adapter_paths.items())] if options.new_adapter_paths else []
+        self._command = _digest(intent, options.to_scheme, options.only, str(options.like), *moved)
         names = (field.name for field in dataclasses.fields(options))
-        settings = [getattr(options, name) for name in names if name not in _IMMATERIAL]
+        values = ((name, getattr(options, name)) for name in names if name not in _IMMATERIAL)
+        settings = [value for name, value in values if value or name not in _ADDED_LATER]
         files = [*options.inputs, *([Path(options.like)] if options.like else [])]
         self._evidence = _digest(settings, *map(_version_of, files + options.weights))
 

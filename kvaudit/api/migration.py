@@ -41,12 +41,15 @@ def prepare(found: Survey, options: Options) -> Migration:
     found.notes += (*(destination.warnings if options.to_scheme else ()), *destination.refusals)
     writers = [scheme for scheme in explanation.generations if scheme != new] or [new]
     unproven = found.proof.unproven if found.proof else False
-    plan = plan_migration(facts, explanation.judgement, writers, new, destination.reform, unproven)
+    judgement, moved = explanation.judgement, explanation.moved
+    plan = plan_migration(facts, judgement, writers, moved or new, destination.reform, unproven)
     keys = facts.blocks.new_keys
     if keys is None:
         return Migration(plan, destination)
     keys = keys.take(plan.block, axis=0) if len(keys) else found.target.entries.keys
-    return Migration(plan, destination, Renaming(new, plan.carried, keys, plan.form, plan.forms))
+    new_scope = moved.move if moved else None
+    renaming = Renaming(new, plan.carried, keys, plan.form, plan.forms, new_scope)
+    return Migration(plan, destination, renaming)
 
 
 def require_usable(migration: Migration) -> None:
@@ -59,8 +62,15 @@ def require_evidence(
     found: Survey, migration: Migration, result: ScanResult, *, trust_log: bool
 ) -> None:
     """Refuses a migration that could carry a poisoned page, or lose sound ones for no reason."""
-    if reasons := list(_objections(found, migration.plan, result, trust_log)):
+    if reasons := objections(found, migration.plan, result, trust_log=trust_log):
         raise NotEnoughEvidence("\n".join(["nothing was migrated.", *reasons]))
+
+
+def objections(
+    found: Survey, plan: Plan, result: ScanResult, *, trust_log: bool
+) -> tuple[str, ...]:
+    """Why a migration is refused. Empty if it may go ahead."""
+    return tuple(_objections(found, plan, result, trust_log))
 
 
 def _objections(found: Survey, plan: Plan, result: ScanResult, trust_log: bool) -> Iterator[str]:
@@ -71,9 +81,8 @@ def _objections(found: Survey, plan: Plan, result: ScanResult, trust_log: bool) 
         return
     if len(result.doubts) > len(found.doubts):
         yield f"You can also lower --min-coverage, which drops the unknown entries, {FLUSH}."
-    if found.ambiguity:
-        yield found.ambiguity
-    refusal = found.explanation.facts.blocks.refusals.get((found.explanation.new, "lora_path"))
+    new = found.explanation.moved or found.explanation.new
+    refusal = found.explanation.facts.blocks.refusals.get((new, "lora_path"))
     if refusal and UNHASHABLE in plan.dropped:
         yield (
             f"{refusal.location}: {refusal.reason} under {result.to_scheme}, so the adapter's "

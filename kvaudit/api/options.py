@@ -21,6 +21,8 @@ class AuditOptions(TypedDict, total=False):
     requests: PathLike | Sequence[PathLike]
     events: PathLike | Sequence[PathLike]
     from_scheme: str | None
+    engine: str | None
+    """The oldest vLLM in front of an LMCache store, or `none` if its prefix cache was off."""
     block_size: int | None
     adapter_paths: Mapping[str, str]
     fields: Mapping[str, str]
@@ -74,6 +76,8 @@ class Options:
     prompts: PathLike | Sequence[PathLike] = ()
     """Requests to invalidate. They are evidence too."""
     salt_files: PathLike | Sequence[PathLike] = ()
+    engine: str | None = None
+    new_adapter_paths: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def inputs(self) -> list[Path]:

@@ -27,7 +27,8 @@ class Remark(NamedTuple):
 
 def older_writer(shown: Scheme, stated: Scheme) -> Remark:
     text = f"Some entries were written under {shown}, which is older than {stated}. "
-    return Remark(f"{text}Pass --from {shown}.", is_doubt=True)
+    dropped = "If that release never wrote here, a gateway may have dropped a salt or an adapter."
+    return Remark(f"{text}Pass --from {shown}. {dropped}", is_doubt=True)
 
 
 def log_remarks(evidence: Evidence) -> Iterator[Remark]:

@@ -9,13 +9,13 @@ import numpy as np
 
 from kvaudit.api.explanation import Explanation
 from kvaudit.api.key_order import key_order_findings
-from kvaudit.api.migration import Migration
+from kvaudit.api.migration import Migration, objections
 from kvaudit.api.options import Options
 from kvaudit.api.pictures import pictures
 from kvaudit.api.shortcomings import text_caveat
 from kvaudit.api.survey import Survey
 from kvaudit.api.survivors import still_served
-from kvaudit.audit import rules
+from kvaudit.audit import outside_the_hash, rules
 from kvaudit.audit.labels import Labels
 from kvaudit.audit.trials import Trial
 from kvaudit.core.columns import Mask
@@ -33,6 +33,10 @@ from kvaudit.stores.stream import Pool
 from kvaudit.stores.target import Destination
 
 STATUS_ORDER = ("sound", "shared", "tainted", "unknown", "damaged")
+_NO_NAME_HOLDS_A_SALT = (
+    " No stored name holds a salt, as under LMCache's TensorRT-LLM connector, which sends none. If "
+    "salts do arrive and these tenants' files are just gone, add connector=vllm to --from."
+)
 
 
 def summarise(command: str, found: Survey, migration: Migration, options: Options) -> ScanResult:
@@ -46,6 +50,7 @@ def summarise(command: str, found: Survey, migration: Migration, options: Option
     collides = any(finding.rule == "namespace-collision" for finding in findings)
     if explanation and isinstance(found.target, Pool):
         findings += _storage_findings(found.target, explanation, label)
+    findings += _findings_outside_the_hash(found, label)
     findings += _observed_findings(found, scheme, label)
     findings += key_order_findings(found.evidence.key_order.found, label)
     index = explanation.facts.index if explanation else None
@@ -73,13 +78,16 @@ def summarise(command: str, found: Survey, migration: Migration, options: Option
         requests=found.evidence.requests,
         namespaces=_count_namespaces(seen, is_logged=found.evidence.requests > 0),
         schemes=tuple(summaries),
-        notes=(*survivors, *found.notes, *filter(None, [found.ambiguity]), *dropped),
+        notes=(*survivors, *found.notes, *dropped),
         needs_trust=explanation is not None and _needs_trust(explanation, collides),
         can_migrate=_is_of_use(migration.destination, is_asked_for=command == "migrate"),
         recomputed=found.proof.summary if found.proof else None,
         pictures=pictures(found, plan.action, tried, findings, label) if options.pictures else None,
     )
-    return replace(result, doubts=(*found.doubts, *_shortfall(result, found, options)))
+    result = replace(result, doubts=(*found.doubts, *_shortfall(result, found, options)))
+    if command == "invalidate":
+        return result
+    return replace(result, obstacles=objections(found, plan, result, trust_log=True))
 
 
 def _is_of_use(destination: Destination | None, *, is_asked_for: bool) -> bool:
@@ -105,6 +113,15 @@ def _count_namespaces(seen: Sequence[tuple[Scope, Location | None]], *, is_logge
     return len({scope.namespace for scope, _ in seen if not (is_logged and scope.unknown)})
 
 
+def _findings_outside_the_hash(found: Survey, label: Labels) -> Iterator[Finding]:
+    if (known := found.explanation) is None:
+        return
+    hint = _NO_NAME_HOLDS_A_SALT * ("salt" in found.target.never_spelled)
+    yield from outside_the_hash.dropped_field_findings(known.facts, known.old, label, hint)
+    yield from outside_the_hash.producer_findings(known.facts, known.generations)
+    yield from outside_the_hash.pool_findings(known.facts.as_sent, known.generations, label)
+
+
 def _observed_findings(found: Survey, scheme: str | None, label: Labels) -> Iterator[Finding]:
     explained: list[Mask | bool] = [False] * len(found.evidence.observed)
     if found.explanation:
@@ -121,7 +138,7 @@ def _storage_findings(pool: Pool, explanation: Explanation, label: Labels) -> It
     for scheme in storage_beside(old, pool.stream.senders[old.engine]):
         trial = Trial(scheme, explanation.block_size)
         move = _move(scheme, scheme) if newest(scheme) == scheme else None
-        yield from rules.scheme_report(explanation.facts, trial, label, move=move).findings
+        yield from rules.scheme_report(explanation.facts.as_sent, trial, label, move=move).findings
 
 
 def _move(old: Scheme, new: Scheme) -> str:
@@ -135,7 +152,7 @@ def _move(old: Scheme, new: Scheme) -> str:
 def _by_scheme(
     explanation: Explanation, label: Labels
 ) -> tuple[list[SchemeSummary], list[Finding]]:
-    facts, old, new = explanation.facts, explanation.old, explanation.new
+    facts, old, new = explanation.facts.as_sent, explanation.old, explanation.new
     summaries: list[SchemeSummary] = []
     findings: list[Finding] = []
     for scheme in dict.fromkeys((old, new, *explanation.generations)):
@@ -156,7 +173,7 @@ def _by_scheme(
             )
     if explanation.judgement.claims.shared.any() and not any(f.impact for f in findings):
         trials = list(explanation.trials.values())
-        findings += rules.mixed_generation_findings(facts, explanation.judgement, trials, label)
+        findings += rules.mixed_generation_findings(facts, trials, label)
     return summaries, findings
 
 

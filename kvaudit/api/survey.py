@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from kvaudit.api import shortcomings
+from kvaudit.api.adapters import check_new_paths, model_remarks, unused_paths
 from kvaudit.api.choice import Choice, Chooser
+from kvaudit.api.engine_in_front import check_engine, engine_remarks, front_hasher
 from kvaudit.api.evidence import Evidence, Logs
 from kvaudit.api.explanation import Explanation
 from kvaudit.api.halfway import standing_of
@@ -28,6 +30,7 @@ from kvaudit.core.entries import Codes
 from kvaudit.core.numbering import PRINT_WORDS, Numbering
 from kvaudit.core.scheme import Scheme
 from kvaudit.schemes import lineage
+from kvaudit.schemes.moved import MovedAdapters
 from kvaudit.stores.stream import Pool
 from kvaudit.stores.target import Depth, Target
 
@@ -44,8 +47,8 @@ class Survey:
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     """Why the cache cannot be called clean, or be migrated."""
-    ambiguity: str | None = None
-    """Why a migration needs `--from`."""
+    unfinished_key: Ids = field(init=False)
+    """The key of each of the target's unfinished writes."""
     proof: Proof | None = None
     """With `--model`."""
 
@@ -56,6 +59,7 @@ class Survey:
 
 def survey(path: Path, options: Options, depth: Depth, *, name_entries: bool) -> Survey:
     """With `name_entries`, the new keys are kept whole, at 32 bytes a block."""
+    check_engine(options.engine)
     logs, unexplained = Logs(options), []
     before = standing_of(path)
     with Workers(options.jobs, options.executor, options.scheduler) as workers, before.blamed():
@@ -74,16 +78,25 @@ def survey(path: Path, options: Options, depth: Depth, *, name_entries: bool) ->
 def _survey(target: Target, evidence: Evidence, options: Options, name_entries: bool) -> Survey:
     found = Survey(target, evidence, notes=[*target.notes], doubts=[*target.doubts])
     keys, key = _stored_keys(target, evidence)
+    found.unfinished_key = number_entries(target.unfinished, keys) if target.unfinished else key[:0]
     stored = len(keys)
     if target.kind == "listing" and not name_entries:
         target.entries.forget_keys()
     chooser = Chooser(target, options, evidence, keys)
     found.notes += [f"{s.warning}." for s in (chooser.stated, chooser.asked) if s and s.warning]
     if choice := chooser.choose():
-        hasher = Hasher(choice.line, choice.block_size, choice.new if name_entries else None)
+        paths = options.new_adapter_paths
+        moved = MovedAdapters(choice.new, paths) if paths else None
+        hasher = Hasher(
+            [*choice.line, moved] if moved else choice.line,
+            choice.block_size,
+            (moved or choice.new) if name_entries else None,
+            front_hasher(options.engine, choice.new, choice.block_size),
+        )
         facts = evidence.facts(hasher, keys, key, _index_schemes(chooser, choice))
+        check_new_paths(paths, facts.blocks.scopes.values)
         _mark_cut_files(target, choice, facts)
-        found.explanation = _explain(found, choice, facts)
+        found.explanation = _explain(found, choice, facts, moved)
     elif choice := chooser.presume():
         facts = evidence.facts(Hasher(choice.line, choice.block_size), keys, key, choice.line)
         judgement = judge(facts, choice.line)
@@ -94,8 +107,12 @@ def _survey(target: Target, evidence: Evidence, options: Options, name_entries: 
 
     found.remark(shortcomings.log_remarks(evidence))
     found.remark(shortcomings.stream_remarks(evidence, is_target=isinstance(target, Pool)))
+    if options.model is None:  # with a model, --adapter-path also says where the weights are
+        found.remark(unused_paths(options.adapter_paths, evidence.logged))
     if found.explanation:
         found.status = found.explanation.judgement.status
+        found.remark(model_remarks(found.explanation))
+        found.remark(engine_remarks(found.explanation, options.engine))
         found.remark(shortcomings.refused_requests(found.explanation, evidence))
         return found
     keys = keys.first(stored)
@@ -132,7 +149,9 @@ def _index_schemes(chooser: Chooser, choice: Choice) -> list[Scheme]:
     return line[: names.index(chooser.recorded.name) + 1]
 
 
-def _explain(found: Survey, choice: Choice, facts: Facts) -> Explanation | None:
+def _explain(
+    found: Survey, choice: Choice, facts: Facts, moved: MovedAdapters | None
+) -> Explanation | None:
     evicted = facts.streams[0].key if isinstance(found.target, Pool) else facts.key[:0]
     shown = generations_shown(facts, choice.line, evicted)
     if choice.stated and (facts.index is not None or not len(facts.entries)):
@@ -162,9 +181,9 @@ def _explain(found: Survey, choice: Choice, facts: Facts) -> Explanation | None:
         changed = np.count_nonzero(judge(facts, choice.since(older[0])).status != judgement.status)
         if changed:
             found.remark(shortcomings.older_sender(found.evidence, choice.line, old))
-            found.ambiguity = (
-                f"The entries fit {old}, but {older[0]} gives some of them the same names, and "
-                f"{changed:,} would have another status if it ever wrote here. Pass --from with "
-                "the oldest release that did."
+            found.doubts.append(
+                f"The entries fit {old}, but the older {older[0]} gives some of them the same "
+                f"names. If it ever wrote here, {changed:,} have another status. Pass --from with "
+                "the oldest release that wrote here."
             )
-    return Explanation(old, choice.new, generations, choice.block_size, facts, judgement)
+    return Explanation(old, choice.new, generations, choice.block_size, facts, judgement, moved)

@@ -12,7 +12,7 @@ from kvaudit.audit.hashing import Hashed, Hasher, Refusals
 from kvaudit.audit.scopes import Scopes
 from kvaudit.core.columns import NONE, Column, Ids, KeyBytes, Table, Words
 from kvaudit.core.numbering import Numbering
-from kvaudit.core.request import Location
+from kvaudit.core.request import NO_PRODUCER, Location, Producer
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
 
@@ -33,8 +33,10 @@ class Blocks:
     scopes: Scopes
     refusals: Refusals
     origins: Ids
-    """For each request that added rows: the first of them, its file and its line."""
+    """For each request that added rows: the first of them, its file, its line and its producer."""
     files: list[str]
+    producers: list[Producer]
+    pool: PoolBlocks | None = None
 
     def __len__(self) -> int:
         return len(self.parent)
@@ -44,8 +46,21 @@ class Blocks:
         return np.searchsorted(self.origins[:, 0], rows, side="right") - 1
 
     def location(self, origin: int) -> Location:
-        _, file, line = self.origins[origin].tolist()
+        _, file, line, _ = self.origins[origin].tolist()
         return Location(self.files[file], line)
+
+    def producer(self) -> Ids:
+        """By row: its place in `producers`."""
+        return np.repeat(self.origins[:, 3], np.diff(self.origins[:, 0], append=len(self)))
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class PoolBlocks:
+    """The first block of each request in the pool of the engine in front of the store."""
+
+    blocks: Blocks
+    links: Ids
+    """Pairs of rows: a request's first stored block, and its first block in the pool."""
 
 
 class BlocksBuilder:
@@ -57,11 +72,18 @@ class BlocksBuilder:
         self._parent, self._scope = Column(np.int32), Column(np.int32)
         self._claims = {scheme: Column(np.int32) for scheme in hasher.schemes}
         self._new_keys = Column(np.uint8, hasher.keep.key_size) if hasher.keep else None
-        self._origins = Column(np.int32, 3)
+        self._origins = Column(np.int32, 4)
+        self._producers: Table[Producer] = Table()
+        self._producers.id(NO_PRODUCER)
+        self._pool = BlocksBuilder(hasher.pool, Numbering(words=2)) if hasher.pool else None
+        self._links = Column(np.int32, 2)
         self._files: Table[str] = Table()
         self._scopes: Table[Scope] = Table()
         self._sightings: list[list[Location]] = []
         self._refusals: Refusals = {}
+
+    def __len__(self) -> int:
+        return len(self._rows)
 
     def see(self, scope: Scope, location: Location | None) -> int:
         """Notes that a scope occurs, and returns its id."""
@@ -79,7 +101,8 @@ class BlocksBuilder:
         scope_of_request = np.array([self.see(hashed.scopes[s], at) for s, at in seen], np.int32)
         scope = np.repeat(scope_of_request, hashed.counts)
         known = len(self._rows)
-        rows = self._rows.number(_identities(hashed, scope))
+        producer = self._producers.ids(hashed.producers)
+        rows = self._rows.number(_identities(hashed, scope_of_request, producer))
         highest_before = np.maximum.accumulate(np.concatenate(([known - 1], rows)))[:-1]
         new = np.flatnonzero(rows > highest_before)
 
@@ -96,19 +119,28 @@ class BlocksBuilder:
             claims.extend(numbers)
         if self._new_keys is not None and hashed.new_keys is not None:
             self._new_keys.extend(hashed.new_keys.take(new, axis=0))
-        self._note_origins(hashed, request, known)
+        self._note_origins(hashed, request, known, producer)
+        if self._pool is not None and hashed.pool is not None:
+            self._link(hashed, rows, hashed.pool, self._pool.add(hashed.pool))
         for cause, refusal in hashed.refusals.items():
             self._refusals.setdefault(cause, replace(refusal, count=0)).count += refusal.count
         return rows
 
-    def _note_origins(self, hashed: Hashed, request_of_new_row: np.ndarray, known: int) -> None:
+    def _link(self, hashed: Hashed, rows: Ids, pool: Hashed, pool_rows: Ids) -> None:
+        has_both = (hashed.counts > 0) & (pool.counts > 0)
+        ours, theirs = ((np.cumsum(each.counts) - each.counts)[has_both] for each in (hashed, pool))
+        self._links.extend(np.unique(np.stack((rows[ours], pool_rows[theirs]), axis=1), axis=0))
+
+    def _note_origins(
+        self, hashed: Hashed, request_of_new_row: np.ndarray, known: int, producer: Ids
+    ) -> None:
         requests, firsts = np.unique(request_of_new_row, return_index=True)
         places = (hashed.locations[request] or Location("", 0) for request in requests.tolist())
         origins = [
-            (known + first, self._files.id(place.file), place.line)
-            for first, place in zip(firsts.tolist(), places, strict=True)
+            (known + first, self._files.id(place.file), place.line, made_by)
+            for first, place, made_by in zip(firsts, places, producer[requests], strict=True)
         ]
-        self._origins.extend(np.array(origins, np.int32).reshape(-1, 3))
+        self._origins.extend(np.array(origins, np.int32).reshape(-1, 4))
 
     def build(self) -> Blocks:
         """The blocks so far."""
@@ -123,12 +155,15 @@ class BlocksBuilder:
             refusals={cause: replace(refusal) for cause, refusal in self._refusals.items()},
             origins=self._origins.values,
             files=self._files.values,
+            producers=list(self._producers.values),
+            pool=None if self._pool is None else PoolBlocks(self._pool.build(), self._links.values),
         )
 
 
-def _identities(hashed: Hashed, scope: Ids) -> Words:
+def _identities(hashed: Hashed, scope: Ids, producer: Ids) -> Words:
+    """By row. `scope` and `producer` go by request."""
     # Keys count too: one block can have several, by the tokens after it or by how it was decoded.
-    rest = scope.astype(np.uint64)
+    rest = np.repeat((producer.astype(np.int64) << 32 | scope).astype(np.uint64), hashed.counts)
     for prints in hashed.prints:
         rest = mix(rest) + prints[:, 0]
     return np.stack((hashed.content, rest), axis=1)

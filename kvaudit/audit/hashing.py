@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from kvaudit.audit.keys import suffix_marks
 from kvaudit.audit.prefixes import Chains, chain, shared_blocks
 from kvaudit.core.columns import Ids, KeyBytes, Mask, Table, Words
 from kvaudit.core.numbering import fingerprints
-from kvaudit.core.request import Location, Request
+from kvaudit.core.request import Location, Producer, Request
 from kvaudit.core.scheme import MissingField, Scheme
 from kvaudit.core.scope import Scope
 
@@ -47,21 +47,45 @@ class Hashed:
     has_key: list[Mask]
     new_keys: KeyBytes | None
     refusals: Refusals
+    producers: list[Producer]
+    """By request."""
+    pool: Hashed | None = None
+    """Each request's first block in the pool of the engine in front, if there is one."""
 
 
 class Hasher:
     def __init__(
-        self, schemes: Sequence[Scheme], block_size: int, keep: Scheme | None = None
+        self,
+        schemes: Sequence[Scheme],
+        block_size: int,
+        keep: Scheme | None = None,
+        pool: Hasher | None = None,
     ) -> None:
         self.schemes, self.block_size = schemes, block_size
         self.keep = keep
         """The scheme whose keys are wanted whole, to name entries with."""
+        self.pool = pool
+        """Hashes as the engine in front of the store does."""
         self.contents = Contents(block_size)
 
-    def __call__(self, requests: Iterable[Request]) -> Hashed:
+    def __call__(
+        self, requests: Iterable[Request], senders: Sequence[Scope] | None = None
+    ) -> Hashed:
+        """With `senders`, each request's keys are claimed for that scope in place of its own."""
+        batch = list(requests)
+        hashed = self._hash(batch)
+        if senders is not None:
+            scopes: Table[Scope] = Table()
+            hashed = replace(hashed, scope=scopes.ids(senders), scopes=scopes.values)
+        if self.pool is None:
+            return hashed
+        heads = (request.head(self.pool.block_size) for request in batch)
+        seen = [replace(head, scope=_seen_by_engine(head.scope)) for head in heads]
+        return replace(hashed, pool=self.pool(seen, senders and [*map(_seen_by_engine, senders)]))
+
+    def _hash(self, batch: list[Request]) -> Hashed:
         scopes: Table[Scope] = Table()
         refusals: Refusals = {}
-        batch = list(requests)
         scope = scopes.ids(request.scope for request in batch)
         last: dict[int, Chains] = {}
         chains: list[list[bytes]] = []
@@ -97,6 +121,7 @@ class Hasher:
             has_key=[depth < np.repeat(column, counts) for column in length.T],
             new_keys=new_keys,
             refusals=refusals,
+            producers=[request.producer for request in batch],
         )
 
     def _chains(self, request: Request, earlier: Chains | None, refusals: Refusals) -> Chains:
@@ -118,3 +143,8 @@ def _suffix(scheme: Scheme, scope: Scope) -> str:
         return scheme.suffix(scope)
     except ValueError:
         return ""  # its keys were refused too, and that is on record
+
+
+def _seen_by_engine(scope: Scope) -> Scope:
+    """Tags go to the store alone."""
+    return scope.without("tags")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvaudit.audit.claims import owners
 from kvaudit.audit.collisions import (
     MOST_LOCATIONS,
     Contests,
@@ -18,7 +19,7 @@ from kvaudit.audit.collisions import (
 from kvaudit.audit.labels import Labels, listing
 from kvaudit.audit.observed import Observed
 from kvaudit.audit.scopes import Scopes, distinct_pairs
-from kvaudit.audit.statuses import Facts, Index, Judgement
+from kvaudit.audit.statuses import Facts, Index
 from kvaudit.audit.trials import STRONG_KEY_BYTES, Trial, fields_reversed, tags_reversed
 from kvaudit.core.columns import NONE, Ids, Mask
 from kvaudit.core.entries import Entries
@@ -92,11 +93,12 @@ def _order_sensitive(scopes: Scopes, trial: Trial) -> dict[str, list[int]]:
 
 
 def mixed_generation_findings(
-    facts: Facts, judgement: Judgement, trials: Sequence[Trial], label: Labels
+    facts: Facts, trials: Sequence[Trial], label: Labels
 ) -> Iterator[Finding]:
     """Collisions that no single scheme has: one block's old key is another's new key."""
+    owner = owners(facts.blocks, [trial.scheme for trial in trials])
     for trial in trials:
-        contests = Contests.under(facts, trial.scheme, judgement.claims.owner)
+        contests = Contests.under(facts, trial.scheme, owner)
         yield from content_findings(facts, contests)
         for group in groups(facts, contests, trial):
             yield from collision_findings(facts, group, trial, label, move=None)

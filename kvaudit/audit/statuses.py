@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from kvaudit.audit import engine_pool, producers
 from kvaudit.audit.blocks import Blocks
 from kvaudit.audit.claims import Claims, claims, descendants
+from kvaudit.audit.dropped_fields import Dropped, Parts
 from kvaudit.audit.keys import marked
 from kvaudit.audit.observed import Observed
 from kvaudit.core.columns import NONE, Ids, Mask
@@ -45,6 +47,21 @@ class Facts:
     blocks: Blocks
     streams: Sequence[Stream] = ()
     index: Index | None = None
+    dropped: Mapping[Parts, Dropped] = field(default_factory=dict)
+    blocks_as_sent: Blocks | None = None
+    """Without the claims of requests that lost a field, if there are any."""
+
+    @property
+    def as_sent(self) -> Facts:
+        """For findings on a scheme, which is not to blame for a field that never reached it."""
+        return self if self.blocks_as_sent is None else replace(self, blocks=self.blocks_as_sent)
+
+    def dropped_keys(self, schemes: Sequence[Scheme]) -> Mask:
+        """The keys that a request claims without one of its fields."""
+        chains = [rows for each in self.dropped.values() for rows in each.rows]
+        rows = np.concatenate([np.empty(0, np.int32), *chains])
+        keys = np.concatenate([self.blocks.keys[scheme][rows] for scheme in schemes])
+        return marked(keys, self.blocks.key_count)
 
     @property
     def recorded(self) -> list[tuple[Observed, Ids]]:
@@ -63,6 +80,8 @@ class Judgement:
     block: Ids
     """By entry: the row whose page it holds, if it is sound."""
     claims: Claims
+    through_pool: int = 0
+    """Entries that are tainted only through the pool of the engine in front."""
 
 
 def judge(facts: Facts, schemes: Sequence[Scheme], wrong: Mask | bool = False) -> Judgement:
@@ -72,13 +91,20 @@ def judge(facts: Facts, schemes: Sequence[Scheme], wrong: Mask | bool = False) -
     """
     blocks, key, index = facts.blocks, facts.key, facts.index
     claimed = claims(blocks, schemes)
+    two_pages = np.any([producers.conflicts(blocks, schemes, f) for f in producers.CERTAIN], axis=0)
+    claimed = replace(claimed, shared=claimed.shared | two_pages)
     broken = facts.entries.damaged if index is None else facts.entries.damaged | index.miskeyed
     damaged = marked(key[broken | wrong], blocks.key_count)
     if index is not None and facts.records_writers:
         shared = np.zeros(len(key), np.bool_)
-        tainted = _tainted_by_record(facts, index, damaged[key])
+        tainted = _tainted_by_record(facts, index, damaged[key], two_pages[key])
     else:
         shared, tainted = _spread_by_claims(facts, schemes, claimed, damaged)
+    through_pool = np.zeros(len(key), np.bool_)
+    if blocks.pool:
+        suspect = engine_pool.suspect_blocks(blocks, schemes, claimed.shared)
+        through_pool = engine_pool.built_on(blocks, schemes, suspect)[key] & ~tainted
+        tainted |= through_pool
 
     block = claimed.owner[key]
     unknown = (block == NONE) & ~shared & ~tainted
@@ -93,7 +119,8 @@ def judge(facts: Facts, schemes: Sequence[Scheme], wrong: Mask | bool = False) -
         (Status.DAMAGED, damaged[key]),
     ):
         status[fits] = code
-    return Judgement(status, block, claimed)
+    through_pool &= status == Status.TAINTED
+    return Judgement(status, block, claimed, int(np.count_nonzero(through_pool)))
 
 
 def _spread_by_claims(
@@ -130,7 +157,7 @@ def judge_unexplained(entries: Entries, key: Ids, streams: Sequence[Stream], key
     return status
 
 
-def _tainted_by_record(facts: Facts, index: Index, damaged: Mask) -> Mask:
+def _tainted_by_record(facts: Facts, index: Index, damaged: Mask, two_pages: Mask) -> Mask:
     """Tainted entries, where the index says who wrote each page and from what."""
     observed, records = index.observed, index.observed.records
     assert records.foreign is not None
@@ -138,7 +165,7 @@ def _tainted_by_record(facts: Facts, index: Index, damaged: Mask) -> Mask:
     content = np.append(facts.blocks.content, np.uint64(0))[index.row]
     some_line = np.zeros(facts.blocks.key_count, np.int32)
     some_line[facts.key] = np.arange(len(facts.key))
-    ambiguous = (observed.twin != NONE) | (content != content[some_line[facts.key]])
+    ambiguous = two_pages | (observed.twin != NONE) | (content != content[some_line[facts.key]])
     tainted = records.foreign | observed.crossed | ambiguous | below(records.parent, damaged)
     while True:
         spread = at_or_below(records.parent, tainted)

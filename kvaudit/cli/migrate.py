@@ -3,12 +3,15 @@
 from pathlib import Path
 from typing import Annotated
 
+import typer
+
 from kvaudit.cli.options import (
     AuditFlags,
     ModelFlags,
     ReportFlags,
     ResultFlags,
     TargetArgument,
+    assignments,
     option,
     with_groups,
 )
@@ -32,6 +35,15 @@ def migrate_command(
             "--like",
             metavar="CONFIG_JSON",
             help="Name the folder as in a store that the new vLLM has begun.",
+        ),
+    ] = None,
+    new_adapter_path: Annotated[
+        list[str] | None,
+        option(
+            "Result",
+            "--new-adapter-path",
+            metavar="NAME=PATH",
+            help="Where the new release loads an adapter from, if that has changed. Repeatable.",
         ),
     ] = None,
     same_layout: Annotated[
@@ -59,11 +71,14 @@ def migrate_command(
             trust_log=trust_log,
             like=like,
             same_layout=same_layout,
+            new_adapter_paths=assignments("--new-adapter-path", "NAME=PATH", new_adapter_path),
             **where.keywords(),
             **model.keywords(),
             **audit.keywords(report),
         )
     repeated = [*audit.repeated(), "--to", to_scheme, *(["--like", str(like)] if like else [])]
     repeated += ["--same-layout"] if same_layout else []
+    repeated += [word for each in new_adapter_path or () for word in ("--new-adapter-path", each)]
     repeated += model.repeated()
     emit(result, report, evidence=repeated, private=audit.reveal)
+    raise typer.Exit(3 if result.obstacles else 0)

@@ -87,7 +87,7 @@ AdapterPaths = Annotated[
         "Evidence",
         "--adapter-path",
         metavar="NAME=PATH",
-        help="An adapter's path, as the engine is given it. Repeatable.",
+        help="An adapter's path, as the engine was given it, if the log lacks it. Repeatable.",
     ),
 ]
 TokenizerName = Annotated[
@@ -217,6 +217,16 @@ class AuditFlags:
             help="The oldest scheme that wrote here. Detected if left out.",
         ),
     ] = None
+    engine: Annotated[
+        str | None,
+        option(
+            "Schemes",
+            "--engine",
+            metavar="SCHEME",
+            help="For LMCache: the oldest vLLM in front of it, or none if vLLM's prefix cache was "
+            "off. Default: any release.",
+        ),
+    ] = None
     block_size: Annotated[
         int | None,
         option(
@@ -256,6 +266,7 @@ class AuditFlags:
             "only": self.only,
             "min_coverage": self.min_coverage,
             "from_scheme": self.from_scheme,
+            "engine": self.engine,
             "block_size": self.block_size,
             "entries": self.entries,
             "reveal": self.reveal,

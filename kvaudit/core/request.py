@@ -33,6 +33,20 @@ class Media(NamedTuple):
     length: int
 
 
+class Producer(NamedTuple):
+    """What else decided a request's KV. Most keys leave these out. None means "not logged"."""
+
+    model: str | None = None
+    """None too if the log names the request's own adapter there."""
+    weight_version: str | None = None
+    prompt_embeds: str | None = None
+    """A digest, as is `input_embeds`."""
+    input_embeds: str | None = None
+
+
+NO_PRODUCER = Producer()
+
+
 def token_array(ids: Sequence[int]) -> Tokens:
     """32 bits a token where they fit, else 64. Raises OverflowError outside 0..2^64-1."""
     try:
@@ -58,6 +72,7 @@ class Request:
     output_length: int = 0
     """How many of `tokens` were decoded."""
     location: Location | None = None
+    producer: Producer = NO_PRODUCER
 
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> Request:
@@ -88,6 +103,7 @@ class Request:
             {position: digest for position, digest in self.digests.items() if position < length},
             max(self.output_length - cut, 0),
             self.location,
+            self.producer,
         )
 
     def __repr__(self) -> str:

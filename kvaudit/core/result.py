@@ -71,6 +71,8 @@ class ScanResult(Judged):
     """With `--model`."""
     pictures: Pictures | None = None
     """If they were asked for."""
+    obstacles: tuple[str, ...] = ()
+    """Why `migrate` would refuse this cache, even with `--trust-log`. The doubts are among them."""
 
     @property
     def coverage(self) -> float:

@@ -57,6 +57,9 @@ class Scheme(ABC):
     reach: int = 0
     """Tokens past the end of a block that its key, and so its page, depends on."""
 
+    behind: str | None = None
+    """The engine in front of the store, if that has a prefix cache with keys of its own."""
+
     @abstractmethod
     def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
         """One key a block. With `parent`, the request's tokens follow the block of that key.

@@ -57,6 +57,10 @@ class Scope:
     def as_record(self) -> dict[str, Any]:
         return {name: dict(v) if isinstance(v, tuple) else v for name, v in self.fields}
 
+    def without(self, *names: str) -> Scope:
+        kept = tuple(field for field in self.fields if field[0] not in names)
+        return Scope(kept, self.unknown.difference(names))
+
     def spelled(self, name: str) -> Value | None:
         """A field's value, even if it is empty."""
         return self._values.get(name)

@@ -36,6 +36,7 @@ class Plan:
 
 UNCHAINED = "the old keys leave out the prefix, so no page can be placed"
 PARTIAL = "only events claim them, and events do not show every field"
+FIELD_DROPPED = "a request that lost a field may have written them"
 UNHASHABLE = "the new scheme cannot give them a key"
 UNPROVEN = "the model has not checked them"
 CONTESTED = "two blocks claim their new key"
@@ -70,7 +71,9 @@ def plan_migration(
         return carry_nothing(len(carried))
     block = judgement.block.clip(0)
     new_key = blocks.keys[new][block]
-    contested = claims(blocks, [new]).shared if facts.records_writers else judgement.claims.shared
+    contested = claims(blocks, [new]).shared
+    if not facts.records_writers:
+        contested |= judgement.claims.shared
     dropped: dict[str, int] = {}
 
     def drop(reason: str, entries: Mask | bool) -> None:
@@ -80,6 +83,7 @@ def plan_migration(
 
     drop(UNCHAINED, not all(scheme.chained for scheme in writers))
     drop(PARTIAL, blocks.scopes.partial[blocks.scope[block]])
+    drop(FIELD_DROPPED, facts.dropped_keys([*writers, new])[facts.key])
     drop(UNHASHABLE, new_key == NONE)
     drop(CONTESTED, contested[new_key])
     drop(UNPROVEN, unproven)

@@ -49,6 +49,7 @@ def _scan(result: ScanResult) -> dict[str, Any]:
         "findings": [_finding(finding) for finding in result.findings],
         "doubts": list(result.doubts),
         "notes": list(result.notes),
+        "obstacles": list(result.obstacles),
         "needs_trust_log": result.needs_trust,
         "unattributed": result.unattributed,
         "written": result.written,

@@ -28,6 +28,7 @@ Settings = Mapping[str, str]
 
 class InProcess(BuiltIn):
     fields = "lora_name,salt,tags"
+    behind = "vllm"
 
     def __init__(self, chunk_hash: Callable[[Settings], ChunkHash], setup: Setup) -> None:
         super().__init__(setup)

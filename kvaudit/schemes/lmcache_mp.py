@@ -30,6 +30,7 @@ _SALT = re.compile(r"[^@/\\\0]{1,128}")
 
 class Multiprocess(BuiltIn):
     fields = "lora_name,salt"
+    behind = "vllm"
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

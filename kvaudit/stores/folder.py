@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,11 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvaudit.core.changes import Changes, Move, NewFile
+from kvaudit.core.columns import Table, key_bytes
+from kvaudit.core.entries import Entries, Form
 from kvaudit.core.progress import Stage, tracked
 from kvaudit.files.threads import in_threads
 from kvaudit.files.walk import File
 from kvaudit.stores.contents import Content, page_content, peek
-from kvaudit.stores.named import Named, Sorter
+from kvaudit.stores.layout import Layout
+from kvaudit.stores.named import WIDEST_KEY, Named, Sorter
 from kvaudit.stores.target import Depth, Destination, Renaming
 
 _FILES_A_SHARE = 256
@@ -29,6 +33,8 @@ class Folder(Named):
     stamps: NDArray[np.int64]
     others: list[str] = field(default_factory=list)
     """The names that are not entries, or that `--only` leaves out."""
+    unfinished_names: list[str] = field(default_factory=list)
+    """Those of `others` that `unfinished` describes, in its order."""
 
     def read(self, depth: Depth) -> None:
         """No engine stores a checksum, so this finds only unreadable files and pages of zeros."""
@@ -56,8 +62,12 @@ class Folder(Named):
         return [peek(self.path, self.entries.name(row), look) for row in rows.tolist()]
 
     def changes(self, renaming: Renaming, destination: Destination) -> Changes:
+        removed = set[str]()
+        if renaming.unfinished is not None:
+            removed.update(compress(self.unfinished_names, ~renaming.unfinished))
+
         def moves() -> Iterator[Move]:
-            yield from (Move(name, name) for name in self.others)
+            yield from (Move(name, None if name in removed else name) for name in self.others)
             for entry, new_name in enumerate(renaming.names()):
                 yield Move(self.entries.name(entry), new_name, int(self.stamps[entry]))
 
@@ -92,6 +102,7 @@ def read_folder(root: Path, sorter: Sorter, files: Iterable[File]) -> Folder:
         others=others,
     )
     folder.hear(sorter)
+    folder.unfinished_names, folder.unfinished = _unfinished(layout, filter(sorter.wants, others))
     folder.notes += layout.size_notes(site, size)
     if linked_folders:
         folder.doubts.append(
@@ -99,3 +110,18 @@ def read_folder(root: Path, sorter: Sorter, files: Iterable[File]) -> Folder:
             f"{linked_folders:,}. Give each real folder as the target."
         )
     return folder
+
+
+def _unfinished(layout: Layout, others: Iterable[str]) -> tuple[list[str], Entries]:
+    names, keys = [], []
+    forms: Table[Form] = Table()
+    form = array("i")
+    for name in others:
+        parsed = layout.parse(layout.unfinished(name) or "")
+        if parsed or layout.is_nameless_temporary(name):
+            its_form, key = parsed or (Form(WIDEST_KEY), b"")
+            names.append(name)
+            keys.append(key)
+            form.append(forms.id(its_form))
+    intact = np.zeros(len(names), np.bool_)
+    return names, Entries(key_bytes(keys, WIDEST_KEY), np.asarray(form), forms.values, intact)

@@ -25,7 +25,9 @@ class Indexed(Target):
                 renaming.carried, self.index.keys, None, self.snapshot.scheme
             )
         parents = renaming.keys[self.index.parent.clip(0)]
-        return self.snapshot.rewrite(renaming.carried, renaming.keys, parents, str(renaming.scheme))
+        return self.snapshot.rewrite(
+            renaming.carried, renaming.keys, parents, str(renaming.scheme), renaming.new_scope
+        )
 
     def read(self, depth: Depth) -> None:
         if depth >= Depth.DIGESTS:

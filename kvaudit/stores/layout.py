@@ -64,6 +64,14 @@ class Layout(ABC):
         """The name that a temporary file would have had once written. None for any other file."""
         return name.removesuffix(".tmp") if name.endswith(".tmp") else None
 
+    def is_nameless_temporary(self, name: str) -> bool:
+        """Whether the engine writes pages under such a name, which shows no key."""
+        return False
+
+    def never_spelled(self, site: Site) -> tuple[str, ...]:
+        """The scope fields that the release of these names spells in them, and that none holds."""
+        return ()
+
     def model(self, form: Form) -> str | None:
         """The model that such a name shows, spelled alike for every rank, pool and release."""
         return None

@@ -44,7 +44,7 @@ class Sorter:
 
     def add(self, name: str) -> str | None:
         """Takes one name. Returns its kind if it is not an entry's."""
-        if self._only and self._only not in name:
+        if not self.wants(name):
             kind = EXCLUDED
         elif parsed := self._parse(name):
             self._form.append(self._forms.id(parsed[0]))
@@ -57,6 +57,9 @@ class Sorter:
             kind = self.layout.leftover(name) or next(fitting, STRAY)
         self.others[kind] += 1
         return kind
+
+    def wants(self, name: str) -> bool:
+        return (self._only or "") in name
 
     def number(self, form: Form) -> int:
         return self._forms.id(form)
@@ -104,6 +107,7 @@ class Named(Target):
         """Takes on what the names say of the store."""
         self.engines = self.layout.engines
         self.short_keys = self.layout.has_short_keys(self.site)
+        self.never_spelled = self.layout.never_spelled(self.site)
         self.block_size = self.layout.block_size(self.site)
         self.notes += [*sorter.notes(), *self.layout.notes(self.site), *self._missing_ranks()]
         self.doubts += [*sorter.doubts(), *self._several_models()]

@@ -16,6 +16,7 @@ from kvaudit.core.errors import InputError
 from kvaudit.core.records import Records
 from kvaudit.core.result import TargetKind
 from kvaudit.core.scheme import Kind, Scheme
+from kvaudit.core.scope import Scope
 
 
 class Depth(IntEnum):
@@ -37,10 +38,14 @@ class Renaming:
     keys: KeyBytes
     form: Ids
     forms: Sequence[Form]
+    new_scope: Callable[[Scope], Scope] | None = None
+    """The scope that a new key was computed from, if that is not the one that was recorded."""
+    unfinished: Mask | None = None
+    """Which of the target's unfinished writes are carried. By default, all."""
 
     @classmethod
-    def keeping(cls, entries: Entries, carried: Mask) -> Renaming:
-        return cls(None, carried, entries.keys, entries.form, entries.forms)
+    def keeping(cls, entries: Entries, carried: Mask, unfinished: Mask | None = None) -> Renaming:
+        return cls(None, carried, entries.keys, entries.form, entries.forms, None, unfinished)
 
     def key(self, entry: int) -> bytes:
         return self.keys[entry, : self.forms[int(self.form[entry])].key_size].tobytes()
@@ -102,6 +107,10 @@ class Target:
     """Its folders that have had in-place runs of their own."""
     short: Mask | None = None
     """Entries that are damaged unless they hold a block that is not full."""
+    unfinished: Entries | None = None
+    """Temporary files, each under the key that it was being written for, or zeros if none shows."""
+    never_spelled: tuple[str, ...] = ()
+    """Scope fields that these names would spell, and that none of them does."""
 
     def view(self, scheme: Scheme) -> Scheme:
         """The scheme as the target shows it, if it cannot tell all of its keys apart."""

@@ -53,6 +53,19 @@ def write_store(store, scheme, requests, *, ranks=1, block_size=BLOCK, evicted=(
     return store
 
 
+def write_l2(store, requests, *, chunk=BLOCK, model="m", scheme="lmcache-mp-0.4.7"):
+    """Adds what LMCache's L2 stores for the requests. Returns each request's files."""
+    store.mkdir(exist_ok=True)
+    chains = []
+    for record in requests:
+        salt = f"@{record['salt']}" if record.get("salt") else ""
+        chain = keys(scheme, record, chunk)
+        chains.append([store / f"{model}@0x01000100@0@{key}{salt}.data" for key in chain])
+        for path in chains[-1]:
+            path.write_bytes(path.name.encode()[:PAGE_BYTES])
+    return chains
+
+
 def stored_pages(store):
     """By each file's key, the key that its page was written under."""
     return {path.stem: path.read_bytes().hex()[: len(path.stem)] for path in store.rglob("*.bin")}

@@ -36,16 +36,18 @@ def block(record, depth):
 class Claims:
     """What the records claim under the generations, of which the last is the new scheme."""
 
-    def __init__(self, records, generations):
+    def __init__(self, records, generations, lost=()):
+        """`lost` are pairs of a record, and of what reached the engine."""
         self.blocks, self.new_blocks = defaultdict(set), defaultdict(set)
         self.ancestors, self.new_keys = defaultdict(set), defaultdict(set)
         self.on_root = defaultdict(set)
-        for record in records:
-            new_chain = keys(generations[-1], record)
+        self.lost = {key for _, left in lost for g in generations for key in keys(g, left)}
+        for record, hashed in [*zip(records, records, strict=True), *lost]:
+            new_chain = keys(generations[-1], hashed)
             for depth, key in enumerate(new_chain):
                 self.new_blocks[key].add(block(record, depth))
             for scheme in generations:
-                chain = keys(scheme, record)
+                chain = keys(scheme, hashed)
                 root = kvaudit.get_scheme(scheme).reuse_root(Scope.of(record))
                 if root:
                     self.on_root[root].add(namespace(record))
@@ -60,8 +62,24 @@ class Claims:
         return {key for key, them in claimants.items() if len(them) > 1}
 
 
+def with_lost_fields(stored, log, generations):
+    """Each record that explains a stored key only with fields left out, and what is then left."""
+
+    def chains(record):
+        return {key for scheme in generations for key in keys(scheme, record)}
+
+    unexplained = set(stored).difference(*map(chains, log))
+    for record in log:
+        explained = set()
+        for lost in ["lora"], ["salt"], ["lora", "salt"]:
+            left = {name: value for name, value in record.items() if name[:4] not in lost}
+            if chains(left) & unexplained - explained:
+                explained |= chains(left)
+                yield record, left
+
+
 def store_fates(stored, damaged, log, generations):
-    claims = Claims(log, generations)
+    claims = Claims(log, generations, list(with_lost_fields(stored, log, generations)))
     shared = claims.shared()
     fates = {}
     for key in stored:
@@ -75,7 +93,8 @@ def store_fates(stored, damaged, log, generations):
             status = "tainted"
         else:
             status = "sound"
-        fates[key] = Fate(status, claims.new_keys[key] - shared if status == "sound" else set())
+        is_carried = status == "sound" and key not in claims.lost
+        fates[key] = Fate(status, claims.new_keys[key] - shared if is_carried else set())
     return fates
 
 

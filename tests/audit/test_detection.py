@@ -67,7 +67,7 @@ def test_an_older_generation_that_would_change_a_status_makes_migrate_ask(cache)
     log = [TENANT, BASE | {"mm": [{"id": "tenant", "offset": 0, "length": 2}]}]
     result = audit(write_store(cache, older, log), log).result
     assert result.from_scheme == fitting
-    assert any("--from" in note for note in result.notes)
+    assert any("--from" in doubt for doubt in result.doubts)
     with pytest.raises(NotEnoughEvidence, match="--from"):
         migrate(cache, log, NEW, trust_log=True)
     found = migrate(cache, log, NEW, trust_log=True, from_scheme=older)

@@ -66,6 +66,11 @@ def with_media_and_output(rng, record):
     return record | {"mm": media}
 
 
+def through_gateway(rng, record):
+    lost = rng.choices(["nothing", "salt", "lora"], [14, 1, 1])[0]
+    return {name: value for name, value in record.items() if not name.startswith(lost)}
+
+
 def span(rng, line):
     """From an old scheme to a new one. A few are downgrades, where new keys get contested."""
     old, new = sorted(rng.choices(range(len(line)), k=2))
@@ -95,7 +100,8 @@ def test_a_vllm_store_gets_the_naive_rules_fates(tmp_path, seed):
     rng = random.Random(seed)
     generations = span(rng, VLLM)
     served = [with_media_and_output(rng, record) for record in workload(rng, VLLM_SCOPES)]
-    written = {key for record in served for key in keys(rng.choice(generations), record)}
+    arrived = [served[0], *(through_gateway(rng, record) for record in served[1:])]
+    written = {key for record in arrived for key in keys(rng.choice(generations), record)}
     first, *rest = keys(generations[0], served[0])[0], *sorted(written)
     stored = {first, *(key for key in rest if rng.random() < 0.85)}
     damaged = {key for key in sorted(stored) if rng.random() < 0.04}

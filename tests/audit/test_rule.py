@@ -301,10 +301,11 @@ def test_an_index_alone_is_never_a_complete_log(snapshot, log):
 
 def test_trust_does_not_make_up_for_low_coverage(store):
     with pytest.raises(NotEnoughEvidence, match="--min-coverage"):
-        migrate(write_store(store, OLD, [BASE, TENANT]), [TENANT], NEW, trust_log=True)
+        migrate(write_store(store, OLD, [BASE, TENANT]), [BASE], NEW, trust_log=True)
 
 
-def test_a_dry_run_needs_neither_trust_nor_coverage(store):
-    found = migrate(write_store(store, OLD, [BASE, TENANT]), [TENANT], NEW, dry_run=True)
+def test_a_dry_run_gives_its_plan_without_trust_or_coverage(store):
+    found = migrate(write_store(store, OLD, [ADAPTER, TENANT]), [TENANT], NEW, dry_run=True)
     assert found.result.actions == {"keep": 0, "rekey": 3, "invalidate": 3}
+    assert "--min-coverage" in found.result.obstacles[0]
     assert list(store.parent.iterdir()) == [store]

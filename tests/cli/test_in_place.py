@@ -111,7 +111,7 @@ def test_the_same_invalidate_acts_on_a_log_that_has_changed(kvaudit, tmp_path, i
         log.write_text(text)
         os.utime(log, ns=(times.st_atime_ns, times.st_mtime_ns))
 
-    rewrite(text.replace('"lora_name": "support"', '"lora_name": "SUPPORT"', 1))
+    rewrite(text.replace('"lora_name": "support"', '"lora_name": "SUPPORT"', 2))
     if is_interrupted:
         with interrupted_in("withdrawing", store):
             kvaudit(*command, "--in-place")

@@ -184,8 +184,11 @@ def test_sglang_events_beside_a_log_change_no_status_of_a_store():
     store, requests = CAPTURES / "sglang-0.5.23-file/store", log("sglang-0.5.23-file")
     logs = [requests, log("sglang-0.5.23-events")]
     with_events = audit(store, requests=logs, events=events("sglang-0.5.23-events"))
-    assert with_events.entries == audit(store, requests=logs).entries
-    assert with_events.result.doubts == ()
+    without = audit(store, requests=logs)
+    assert (with_events.entries, with_events.result.doubts) == (
+        without.entries,
+        without.result.doubts,
+    )
 
 
 def test_vllm_events_do_not_vouch_for_lmcaches_tags(tmp_path):

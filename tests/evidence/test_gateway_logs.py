@@ -135,6 +135,20 @@ def test_a_mapping_that_cannot_be_meant(kvaudit, field, message):
         ({"loraName": "a", "salt": None}, "lora_name=loraName"),
         ({"lora_request": {"id": 3}}, "lora_id=lora_request.id"),
         ({"sampling": {"extraKey": "hunter2"}}, "extra_key=sampling.extraKey"),
+        ({"log": '{"salt": "hunter2", "p": NaN}\n'}, "salt=log.salt"),
+        ({"salt": None, "extra_body": {"cache_salt": "hunter2"}}, "salt=extra_body.cache_salt"),
+        ({"salt": "", "body": {"cache_salt": "hunter2"}}, "salt=body.cache_salt"),
+        ({"headers": {"X-Cache-Salt": ["hunter2"]}}, "salt=headers.X-Cache-Salt.0"),
+        ({"headers": [["a", "b"], ["x-cache-salt", "hunter2"]]}, "salt=headers.x-cache-salt"),
+        (
+            {"headers": [{"name": "a", "value": "b"}, {"name": "salt", "value": "hunter2"}]},
+            "salt=headers.salt",
+        ),
+        (
+            {"attributes": [{"key": "cache_salt", "value": {"stringValue": "hunter2"}}]},
+            "salt=attributes.cache_salt.stringValue",
+        ),
+        ({"lora_name": "a", "body": {"lora_path": "/a"}}, "lora_path=body.lora_path"),
     ],
 )
 @pytest.mark.parametrize("filler", ["", "x" * 2000, "x: " * 2000], ids=["short", "long", "colons"])
@@ -144,7 +158,38 @@ def test_a_near_miss_on_any_line_is_a_doubt(log, extra, advice, filler):
     assert f"{path}:100 has" in doubts
     assert f"--field {advice}," in doubts
     assert "hunter2" not in doubts.replace(str(path), "")
-    assert remarks(path, fields={advice.partition("=")[0]: "-"}) == ("", "")
+    field, _, place = advice.partition("=")
+    assert remarks(path, fields={field: "-"}) == ("", "")
+    if "*" not in place:
+        assert field in dict(scopes(path, **{field: place})[-1])
+        assert remarks(path, fields={field: place})[0] == ""
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"url": "/v1/completions?cache_salt=hunter2"},
+        {"headers": ["accept: */*", "X-Cache-Salt: hunter2"]},
+        {"body": "{'cache_salt': 'hunter2'}"},
+    ],
+)
+def test_a_field_inside_other_text_is_a_doubt(log, extra):
+    doubts, _ = remarks(log({"tokens": [1], "salt": None, **extra}))
+    assert "has text that sets salt" in doubts
+    assert "hunter2" not in doubts
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"prompt": '{"salt": "a pinch"} and cache_salt=1'},
+        {"body": json.dumps({"messages": [{"content": '{"salt": "a pinch"}'}]})},
+        {"body": "{'cache_salt': None, 'lora_name': ''}"},
+        {"body": "{not JSON, and salty"},
+    ],
+)
+def test_a_clients_own_words_are_no_doubt(log, extra):
+    assert remarks(log({"tokens": [1], "salt": None, **extra})) == ("", "")
 
 
 def test_a_log_without_scopes_is_called_out_by_its_names_alone(log):
@@ -184,7 +229,7 @@ def test_a_doubted_log_is_neither_clean_nor_trusted(kvaudit, log, tmp_path, line
         True,
         False,
     )
-    assert kvaudit(*migrate, "--dry-run").code == 0
+    assert kvaudit(*migrate, "--dry-run").code == 3
 
 
 @pytest.mark.parametrize(

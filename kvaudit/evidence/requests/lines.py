@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
-from re import Pattern
 
 import msgspec
 
 from kvaudit.core.request import Location, Request
+from kvaudit.core.scope import Scope
 from kvaudit.evidence.requests.mapping import FieldMap
+from kvaudit.evidence.requests.producer import SIGN as PRODUCER_SIGN
+from kvaudit.evidence.requests.producer import is_named_by_model, read_producer, with_producer
 from kvaudit.evidence.requests.record import NoTokens, parse_record
 from kvaudit.evidence.requests.strangers import FAMILIES, Stranger, strangers
 from kvaudit.evidence.requests.tally import MOST_NAMES, FileTally, NearMiss, Tally
@@ -21,6 +21,7 @@ from kvaudit.files.errors import PARSE_ERRORS, Malformed, cause_of, refused
 from kvaudit.files.fields import CANONICAL
 from kvaudit.files.objects import LOST_CHARACTER, outline, refuse_huge, refuse_unclear, standardised
 
+_LOWER_CASE = bytes(range(256)).lower()
 _LINES_SURVEYED = 16
 """Of each batch. The others are surveyed only if they show a sign of a near miss."""
 
@@ -80,22 +81,41 @@ class LineParser:
         if has_more:
             refuse_unclear(text, names, shape if text is line else None)
 
-        has_scope, signs = _sought(names, self._settled)
-        self._own.has_scope |= has_scope
-        is_sampled = not has_scope and self._own.requests < _LINES_SURVEYED
-        if has_more and (is_sampled or (signs and signs.search(shape))):
-            self._survey(line, names, location.line)
+        self._own.has_scope |= not CANONICAL.keys().isdisjoint(names)
+        if not has_more:
+            return request
+        # Headers hold a field's name as a value, so the whole line is searched, less its numbers.
+        words = line.translate(_LOWER_CASE, b"0123456789, ")
+        if fields.paths or PRODUCER_SIGN.search(words):
+            request = self._with_producer(request, line)
+        is_sampled = CANONICAL.keys().isdisjoint(names) and self._own.requests < _LINES_SURVEYED
+        if is_sampled or self._shows_unread_scope(words, names, request.scope):
+            self._weigh(strangers(line), request.scope, location.line)
         return request
 
-    def _survey(self, line: bytes, names: tuple[str, ...], number: int) -> None:
-        self._weigh(strangers(line), names, number)
+    def _with_producer(self, request: Request, line: bytes) -> Request:
+        fields, adapter_paths = self._reading.fields, self._reading.adapter_paths
+        producer = read_producer(line, fields, self.tally.matched)
+        request = with_producer(request, producer, fields, adapter_paths)
+        if is_named_by_model(request.scope, fields):
+            self.tally.adapter_from_model = fields.paths["lora_name"]
+        return request
 
-    def _weigh(self, found: Iterable[Stranger], names: tuple[str, ...], number: int) -> None:
+    def _shows_unread_scope(self, words: bytes, names: tuple[str, ...], scope: Scope) -> bool:
+        """Whether a field that the scope lacks is mentioned outside the names that were read."""
+        for family in FAMILIES:
+            if family.field not in self._settled and _lacks(scope, family.last):
+                own = 0 if self._reading.fields.paths else len(family.spellings.intersection(names))
+                if len(family.sign.findall(words)) > own:
+                    return True
+        return False
+
+    def _weigh(self, found: Iterable[Stranger], scope: Scope, number: int) -> None:
         own, fields = self._own, self._reading.fields
-        for path, shown, meant, is_faint in found:
+        for path, shown, meant, is_faint, is_in_text in found:
             family = next((each for each in FAMILIES if meant in each.spellings), None)
             is_accounted_for = meant in fields.absent or (
-                family and (family.field in self._ruled_out or family.spellings & set(names))
+                family and meant and (family.field in self._ruled_out or not _lacks(scope, meant))
             )
             if is_accounted_for or path in fields.paths.values():
                 continue
@@ -103,7 +123,7 @@ class LineParser:
                 if len(own.other_names) < MOST_NAMES and shown != "*":
                     own.other_names[shown] = None
                 continue
-            own.near_misses.setdefault(shown, NearMiss(number, meant, is_faint))
+            own.near_misses.setdefault(shown, NearMiss(number, meant, is_faint, is_in_text))
             if family and not is_faint:
                 self._settled |= {family.field}
 
@@ -123,10 +143,8 @@ class LineParser:
         self._own.has_object |= line.lstrip().startswith(b"{")
 
 
-@lru_cache(maxsize=1 << 10)
-def _sought(names: tuple[str, ...], settled: frozenset[str]) -> tuple[bool, Pattern[bytes] | None]:
-    """Whether a record with these names has a scope field, and the signs of those that it lacks."""
-    lacking = (f for f in FAMILIES if f.field not in settled and f.spellings.isdisjoint(names))
-    signs = b"|".join(family.sign for family in lacking)
-    pattern = re.compile(rb'(?:%b)[^"]{0,40}":' % signs) if signs else None
-    return any(name in CANONICAL for name in names), pattern
+def _lacks(scope: Scope, field: str) -> bool:
+    """Any adapter field stands for the others, except the path: one name can have several."""
+    if field in ("lora_name", "lora_id"):
+        return scope.namespace.adapter is None
+    return scope.get(field) is None

@@ -7,7 +7,6 @@ ordinary words below, and no value is ever kept.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import NamedTuple
@@ -17,6 +16,7 @@ import msgspec
 from kvaudit.evidence.requests.record import SPELLINGS
 from kvaudit.files.errors import PARSE_ERRORS
 from kvaudit.files.fields import CANONICAL
+from kvaudit.files.nested import Steps, children, descendants, first_byte, is_list_of_numbers
 from kvaudit.files.objects import members
 
 
@@ -25,7 +25,9 @@ class Family(NamedTuple):
 
     field: str
     spellings: frozenset[str]
-    sign: bytes
+    last: str
+    """If a scope has this field, it needs no other of the family."""
+    sign: re.Pattern[bytes]
     """A pattern that the name of any near miss holds, in lower case."""
     near_miss: re.Pattern[str]
     """Searched for in a name's words, joined by spaces."""
@@ -33,7 +35,7 @@ class Family(NamedTuple):
 
 def _family(fields: tuple[str, ...], sign: bytes, near_miss: str) -> Family:
     spellings = frozenset(name for name, field in CANONICAL.items() if field in fields)
-    return Family(fields[0], spellings, sign, re.compile(near_miss))
+    return Family(fields[0], spellings, fields[-1], re.compile(sign), re.compile(near_miss))
 
 
 FAMILIES = (
@@ -49,16 +51,28 @@ FAMILIES = (
 _OWNER_WORDS = """account adapter client customer group isolation key lora namespace ns org
     organization owner partition project salt scope team tenant user workspace"""
 _OTHER_WORDS = """api args attributes auth body cache config configs context ctx data event extra
-    gateway header headers http id info input int json kv kwargs llm local message meta metadata
-    model name options parameters params path payload prefix prompt req request requests response
-    reuse routing sampling session tags task uid value x"""
+    gateway header headers http id info input int json kv kwargs llm local log message meta metadata
+    model msg name options parameters params path payload prefix prompt query req request requests
+    response reuse routing sampling session string tags task uid url value x"""
 _OWNERS = frozenset(_OWNER_WORDS.split())
 _WORDS = _OWNERS.union(_OTHER_WORDS.split())
-_PARTS = (("name",), ("id",), ("path",), ("value",))
+_PARTS = (("name",), ("id",), ("path",), ("value",), ("string", "value"), ("int", "value"))
 _SECRET_MAPS = frozenset({"tag", "tags", "labels"})
 _SQUEEZED = {name.replace("_", ""): field for name, field in CANONICAL.items()}
 _PLAIN_NAME = re.compile(r"[A-Za-z_]{1,40}[0-9]?")
-_DEEPEST = 6
+
+CLIENT_TEXT = frozenset(
+    {"arguments", "choices", "completion", "content", "documents", "messages", "prompt", "text"}
+)
+"""Strings under these names are a client's own words, and may well speak of salt."""
+
+_ANY_SIGN = re.compile(b"|".join(family.sign.pattern for family in FAMILIES), re.IGNORECASE)
+# As in a URL's query, a header's line, or a Python literal.
+_ASSIGNMENT = re.compile(
+    rb"(cache[_-]?salt|lora[_-]?(?:name|path|id)|extra[_-]?key)[\\\"']* ?[:=] ?[\\\"']*"
+    rb"(?!None|null)[\w/.%]",
+    re.IGNORECASE,
+)
 
 
 class Stranger(NamedTuple):
@@ -69,38 +83,59 @@ class Stranger(NamedTuple):
     """The scope field that it is a near miss of."""
     is_faint: bool
     """Whether the likeness counts only in a log that has no scope field at all."""
+    is_in_text: bool = False
+    """Whether the field is only a part of the value, so that no `--field` can read it."""
 
 
 def strangers(line: bytes) -> list[Stranger]:
     """Those that could say whose request it is."""
     try:
-        return list(_among(members(line), ()))
+        unread = [member for member in members(line) if member[0] not in SPELLINGS]
     except PARSE_ERRORS:  # a name that is not UTF-8, in a part that is not otherwise read
         return []
+    found = (_judge(path, value) for path, value in descendants(unread, _may_hold_scope))
+    return list(filter(None, found))
 
 
-def _among(pairs: list[tuple[str, msgspec.Raw]], above: tuple[str, ...]) -> Iterator[Stranger]:
-    for name, value in pairs:
-        if not above and name in SPELLINGS:
-            continue
-        path, start = (*above, name), bytes(memoryview(value)[:2])
-        if start[:1] == b"{" and _SECRET_MAPS.intersection(_words(name)):
-            if name.lower().endswith("tags") and start != b"{}":
-                yield Stranger(".".join(path), _shown(path), "tags", is_faint=True)
-        elif start[:1] == b"{" and len(path) < _DEEPEST:
-            yield from _among(members(value), path)
-        elif start[:1] == b"[" and bytes(memoryview(value)[1:64]).lstrip()[:1] == b"{":
-            first = msgspec.json.decode(value, type=list[msgspec.Raw])[0]
-            yield from _among([("0", first)], path)
-        elif start[:1] in b'"-0123456789' and start != b'""' and (found := _stranger(path)):
-            yield found
+def _may_hold_scope(path: Steps, value: msgspec.Raw) -> bool:
+    if first_byte(value) == b'"':
+        return CLIENT_TEXT.isdisjoint(path)
+    if first_byte(value) == b"{" and _SECRET_MAPS.intersection(_words(path[-1])):
+        return False
+    is_later_item = path[-1].isdecimal() and path[-1] != "0"
+    return not is_later_item or _ANY_SIGN.search(value) is not None
+
+
+def _judge(path: Steps, value: msgspec.Raw) -> Stranger | None:
+    start = bytes(memoryview(value)[:2])
+    if start[:1] == b"{" and start != b"{}" and _words(path[-1])[-1:] == ("tags",):
+        return Stranger(".".join(path), _shown(path), "tags", is_faint=True)
+    if is_list_of_numbers(value):
+        found = _stranger((*path, "0"))
+        return found if found and not found.is_faint else None
+    if start[:1] not in b'"-0123456789' or start == b'""':
+        return None
+    is_text = start not in (b'"{', b'"[') or not _holds_json(value)
+    if is_text and CLIENT_TEXT.isdisjoint(path) and (match := _ASSIGNMENT.search(value)):
+        field = _SQUEEZED[re.sub("[_-]", "", match[1].decode().lower())]
+        return Stranger(".".join(path), _shown(path), field, is_faint=False, is_in_text=True)
+    return _stranger(path) if is_text else None
+
+
+def _holds_json(value: msgspec.Raw) -> bool:
+    try:
+        return bool(children(value))
+    except PARSE_ERRORS:
+        return False
 
 
 @lru_cache(maxsize=1 << 12)
 def _stranger(path: tuple[str, ...]) -> Stranger | None:
-    words = _words(path[-1])
+    named = [step for step in path if not step.isdecimal()] or path
+    words = _words(named[-1])
     # `lora: {"name": ...}` is `lora_name`.
-    phrase = " ".join(_words(" ".join(path[-2:])) if words in _PARTS else words)
+    phrase = " ".join(_words(" ".join(named[-2:])) if words in _PARTS else words)
+    phrase = re.sub(r" (?:string |int )?value$", "", phrase)
     field = next((each.field for each in FAMILIES if each.near_miss.search(phrase)), None)
     if field == "lora_name":
         field = {"id": "lora_id", "path": "lora_path"}.get(words[-1], field)

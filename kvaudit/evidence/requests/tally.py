@@ -21,6 +21,7 @@ class NearMiss(NamedTuple):
     line: int
     field: str
     is_faint: bool
+    is_in_text: bool
 
 
 @dataclass
@@ -54,10 +55,13 @@ class Tally:
     matched: set[str] = field(default_factory=set)
     """The fields that a mapping found."""
     text: TextTally = field(default_factory=TextTally)
+    adapter_from_model: str | None = None
+    """The path of a `model` field whose every value was taken for an adapter's name."""
 
     def add(self, later: Tally) -> None:
         self.matched |= later.matched
         self.text.add(later.text)
+        self.adapter_from_model = self.adapter_from_model or later.adapter_from_model
         for file, tally in later.files.items():
             self.files.setdefault(file, FileTally()).add(tally)
 
@@ -84,15 +88,25 @@ class Tally:
                 "written an entry, so this log cannot be trusted, with --trust-log or without."
             )
         yield from self.text.doubts()
-        misses: dict[str, tuple[Location, str]] = {}
+        if self.adapter_from_model:
+            yield (
+                f"--field lora_name={self.adapter_from_model} takes every model for an adapter, "
+                "the base model too, and that can hide its collisions. Pass --adapter-path "
+                "NAME=PATH for each real adapter."
+            )
+        misses: dict[str, tuple[Location, NearMiss]] = {}
         for file, tally in self.files.items():
             for name, miss in tally.near_misses.items():
                 if not (miss.is_faint and tally.has_scope):
-                    misses.setdefault(name, (Location(file, miss.line), miss.field))
-        for name, (place, meant) in islice(misses.items(), _NAMES_SHOWN):
+                    misses.setdefault(name, (Location(file, miss.line), miss))
+        for name, (place, miss) in islice(misses.items(), _NAMES_SHOWN):
+            meant = miss.field
+            what, remedy = "looks like", f"Pass --field {meant}={name}"
+            if miss.is_in_text:
+                what, remedy = "has text that sets", f"Copy the value into a {meant} field"
             yield (
-                f"{place} has {name}, which is not read and looks like {meant}, so tenants that "
-                f"it keeps apart would pass for one. Pass --field {meant}={name}, or "
+                f"{place} has {name}, which is not read and {what} {meant}, so tenants that "
+                f"it keeps apart would pass for one. {remedy}, or pass "
                 f"--field {meant}={NOWHERE} if the log has no such field."
                 + " A * stands for a name that may be a secret."
                 * ("*" in name)

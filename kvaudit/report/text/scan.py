@@ -34,6 +34,7 @@ def render_scan(result: ScanResult, console: Console, evidence: Sequence[str] | 
     if not (result.written or removes):
         show_findings(result.findings, console)
     show_remarks(console, "Doubt", result.doubts, "yellow")
+    show_remarks(console, "To migrate", words.obstacles(result), "yellow")
     show_remarks(console, "Note", result.notes)
     if outcome := words.outcome(result):
         console.line()

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+import os
 import shlex
 from collections.abc import Iterator, Sequence
+from itertools import count
+from pathlib import Path
 
 from kvaudit.core.result import ScanResult
 from kvaudit.report.terminal import counted
@@ -46,6 +49,8 @@ def headline(result: ScanResult) -> Headline:
         summary = f"{unsafe:,} of {total} must not be served"
     elif result.verdict == "inconclusive":
         summary = "the evidence does not show that this cache is clean"
+    elif dropped := sum(f.entries for f in result.findings if f.rule == "field-dropped"):
+        summary = f"{min(dropped, entries['total']):,} of {total} have a key that lacks a field"
     elif result.findings:
         summary = f"none of {total} is known to be affected yet"
     elif result.recomputed:
@@ -75,13 +80,28 @@ def outcome(result: ScanResult) -> str | None:
     """What becomes of the entries, if there is a plan for them."""
     if result.command == "invalidate":
         return _removal(result)
-    return _plan(result) if result.from_scheme and result.can_migrate else None
+    changes_nothing = result.command != "migrate" and _is_unchanged(result)
+    return (
+        _plan(result) if result.from_scheme and result.can_migrate and not changes_nothing else None
+    )
+
+
+def obstacles(result: ScanResult) -> list[str]:
+    """What would stop a migration, apart from the doubts."""
+    is_needless = result.command != "migrate" and (_is_unchanged(result) or result.doubts)
+    if is_needless or not result.can_migrate:
+        return []
+    return [each for each in result.obstacles if each not in result.doubts]
+
+
+def _is_unchanged(result: ScanResult) -> bool:
+    return result.actions["keep"] == result.entries["total"]
 
 
 def steps(result: ScanResult, evidence: Sequence[str] | None) -> Iterator[Step]:
     if result.in_place and result.actions["keep"] < result.entries["total"]:
         for name, effect in AFTER_IN_PLACE.items():
-            yield Step(effect, shlex.join(["kvaudit", name, result.target]))
+            yield Step(effect, shlex.join(["kvaudit", name, _argument(result.target)]))
     if evidence is not None and (command := _next_command(result, evidence)):
         yield Step(_next_step(result), shlex.join(command))
 
@@ -113,16 +133,29 @@ def _next_step(result: ScanResult) -> str:
 
 
 def _next_command(result: ScanResult, evidence: Sequence[str]) -> list[str] | None:
-    unchanged = result.actions["keep"] == result.entries["total"]
-    if (
-        result.written
-        or result.doubts
-        or unchanged
-        or not (result.to_scheme and result.can_migrate)
-    ):
+    if result.written or result.doubts or result.obstacles or _is_unchanged(result):
         return None
-    command = ["kvaudit", "migrate", result.target, *evidence]
+    if not (result.to_scheme and result.can_migrate):
+        return None
+    command = ["kvaudit", "migrate", _argument(result.target), *evidence]
     command += [] if "--to" in evidence else ["--to", result.to_scheme]
+    if any(word.startswith("/dev/fd/") for word in command):  # from <(...), and gone by now
+        return None
     if result.kind in ("listing", "events"):
-        return [*command, "--dry-run", "--entries", "plan.jsonl"]
-    return [*command, *["--trust-log"][: result.needs_trust], "--out", "migrated"]
+        return [*command, "--dry-run", "--entries", _free_name("plan", ".jsonl", command)]
+    out = _free_name("migrated", "", command)
+    return [*command, *["--trust-log"][: result.needs_trust], "--out", out]
+
+
+def _argument(path: str) -> str:
+    return f"./{path}" if path.startswith("-") and path != "-" else path
+
+
+def _free_name(stem: str, ending: str, command: Sequence[str]) -> str:
+    """A name that is not taken, and is outside every folder that the command reads."""
+    read = [Path(word).resolve() for word in command[2:] if os.path.isdir(word)]
+    folder = Path()
+    while any(map(folder.resolve().is_relative_to, read)) and folder.resolve() != Path("/"):
+        folder /= os.pardir
+    names = (folder / f"{stem}{f'-{n}' * (n > 1)}{ending}" for n in count(1))
+    return str(next(name for name in names if not os.path.lexists(name)))

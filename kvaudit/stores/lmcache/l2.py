@@ -66,6 +66,11 @@ class L2Layout(Layout):
     def unfinished(self, name: str) -> str | None:
         return names.unfinished(name)
 
+    def never_spelled(self, site: Site) -> tuple[str, ...]:
+        """LMCache's TensorRT-LLM connector sends no salt. It came after names gained a group."""
+        is_bare = all(isinstance(f, Object) and f.group and not f.suffix for f in site.forms)
+        return ("salt",) if is_bare else ()
+
     def model(self, form: Form) -> str:
         return _model_and_rank(form)[0].replace(names.SEPARATOR, "/")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from kvaudit.core.columns import KeyBytes, Mask
 from kvaudit.core.errors import InputError
 from kvaudit.core.records import Records
 from kvaudit.core.request import Location
+from kvaudit.core.scope import Scope
 from kvaudit.stores.snapshot.folder import Folder
 from kvaudit.stores.snapshot.index import Index, IndexLine, read_lines
 from kvaudit.stores.snapshot.manifest import FORMAT, INDEX, MANIFEST, read_manifest
@@ -113,7 +114,12 @@ class Snapshot:
             yield f"Leftover files, which the manifest does not name: {len(others):,}."
 
     def rewrite(
-        self, carried: Mask, keys: KeyBytes, parents: KeyBytes | None, scheme: str
+        self,
+        carried: Mask,
+        keys: KeyBytes,
+        parents: KeyBytes | None,
+        scheme: str,
+        new_scope: Callable[[Scope], Scope] | None = None,
     ) -> Changes:
         """The changes that leave only the `carried` rows, under their new keys.
 
@@ -123,7 +129,7 @@ class Snapshot:
         if (carried & self.damaged(read_pages=False)).any():
             raise ValueError("a row whose page is missing cannot be carried")
         parts = self._folder, self._manifest, self._document, self._index, self._pages
-        return Rewrite(*parts, carried, keys, parents, scheme).changes()
+        return Rewrite(*parts, carried, keys, parents, scheme, new_scope).changes()
 
     @cached_property
     def _index(self) -> Index:

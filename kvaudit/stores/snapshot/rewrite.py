@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, repeat
@@ -13,6 +13,7 @@ import numpy as np
 from kvaudit.core.changes import Changes, Move, NewFile
 from kvaudit.core.columns import NONE, KeyBytes, Mask
 from kvaudit.core.records import LOST
+from kvaudit.core.scope import Scope
 from kvaudit.stores.snapshot.folder import Folder
 from kvaudit.stores.snapshot.index import Index, edited, read_texts
 from kvaudit.stores.snapshot.manifest import INDEX, MANIFEST, Manifest, encode_manifest
@@ -33,6 +34,7 @@ class Rewrite:
     keys: KeyBytes
     parents: KeyBytes | None
     scheme: str
+    new_scope: Callable[[Scope], Scope] | None
 
     def changes(self) -> Changes:
         listed: list[dict[str, Any]] = []
@@ -95,6 +97,10 @@ class Rewrite:
             changes: dict[str, object] = {"key": self.keys[row].tobytes().hex()}
             if self.parents is not None:
                 changes["parent"] = None if is_first[row] else self.parents[row].tobytes().hex()
+            if self.new_scope:
+                scope = index.records.scopes[index.records.scope[row]]
+                if (moved := self.new_scope(scope)) != scope:
+                    changes["scope"] = moved.as_record()
             if has_pages:
                 changes.update(page=int(pages[row]), digest=digests[row].tobytes().hex())
             lines.append(edited(text, changes))

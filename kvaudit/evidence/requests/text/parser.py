@@ -61,7 +61,7 @@ class BodyParser(LineParser):
         if standard != line and LOST_CHARACTER in repr(bare.scope.fields):
             raise Malformed("a scope field holds half of a surrogate pair")
         self._own.has_scope |= not CANONICAL.keys().isdisjoint(body.record)
-        self._weigh(body.strangers(standard), tuple(body.record), location.line)
+        self._weigh(body.strangers(standard), bare.scope, location.line)
         return body, bare
 
     def _requests(

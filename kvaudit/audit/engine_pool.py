@@ -1,0 +1,107 @@
+"""The engine in front of a store: its own prefix cache can poison a chunk whose key is sound.
+
+LMCache stores what vLLM computed, cache hits in vLLM's pool included. Keys are chained, so two
+requests that share any block of that pool share the first. Only first blocks are hashed.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from xxhash import xxh3_128_digest
+
+from kvaudit.audit.blocks import Blocks, PoolBlocks
+from kvaudit.audit.claims import claims, owners, rivals
+from kvaudit.audit.hashing import Hasher
+from kvaudit.audit.keys import marked
+from kvaudit.core.columns import Ids, Mask
+from kvaudit.core.request import Request
+from kvaudit.core.scheme import Scheme
+from kvaudit.core.trees import at_or_below, tops
+
+POOL_BLOCK_SIZE = 16
+
+
+class _IdealKeys(Scheme):
+    """A first block's key in a pool that keeps all namespaces apart, and refuses no request."""
+
+    name = engine = "ideal"
+    fields = ""
+    key_size = 16
+
+    def __init__(self) -> None:
+        self.options = {}
+
+    def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
+        tokens = request.tokens[:block_size].tolist()
+        block = ascii((tuple(request.scope.namespace), tokens)).encode()
+        return [xxh3_128_digest(block)] if len(tokens) == block_size else []
+
+
+_IDEAL = _IdealKeys()
+
+
+def pool_hasher(generations: Sequence[Scheme], chunk_size: int) -> Hasher:
+    """`generations` are those that the engine may have had, oldest first."""
+    return Hasher([*generations, _IDEAL], min(POOL_BLOCK_SIZE, chunk_size))
+
+
+def pool_generations(pool: PoolBlocks) -> list[Scheme]:
+    return [scheme for scheme in pool.blocks.keys if scheme != _IDEAL]
+
+
+def suspect_blocks(blocks: Blocks, schemes: Sequence[Scheme], shared: Mask) -> Mask:
+    """The pool's rows that two namespaces claim, or that were loaded from a `shared` key."""
+    assert blocks.pool is not None
+    pool = blocks.pool.blocks
+    suspect = same_pool_key(blocks.pool, pool_rows_of(blocks, schemes, shared))
+    for scheme in pool_generations(blocks.pool):
+        suspect |= claims(pool, [scheme]).shared[pool.keys[scheme]]
+    return same_pool_key(blocks.pool, suspect)
+
+
+def pool_rows_of(blocks: Blocks, schemes: Sequence[Scheme], keys: Mask) -> Mask:
+    """The pool's rows with which the chains that hold these stored keys begin."""
+    assert blocks.pool is not None
+    rows = np.any([keys[blocks.keys[scheme]] for scheme in schemes], axis=0)
+    chunk, block = blocks.pool.links.T
+    firsts = marked(tops(blocks.parent)[rows] if rows.any() else chunk[:0], len(blocks))
+    return marked(block[firsts[chunk]], len(blocks.pool.blocks))[:-1]
+
+
+def same_pool_key(pool: PoolBlocks, rows: Mask) -> Mask:
+    """The rows, and those that have the key of one of them in any generation."""
+    count = pool.blocks.key_count
+    found: Mask = np.any([marked(k[rows], count)[k] for k in pool.blocks.keys.values()], axis=0)
+    return found
+
+
+def built_on(blocks: Blocks, schemes: Sequence[Scheme], pool_rows: Mask) -> Mask:
+    """The stored keys of every chunk whose prefix begins with one of the pool's rows."""
+    assert blocks.pool is not None
+    chunk, block = blocks.pool.links.T
+    rows = at_or_below(blocks.parent, marked(chunk[pool_rows[block]], len(blocks))[:-1])
+    return marked(np.concatenate([blocks.keys[s][rows] for s in schemes]), blocks.key_count)
+
+
+def pool_collisions(pool: PoolBlocks) -> Iterator[tuple[Scheme, Ids, Ids]]:
+    """Each pair of namespaces that meet in the pool, once, under the newest such generation.
+
+    Yields the generation, and the rows of the one namespace and of the other.
+    """
+    blocks, reported = pool.blocks, set[frozenset[int]]()
+    namespace = blocks.scopes.namespace[blocks.scope]
+    for scheme in reversed(pool_generations(pool)):
+        owner = owners(blocks, [scheme])
+        pairs: dict[frozenset[int], list[tuple[int, int]]] = defaultdict(list)
+        for row in rivals(blocks, scheme, owner).tolist():
+            other = int(owner[blocks.keys[scheme][row]])
+            pair = sorted((other, row), key=namespace.__getitem__)
+            pairs[frozenset(namespace[pair].tolist())].append((pair[0], pair[1]))
+        for namespaces, rows in pairs.items():
+            if namespaces not in reported:
+                ours, theirs = np.array(rows, np.int32).T
+                yield scheme, ours, theirs
+        reported.update(pairs)

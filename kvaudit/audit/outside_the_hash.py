@@ -1,0 +1,118 @@
+"""Findings on what goes wrong before the store's hash: in a gateway, or in the engine in front."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from kvaudit.audit import engine_pool, producers
+from kvaudit.audit.blocks import Blocks
+from kvaudit.audit.claims import descendants
+from kvaudit.audit.collisions import MOST_LOCATIONS, impact
+from kvaudit.audit.dropped_fields import simplest
+from kvaudit.audit.keys import marked
+from kvaudit.audit.labels import NOUNS, Labels, listing
+from kvaudit.audit.statuses import Facts
+from kvaudit.audit.trials import Trial
+from kvaudit.core.columns import NONE
+from kvaudit.core.findings import CONSEQUENCES, Finding, Impact
+from kvaudit.core.request import Location
+from kvaudit.core.scheme import Scheme
+from kvaudit.core.trees import tops
+
+
+def dropped_field_findings(
+    facts: Facts, scheme: Scheme, label: Labels, hint: str = ""
+) -> Iterator[Finding]:
+    for parts, dropped in simplest(facts.dropped):
+        lost = listing(NOUNS.get(part, part) for part in parts)
+        verb = "is" if len(parts) == 1 and parts != ("tags",) else "are"
+        names = tuple(dict.fromkeys(map(label, dropped.scopes)))
+        keys = marked(np.fromiter(dropped.matched, np.int32), facts.blocks.key_count)
+        effect: Impact = "wrong output" if "adapter" in parts else "leak"
+        yield Finding(
+            "field-dropped",
+            str(scheme),
+            f"Stored keys match requests of {listing(names)} only when the {lost} {verb} left "
+            "out. A gateway, a connector or a route of the server loses it before the hash, so "
+            "these requests share pages with those that lack it. Requests that may be affected: "
+            f"{dropped.requests:,}. If the log just lacks the requests that were sent without it, "
+            f"add them.{hint}",
+            tuple(dict.fromkeys(dropped.locations)),
+            names,
+            "misrouting" if scheme.kind == "event" else effect,
+            int(np.count_nonzero(keys[facts.key])),
+        )
+
+
+def producer_conflict(
+    facts: Facts, schemes: Sequence[Scheme], field: str
+) -> tuple[int, tuple[Location, ...]]:
+    """The entries at or below a key that has two values of the field, and its claimants."""
+    blocks = facts.blocks
+    keys = producers.conflicts(blocks, schemes, field)
+    if not keys.any():
+        return 0, ()
+    affected = (keys | descendants(blocks, schemes, keys))[facts.key]
+    rows = np.flatnonzero(np.any([keys[blocks.keys[scheme]] for scheme in schemes], axis=0))
+    return int(np.count_nonzero(affected)), _locations(blocks, rows)
+
+
+def producer_findings(facts: Facts, schemes: Sequence[Scheme]) -> Iterator[Finding]:
+    for field in producers.CERTAIN:
+        entries, locations = producer_conflict(facts, schemes, field)
+        if entries:
+            message = (
+                f"Requests that differ in {field} get one key, although the model computes other "
+                f"KV for each. If {field} does not change the KV, pass --field {field}=-."
+            )
+            scheme = str(schemes[0])
+            yield Finding("field-dropped", scheme, message, locations, (), "wrong output", entries)
+
+
+def pool_findings(facts: Facts, schemes: Sequence[Scheme], label: Labels) -> Iterator[Finding]:
+    """Namespaces that shared a block in the pool of the engine in front of the store."""
+    pool = facts.blocks.pool
+    if pool is None or not (collisions := list(engine_pool.pool_collisions(pool))):
+        return
+    blocks, stored = pool.blocks, _entries_by_pool_row(facts, schemes)
+    trials = {scheme: Trial(scheme, engine_pool.POOL_BLOCK_SIZE) for scheme, _, _ in collisions}
+    for scheme, ours, theirs in collisions:
+        first, second = (blocks.scopes.values[blocks.scope[rows[0]]] for rows in (ours, theirs))
+        names, effect = (label(first), label(second)), impact([(first, second)])
+        rows = np.union1d(ours, theirs)
+        fault = (
+            "share a first block in the prefix cache of the vLLM in front of this store: "
+            f"{trials[scheme].why(first, second)}. vLLM then stored chunks that it had computed "
+            f"from that block. {CONSEQUENCES[effect]}"
+        )
+        yield Finding(
+            "namespace-collision",
+            scheme.name,
+            f"{listing(names)} {fault}",
+            _locations(blocks, rows),
+            names,
+            effect,
+            int(stored[rows].sum()),
+            pattern=f"The namespaces on each line {fault}",
+        )
+
+
+def _entries_by_pool_row(facts: Facts, schemes: Sequence[Scheme]) -> np.ndarray:
+    """How many entries begin with each block of the pool."""
+    blocks = facts.blocks
+    assert blocks.pool is not None
+    chunk, block = blocks.pool.links.T
+    pool_row = np.full(len(blocks), NONE, np.int32)
+    pool_row[chunk] = block
+    by_key = np.full(blocks.key_count + 1, NONE, np.int32)
+    for scheme in schemes:
+        by_key[blocks.keys[scheme]] = pool_row[tops(blocks.parent)]
+    of_entry = by_key[facts.key]
+    return np.bincount(of_entry[of_entry != NONE], minlength=len(blocks.pool.blocks))
+
+
+def _locations(blocks: Blocks, rows: np.ndarray) -> tuple[Location, ...]:
+    origins = np.unique(blocks.origin(rows))[:MOST_LOCATIONS]
+    return tuple(dict.fromkeys(map(blocks.location, origins.tolist())))
