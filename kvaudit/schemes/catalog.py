@@ -81,13 +81,20 @@ def newest(scheme: Scheme) -> Scheme:
     if not isinstance(scheme, BuiltIn):
         return scheme
     engine, row = _ROWS[scheme.name]
-    return get_scheme(row.upgrade or _line(engine, row)[-1].name, inherit=scheme)
+    usual = [each for each in _line(engine, row) if each is row or not each.variant]
+    return get_scheme(row.upgrade or usual[-1].name, inherit=scheme)
+
+
+def variant_of(scheme: Scheme) -> Scheme | None:
+    """The generation that some builds have in place of `scheme`, under the same release numbers."""
+    line = lineage(scheme)
+    return next((after for after in line[line.index(scheme) + 1 :][:1] if after.variant), None)
 
 
 def candidates(engine: str, kind: Kind | None = None) -> list[Scheme]:
     """What detection tries. Of two that can give the same keys, the likelier comes first."""
     table = get_engine(engine)
-    rows = table.of_kind(kind)[::-1]
+    rows = sorted(table.of_kind(kind), key=lambda row: not row.variant)[::-1]
     if table.guesses:
         tries = [(row, guess) for guess in table.guesses for row in rows if _takes(row, guess)]
     else:
@@ -135,7 +142,7 @@ def _doubts(engine: Engine, row: Generation, release: Release) -> Iterable[str]:
                     yield f"keys changed in {later.since}, so give the full release number"
                 break
     for caveat in engine.caveats:
-        if release.reaches(caveat.first) and not release.reaches(caveat.before):
+        if release.reaches(caveat.first) and not (caveat.before and release.reaches(caveat.before)):
             yield caveat.text
 
 

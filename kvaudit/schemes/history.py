@@ -8,7 +8,7 @@ from contextlib import suppress
 from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Kind, Scheme
 from kvaudit.core.streams import Releases
-from kvaudit.schemes.catalog import get_engine, get_scheme
+from kvaudit.schemes.catalog import get_engine, get_scheme, variant_of
 from kvaudit.schemes.releases import Release
 
 
@@ -40,10 +40,13 @@ def storage_beside(events: Scheme, releases: Releases) -> list[Scheme]:
 
 
 def also_announced(scheme: Scheme) -> list[Scheme]:
-    """The event hashes that are no release's default, and that a setting may turn on."""
+    """The other hashes that a release's events may hold, by a setting or in some builds."""
+    if scheme.kind == "storage":
+        return list(filter(None, [variant_of(scheme)]))
     rows = get_engine(scheme.engine).generations
-    optional = (row for row in rows if row.kind == scheme.kind == "event" and row.since is None)
-    return [get_scheme(row.name, inherit=scheme) for row in optional][::-1]
+    optional = (row for row in rows if row.kind == "event" and row.since is None)
+    schemes = [get_scheme(row.name, inherit=scheme) for row in optional]
+    return sorted(schemes, key=lambda each: not each.variant)[::-1]
 
 
 def with_lookahead(schemes: Iterable[Scheme], tokens: int) -> list[Scheme]:

@@ -53,6 +53,11 @@ class Generation:
     """The generation to move to, if it is not the last of this one's line."""
     joins: bool = False
     """Whether this one's line goes on with `upgrade` and what follows that."""
+    variant: bool = False
+    """Whether only some builds have it in place of the generation before it in its line.
+
+    No release number tells the two apart, so it is taken only where a stored key shows it.
+    """
     unconfirmed: str | None = None
 
 
@@ -60,7 +65,7 @@ class Caveat(NamedTuple):
     """A warning for the releases from `first` up to, but without, `before`."""
 
     first: str
-    before: str
+    before: str | None
     text: str
 
 
@@ -98,7 +103,7 @@ class BuiltIn(Scheme):
 
     def __init__(self, setup: Setup) -> None:
         self.engine, generation, self.settings, self.release, self.warning = setup
-        self.name, self.kind = generation.name, generation.kind
+        self.name, self.kind, self.variant = generation.name, generation.kind, generation.variant
         self.options = {
             option.name: self.settings[option.name]
             for option in generation.options

@@ -1,10 +1,10 @@
-"""TensorRT-LLM's tree keys, its 64-bit event hashes, and its example connector's file names."""
+"""TensorRT-LLM's tree keys, its 64-bit event hashes, and its connectors' keys."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from hashlib import sha256
+from hashlib import blake2b, sha256
 
 from kvaudit.core.request import Request, Tokens
 from kvaudit.core.scope import Scope
@@ -13,6 +13,10 @@ from kvaudit.schemes.cpython import tuple_hash
 from kvaudit.schemes.table import BuiltIn, Caveat, Engine, Generation, Option, Setup
 from kvaudit.schemes.text import whole_blocks
 from kvaudit.schemes.trtllm_mixers import SALT_IDS, v1_chain
+
+Seed = Callable[[Scope, str], bytes]
+
+_STRING_SALT_FIELDS = "lora_id:int,salt"
 
 
 class TrtllmScheme(BuiltIn):
@@ -30,7 +34,7 @@ class Tree(TrtllmScheme):
 
     key_size = 32
 
-    def __init__(self, seed: Callable[[Scope, str], bytes], token_size: int, setup: Setup) -> None:
+    def __init__(self, seed: Seed, token_size: int, setup: Setup) -> None:
         super().__init__(setup)
         self._seed, self._token_size = seed, token_size
 
@@ -52,6 +56,10 @@ class Tree(TrtllmScheme):
         return [key := sha256(key + run).digest() for run in runs]
 
 
+class StringSaltTree(Tree):
+    fields = _STRING_SALT_FIELDS
+
+
 class V1(TrtllmScheme):
     """The V1 manager's 64-bit hash. It takes media as `mm`, beside the tokens."""
 
@@ -63,7 +71,7 @@ class V1(TrtllmScheme):
 
 
 class V1StringSalt(V1):
-    fields = "lora_id:int,salt"
+    fields = _STRING_SALT_FIELDS
 
     @property
     def _salt_rule(self) -> str:
@@ -75,14 +83,18 @@ class ShortTreeKeys(TrtllmScheme):
 
     resumable = False
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, seed: Seed = roots.scope_seed) -> None:
         super().__init__(setup)
-        self._tree = Tree(roots.scope_seed, 4, setup)
+        self._tree = Tree(seed, 4, setup)
 
     def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
         if parent is not None:
             raise ValueError(f"{self.name} cannot go on from a parent's hash")
         return [key[:8] for key in self._tree.keys(request, block_size)]
+
+
+class ShortStringSaltKeys(ShortTreeKeys):
+    fields = _STRING_SALT_FIELDS
 
 
 class V1OfTree(ShortTreeKeys):
@@ -115,6 +127,44 @@ class Connector(TrtllmScheme):
         return [abs(tuple_hash(tuple(block))).to_bytes(8, "big") for block in blocks]
 
 
+class Mooncake(TrtllmScheme):
+    """The Mooncake store connector's own chain over whole blocks. The adapter is not in it."""
+
+    fields = _STRING_SALT_FIELDS
+    key_size = 16
+    short_blocks = False
+
+    def __init__(self, seed: Callable[[Request], bytes], setup: Setup) -> None:
+        super().__init__(setup)
+        self._seed = seed
+
+    def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
+        if request.digests:
+            raise ValueError("TensorRT-LLM's Mooncake connector takes media as mm, not as digests")
+        blocks = whole_blocks(request.tokens, block_size)
+        if blocks.itemsize > 4 and blocks.max(initial=0) >= 2**63:
+            raise ValueError("TensorRT-LLM's Mooncake connector takes only tokens below 2^63")
+        key = parent or self._hash(self._seed(request))
+        return [key := self._hash(key + block.tobytes()) for block in blocks.astype("<i8")]
+
+    def _hash(self, data: bytes) -> bytes:
+        return blake2b(data, digest_size=self.key_size).digest()
+
+
+def _early_mooncake_seed(request: Request) -> bytes:
+    return b"salt" + (roots.salt_bytes(request.scope) or b"")
+
+
+def _mooncake_seed(request: Request) -> bytes:
+    salt = roots.salt_bytes(request.scope)
+    try:
+        media = [bytes.fromhex(item.id) for item in sorted(request.media, key=lambda m: m.offset)]
+    except ValueError:
+        raise ValueError("TensorRT-LLM takes only hex digits as a media id") from None
+    parts = [b"\0" if salt is None else b"\1" + salt, *media]
+    return b"".join(len(part).to_bytes(4, "little") + part for part in parts)
+
+
 def _int32(tokens: Tokens) -> Tokens:
     if len(tokens) and tokens.max() >= 2**31:
         raise ValueError("this generation of TensorRT-LLM takes only tokens below 2^31")
@@ -136,6 +186,8 @@ _SALT_ID = Option("salt_id", "how a string salt becomes an integer", "sha256", t
 _storage = partial(Generation, options=(_SALT_ID,))
 _event = partial(Generation, options=(_SALT_ID,), kind="event")
 
+_RETYPED = "Read in upstream's source. No upstream code was run to confirm the keys."
+
 # Detection reads this from the end, so the likeliest come last.
 _GENERATIONS = (
     _storage(
@@ -153,6 +205,22 @@ _GENERATIONS = (
         "File names of the example connector: a block's own tokens, with no prefix or scope.",
         "1.1.0 candidates on",
         unconfirmed="Later revisions of the example use other names; their releases are not known.",
+    ),
+    Generation(
+        "trtllm-mooncake-0",
+        partial(Mooncake, _early_mooncake_seed),
+        "An early revision of the Mooncake store connector. Adapter and media are left out.",
+        "not known",
+        line="mooncake",
+        unconfirmed=_RETYPED,
+    ),
+    Generation(
+        "trtllm-mooncake",
+        partial(Mooncake, _mooncake_seed),
+        "The Mooncake store connector. The root hashes salt and media. The adapter is left out.",
+        "not known",
+        line="mooncake",
+        unconfirmed=f"{_RETYPED} Other revisions of the connector have other keys.",
     ),
     _event(
         "trtllm-v1-collapsed",
@@ -183,8 +251,19 @@ _GENERATIONS = (
     _event(
         "trtllm-v2-event-64",
         ShortTreeKeys,
-        "The first 8 bytes of a trtllm-v2-scope-u32 key (hash_algo v2_sha256_64).",
+        "The first 8 bytes of a trtllm-v2-scope-u32 key (hash_algo v2_sha256_64, and ZeroMQ).",
         "from 1.3.0rc25",
+        line="event-64",
+    ),
+    Generation(
+        "trtllm-v2-event-64-strsalt",
+        partial(ShortStringSaltKeys, seed=roots.string_salt_seed),
+        "The first 8 bytes of a trtllm-v2-scope-strsalt key.",
+        "some builds after 1.3.0rc25",
+        kind="event",
+        line="event-64",
+        variant=True,
+        unconfirmed=_RETYPED,
     ),
     _event(
         "trtllm-v2-event-v1",
@@ -231,8 +310,17 @@ _GENERATIONS = (
         "from 1.3.0rc25",
         since="1.3.0rc25",
         line="v2",
-        unconfirmed="The newest sources make the salt a string and propose a third field. Salted "
-        "keys of such builds may differ.",
+        unconfirmed="Upstream has proposed a third field, the locality domain. Keys of requests "
+        "that set it would differ.",
+    ),
+    Generation(
+        "trtllm-v2-scope-strsalt",
+        partial(StringSaltTree, roots.string_salt_seed, 4),
+        "The root hashes the salt's string instead of its id. Only salted keys change.",
+        "some builds after 1.3.0rc25",
+        line="v2",
+        variant=True,
+        unconfirmed=_RETYPED,
     ),
 )
 
@@ -247,6 +335,11 @@ ENGINE = Engine(
             "1.3.0rc15",
             "1.3.0rc25",
             "the id of a string salt changed among these candidates, so check salt_id",
+        ),
+        Caveat(
+            "1.3.0rc26",
+            None,
+            "some of these builds hash the salt as a string, as the -strsalt schemes do",
         ),
     ),
     unconfirmed=(

@@ -19,6 +19,14 @@ def salt_id(scope: Scope, rule: str) -> int | None:
     return SALT_IDS[rule](utf8(salt)) if isinstance(salt, str) else _unsigned("salt", salt)
 
 
+def salt_bytes(scope: Scope) -> bytes | None:
+    """For the generations that hash the string itself. An empty one is not absent."""
+    salt = scope.spelled("salt")
+    if salt is None or isinstance(salt, str):
+        return None if salt is None else utf8(salt)
+    raise ValueError("this generation of TensorRT-LLM takes only a string as salt, not its id")
+
+
 def lora_seed(scope: Scope, rule: str) -> bytes:
     return _u64(lora_id(scope))
 
@@ -35,6 +43,12 @@ def tagged_seed(scope: Scope, rule: str) -> bytes:
 
 def scope_seed(scope: Scope, rule: str) -> bytes:
     adapter, salt = _u64(lora_id(scope)), _u64(salt_id(scope, rule))
+    return bytes([bool(adapter) | bool(salt) << 1]) + adapter + salt
+
+
+def string_salt_seed(scope: Scope, rule: str) -> bytes:
+    adapter, text = _u64(lora_id(scope)), salt_bytes(scope)
+    salt = b"" if text is None else _u64(len(text)) + text
     return bytes([bool(adapter) | bool(salt) << 1]) + adapter + salt
 
 

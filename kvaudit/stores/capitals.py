@@ -23,6 +23,7 @@ _HASHES = (
     r"(?<![^/])H{64}(?=(?:[._][^/]*)?\.bin\Z)",  # SGLang
     r"@0[xX]H{8,}(?:@H{1,8})?@H{16,64}(?=(?:@[^/]*)?\.data\Z)",  # LMCache's L2
     r"@[0-9]+@[0-9]+@-?H+(?=(?:@[^/]*)?\.(?:data|pt)\Z)",  # LMCache in process
+    r"/t[0-9]+b[0-9]+/H{32}\Z",  # TensorRT-LLM's Mooncake connector
 )
 _HASH = re.compile("|".join(_HASHES).replace("H", "[0-9a-fA-F]"))
 

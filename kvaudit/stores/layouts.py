@@ -9,6 +9,7 @@ from kvaudit.stores.examples import TrtllmConnectorLayout, VllmConnectorLayout
 from kvaudit.stores.layout import Layout
 from kvaudit.stores.lmcache import InProcessLayout, L2Layout
 from kvaudit.stores.sglang import SglangLayout
+from kvaudit.stores.trtllm_mooncake import MooncakeLayout
 from kvaudit.stores.vllm import VllmLayout
 
 LAYOUTS: tuple[Layout, ...] = (
@@ -18,6 +19,7 @@ LAYOUTS: tuple[Layout, ...] = (
     L2Layout(),
     VllmConnectorLayout(),
     TrtllmConnectorLayout(),
+    MooncakeLayout(),
 )
 
 _VOTES = 1000

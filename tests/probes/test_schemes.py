@@ -18,6 +18,8 @@ FAULTS = {
     "trtllm-v2-taskid": [],
     "trtllm-v2-scope": [],
     "trtllm-v2-scope-u32": [],
+    "trtllm-v2-scope-strsalt": [],
+    "trtllm-mooncake": ["namespace-collision lora_id"],
     "untagged": [f"{rule} lora_id salt" for rule in (COLLISION, "order-blind", SENSITIVE)],
     "trtllm-v1": ["weak-key tokens"],
     "trtllm-v1-collapsed": [f"{COLLISION} lora_id", f"{COLLISION} salt", "weak-key tokens"],

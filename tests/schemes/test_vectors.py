@@ -11,7 +11,15 @@ from kvaudit.core.request import Request
 from kvaudit.schemes import ENGINES, candidates, cpython, get_scheme, sglang, trtllm, tuple_chain
 
 VECTORS = Path(__file__).parents[2] / "fixtures" / "vectors"
-KEYS = ("trtllm", "vllm", "sglang", "lmcache", "lmcache-options")
+KEYS = (
+    "trtllm",
+    "trtllm-strsalt",
+    "trtllm-mooncake",
+    "vllm",
+    "sglang",
+    "lmcache",
+    "lmcache-options",
+)
 
 
 def cases(*names):
@@ -87,4 +95,10 @@ def test_salt_ids(case, rule):
 def test_every_shipped_generation_has_vectors():
     covered = {get_scheme(case["scheme"]).name for (case,), *_ in cases(*KEYS, "vllm-example")}
     known = {scheme.name for engine in ENGINES for scheme in candidates(engine)}
-    assert known - covered == {"untagged"}
+    assert known - covered == {"untagged", "trtllm-v2-event-64-strsalt"}
+
+
+@pytest.mark.parametrize("case", cases("trtllm-strsalt"))
+def test_a_string_salt_event_hash_is_the_start_of_its_key(case):
+    short = keys_of(case | {"scheme": "trtllm-v2-event-64-strsalt"})
+    assert short == [key[:16] for key in case["keys"]]
