@@ -29,7 +29,7 @@ class Observed:
     twin: Ids
     """An earlier record with the same key that is another block, or NONE."""
     shared: Mask
-    """Two blocks claim the key: a twin does, or a crossed record does for its whole chain."""
+    """Two blocks claim the key: a twin, a crossed record's chain, or two events that disagree."""
 
     @property
     def on_foreign_chain(self) -> Mask:
@@ -49,6 +49,8 @@ def observe(records: Records, restated: Ids | None = None) -> Observed:
     if restated is not None:
         twin = np.where(twin == NONE, restated, twin)
     contested = _with_ancestors(parent, parent[crossed]) | (twin != NONE)
+    if records.disputed is not None:
+        contested |= records.disputed
     return Observed(
         records,
         prints,

@@ -38,6 +38,8 @@ class Records:
     """By row: digest tokens, at positions from its first token."""
     foreign: Mask | None
     """Set only where writers are recorded."""
+    disputed: Mask | None = None
+    """Set only for a stream that contradicts itself: the rows whose hash it does so about."""
 
     def __len__(self) -> int:
         return len(self.parent)
@@ -128,6 +130,18 @@ class RecordsBuilder:
         if digests:
             self._digests[row] = digests
         return row
+
+    def line(self, row: int) -> int:
+        return self._lines[row]
+
+    def parent_key(self, row: int) -> bytes | None:
+        parent = self._parents[row]
+        return self._keys[parent] if isinstance(parent, int) else parent
+
+    def content(self, row: int) -> tuple[list[int], Mapping[int, bytes]]:
+        """Its tokens, and its digest tokens by position."""
+        tokens = self._tokens[self._bounds[row] : self._bounds[row + 1]]
+        return tokens.tolist(), self._digests.get(row, {})
 
     def build(self, foreign: Sequence[bool] | None = None) -> Records:
         row_of: dict[bytes | None, int] = {None: NONE}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,20 @@ class Releases(NamedTuple):
 
     first: str | None = None
     before: str | None = None
+
+
+class Contradiction(Enum):
+    TOKEN_COUNT = auto()
+    TWO_PARENTS = auto()
+    TWO_CONTENTS = auto()
+
+
+class Mismatch(NamedTuple):
+    """An event that contradicts itself, or an earlier one, about these hashes."""
+
+    kind: Contradiction
+    line: int
+    keys: tuple[bytes, ...]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -36,13 +51,21 @@ class EventStream:
     key_kind: Kind = "event"
     short_keys: bool = False
     """Whether each hash is the last 8 bytes of a longer key."""
-    block_size: int | None = None
+    block_sizes: tuple[int, ...] = ()
+    """Those that events show, commonest first. Only recomputing tells which one was hashed."""
+    mismatches: tuple[Mismatch, ...] = ()
     gaps: tuple[str, ...] = ()
     """Why events may be missing, each as a sentence."""
     notes: tuple[str, ...] = ()
 
     @property
+    def block_size(self) -> int | None:
+        return next(iter(self.block_sizes), None)
+
+    @property
     def reach(self) -> int:
         """The tokens past a block that its hash covers. A first block's record holds them too."""
         firsts = np.diff(self.records.bounds)[self.records.parent == NONE]
-        return max(int(firsts.max(initial=0)) - self.block_size, 0) if self.block_size else 0
+        if not (self.block_size and len(firsts)):
+            return 0
+        return max(int(np.bincount(firsts).argmax()) - self.block_size, 0)

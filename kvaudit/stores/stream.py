@@ -51,6 +51,6 @@ def pool_of(path: Path, stream: EventStream) -> Pool:
         engines=tuple(stream.senders),
         key_kind=stream.key_kind,
         short_keys=stream.short_keys,
-        block_size=stream.block_size,
+        block_size=stream.block_size if len(stream.block_sizes) == 1 else None,
         stream=stream,
     )

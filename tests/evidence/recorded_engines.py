@@ -19,8 +19,8 @@ PATIENCE = 60
 ANY_PORT = "tcp://127.0.0.1:*"
 
 
-def payloads_of(capture):
-    data = (CAPTURES / capture / "events.msgpack").read_bytes()
+def payloads_of(capture, file="events.msgpack"):
+    data = (CAPTURES / capture / file).read_bytes()
     unpacker, payloads, start = msgpack.Unpacker(), [], 0
     unpacker.feed(data)
     for _ in unpacker:
@@ -63,7 +63,7 @@ def recording(endpoints, path, **options):
 
 
 class Publisher:
-    """Sends what vLLM and SGLang send. An XPUB socket tells when the recorder has subscribed."""
+    """Sends what the engines send. An XPUB socket tells when the recorder has subscribed."""
 
     def __init__(self, address=ANY_PORT, replay=ANY_PORT, *, connect=False, lost=()):
         self.topic = b"kv"
@@ -101,6 +101,10 @@ class Publisher:
         for payload in payloads:
             self.kept[self._next] = payload
             self._next += 1
+
+    def drop(self):
+        """TensorRT-LLM numbers a batch that its full queue drops, and cannot replay it."""
+        self._next += 1
 
     def send(self, *payloads):
         for payload in payloads:

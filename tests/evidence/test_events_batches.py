@@ -1,4 +1,4 @@
-"""The traps in vLLM's and SGLang's msgpack events."""
+"""The traps in the engines' msgpack events."""
 
 from itertools import pairwise
 
@@ -9,6 +9,7 @@ from kvaudit.core.columns import NONE
 from kvaudit.core.errors import InputError
 from kvaudit.core.records import LOST
 from kvaudit.core.request import Media
+from kvaudit.core.scope import ADAPTER_FIELDS
 from kvaudit.core.streams import Releases
 from kvaudit.evidence.events import read_events
 from kvaudit.evidence.recording import Message, pack_end, pack_header, pack_message
@@ -16,6 +17,8 @@ from kvaudit.schemes import get_scheme
 from tests.captures import FIXTURES, read_lines
 
 ACME = {"lora_name": "acme", "lora_id": 1}
+DIGEST = "ab" * 32
+HIDDEN_BESIDE_AN_ID = {"lora_name", "lora_path", "salt"}
 RESET = {"type": "AllBlocksCleared"}
 
 
@@ -31,6 +34,10 @@ def vllm(hashes, parent=None, first=(), **fields):
     extra = [[*adapter, *(first if i == 0 else ())] or None for i in range(len(hashes))]
     usual = {"medium": "GPU", "lora_name": None, "extra_keys": extra, "group_idx": 0}
     return sglang(hashes, parent, **{**usual, "kv_cache_spec_kind": "full_attention", **fields})
+
+
+def trtllm(hashes, parent=None, **fields):
+    return sglang(hashes, parent, **{"medium": "GPU", "lora_name": None, **fields})
 
 
 def offloaded(hashes, parent=None, **fields):
@@ -149,7 +156,7 @@ def test_the_full_attention_group_is_preferred(read):
     wide = vllm([2], token_ids=[1, 0, 2, 0], block_size=4, kv_cache_spec_kind="mamba", group_idx=1)
     stream = read((wide, vllm([1, 2])), removed(2, group_idx=0))
     assert stream.records.bounds.tolist() == [0, 2, 4]
-    assert (sorted(numbers(stream.live)), stream.block_size) == ([1, 2], 2)
+    assert (sorted(numbers(stream.live)), stream.block_sizes) == ([1, 2], (4, 2))
 
 
 def test_joined_hashes_are_named_by_their_last(read):
@@ -162,7 +169,7 @@ def test_joined_hashes_are_named_by_their_last(read):
 
 def test_a_partial_entry_shows_the_size_of_a_hash_block(read):
     stream = read(vllm([2], token_ids=[1, 0, 2, 0], block_size=4), vllm([3], 2))
-    assert (stream.block_size, stream.records.parent.tolist()) == (2, [NONE, 0])
+    assert (stream.block_sizes, stream.records.parent.tolist()) == ((4, 2), [NONE, 0])
 
 
 def test_a_removed_block_can_still_be_a_parent(read):
@@ -221,7 +228,7 @@ def test_a_hint_decides_only_between_engines_that_fit(read):
     assert next(iter(read(old, engine="vllm").senders)) == "vllm"
     assert scopes(read(old, engine="vllm")) == [({}, {"salt"})]
     assert list(read(array(sglang([-1, 2]), 6), engine="sglang").senders) == ["vllm"]
-    with pytest.raises(InputError, match="neither vLLM nor SGLang"):
+    with pytest.raises(InputError, match="no one engine"):
         read(sglang([-1]), vllm([2**63]))
 
 
@@ -338,3 +345,43 @@ def test_media_and_lookahead_are_restored(read, case):
         events.append(vllm([index + 1], index or None, items, block_size=size, **adapter, **tokens))
     paths = {request.get("lora_name"): request.get("lora_path")}
     assert_keys_come_back(read(*events, adapter_paths=paths), case)
+
+
+@pytest.mark.parametrize(
+    ("event", "senders"),
+    [
+        (trtllm([1], lora_id=0), ["trtllm"]),
+        (trtllm([-1], lora_id=2**64 - 1), ["trtllm"]),
+        (trtllm([1], token_ids=[DIGEST, 5]), ["trtllm"]),
+        (trtllm([-1], mm_keys=[[]]), ["trtllm"]),
+        (trtllm([-1]), ["trtllm", "sglang"]),
+        (trtllm([1]), ["vllm", "sglang", "trtllm"]),
+        (sglang([-1], medium="GPU"), ["sglang"]),
+        (trtllm([-1], cache_salt="red"), ["sglang"]),
+        (vllm([1]), ["vllm"]),
+        (vllm([2**63], lora_id=1), ["vllm"]),
+    ],
+)
+def test_trtllm_is_told_from_the_other_senders(read, event, senders):
+    assert list(read(event).senders) == senders
+
+
+def test_trtllms_nil_is_the_base_model_only_in_a_run_that_shows_an_id(read):
+    stream = read(trtllm([-1]), RESET, trtllm([-2]), trtllm([-3], lora_id=0))
+    assert scopes(stream) == [
+        ({}, {*ADAPTER_FIELDS, "salt"}),
+        ({}, {"salt"}),
+        ({"lora_id": 0}, HIDDEN_BESIDE_AN_ID),
+    ]
+
+
+def test_digest_tokens_keep_their_place(read):
+    request = read(trtllm([-1, 2], token_ids=[7, 8, 9, DIGEST])).records.request([0, 1])
+    assert (request.tokens.tolist(), request.digests) == ([7, 8, 9, 0], {3: bytes.fromhex(DIGEST)})
+
+
+def test_a_checkpoint_is_neither_a_second_block_nor_a_mismatch(read):
+    checkpoint = trtllm([-1], token_ids=[], group_idx=1, kv_cache_spec_kind="mamba")
+    stream = read(trtllm([-1], group_idx=0), checkpoint, removed(-1, group_idx=1))
+    assert (numbers(stream.live), stream.restated.tolist()) == ([-1], [-1])
+    assert (stream.mismatches, stream.gaps, stream.notes) == ((), (), ())

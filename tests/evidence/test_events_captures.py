@@ -153,5 +153,5 @@ def test_trtllm_chains_reproduce_their_keys_under_a_logged_scope(name, scheme):
 
 def test_only_event_files_are_taken_for_event_files():
     paths = [*CAPTURES.glob("*/*"), *CAPTURES.glob("*/store/*")]
-    events = {*CAPTURES.glob("*/events.msgpack"), *CAPTURES.glob("trtllm-events/*.json")}
+    events = {*CAPTURES.glob("*/events.msgpack"), *CAPTURES.glob("trtllm-*/*.*.*")}
     assert set(filter(is_event_file, paths)) == events

@@ -56,3 +56,22 @@ def test_polled_events_scan_like_the_reply_itself(kvaudit, path):
     recorded, direct = (kvaudit("scan", f, *options, "--format", "json") for f in (path, reply))
     assert recorded.code == direct.code == 1
     assert recorded.json["entries"] == direct.json["entries"]
+
+
+@pytest.mark.parametrize("dropped", [0, 1])
+def test_trtllms_publisher_is_recorded_and_a_batch_that_it_drops_is_a_gap(kvaudit, path, dropped):
+    folder = CAPTURES / "trtllm-strsalt-events"
+    payloads = payloads_of(folder.name, "strsalt.zmq.msgpack")
+    with (
+        Publisher(lost=payloads[:3]) as engine,
+        recording([engine.address], path, replay=[engine.replay]) as run,
+    ):
+        engine.await_subscriber()
+        if dropped:
+            engine.drop()
+        engine.send(*payloads[3:])
+        wait_for_messages(path, len(payloads))
+    assert run.result().tally.missing == dropped
+    scan = kvaudit("scan", path, "--requests", folder / "requests.jsonl", "--format", "json")
+    assert (scan.code, scan.json["from"]) == (3 * dropped, "trtllm-v2-event-64-strsalt")
+    assert scan.json["entries"]["sound"] == scan.json["entries"]["total"] == 22

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,10 +19,12 @@ from kvaudit.core.errors import InputError
 from kvaudit.core.records import LOST, Records, RecordsBuilder
 from kvaudit.core.request import Media
 from kvaudit.core.scope import Scope, Value
-from kvaudit.core.streams import EventStream, Releases
+from kvaudit.core.streams import Contradiction, EventStream, Mismatch, Releases
 from kvaudit.core.trees import at_or_below
 from kvaudit.evidence.events.pool import Pool
 from kvaudit.evidence.events.remarks import Gap, Note, Remarks
+
+_SIZES_TRIED = 8
 
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -53,6 +56,8 @@ class Block(msgspec.Struct, gc=False):
     digests: Mapping[int, bytes] | None = None
     hides_more: bool = False
     """Whether its key also covers something that a record cannot express."""
+    size: int = 0
+    """Its event's block size, for an engine that gives blocks of several sizes one hash."""
 
     def __repr__(self) -> str:
         return f"Block({self.key.hex()})"
@@ -70,6 +75,8 @@ class Ledger:
         self._restated: dict[int, int] = {}
         self._undescribed: dict[bytes, int] = {}
         self._width: int | None = None
+        self._size_of_row = array("i")
+        self._mismatches: list[Mismatch] = []
 
     def pool(self, source: int, rank: int | None) -> Pool:
         return self._pools[source, rank or 0]
@@ -81,6 +88,10 @@ class Ledger:
         """Notes blocks that came without their tokens. Another event may yet describe them."""
         for key in keys:
             self._undescribed.setdefault(key, line)
+
+    def miscount(self, line: int, keys: Sequence[bytes]) -> None:
+        """Notes an event whose tokens do not fill the blocks of these hashes."""
+        self._mismatches.append(Mismatch(Contradiction.TOKEN_COUNT, line, tuple(keys)))
 
     def remove(self, line: int, pool: Pool, group: object, keys: Sequence[bytes]) -> None:
         self.check_width(line, keys)
@@ -101,9 +112,45 @@ class Ledger:
         row = self._row(pool, key)
         return None if row is None else self._scope_of_row[row]
 
-    def record(self, line: int, pool: Pool, block: Block, *, another_node: bool = False) -> None:
+    def contradiction(self, pool: Pool, block: Block) -> Contradiction | None:
+        """How the block differs from the record of its hash. A chained hash allows none."""
+        if block.parent == block.key:
+            return Contradiction.TWO_PARENTS
+        row = self._row(pool, block.key)
+        if row is None:
+            return None
+        (known, digests), tokens = self._records.content(row), list(block.tokens)
+        size, parent = self._size_of_row[row], self._records.parent_key(row)
+        if block.size == size:
+            parents_fit = block.parent == parent
+        else:  # A large block has the hash of its last small block, which is never a first block.
+            parents_fit = (block.parent if block.size < size else parent) is not None
+            common = min(len(known), len(tokens))
+            known, tokens = known[-common:], tokens[-common:]
+        if (known, digests) != (tokens, block.digests or {}):
+            return Contradiction.TWO_CONTENTS
+        return None if parents_fit else Contradiction.TWO_PARENTS
+
+    def record(
+        self,
+        line: int,
+        pool: Pool,
+        block: Block,
+        *,
+        another_node: bool = False,
+        must_agree: bool = True,
+    ) -> None:
         """Adds a record unless it repeats one. `another_node` is never a repeat."""
-        key, parent_key, tokens, scope, media, digests, hides_more = astuple(block)
+        if not (kind := must_agree and self.contradiction(pool, block)):
+            pool.latest[block.key] = self._add(line, pool, block, another_node)
+            return
+        earlier, row = self._row(pool, block.key), self._add(line, pool, block, False)
+        # Later blocks stay on the chain that was announced first.
+        kept = pool.latest[block.key] = row if earlier is None else earlier
+        self._mismatches.append(Mismatch(kind, max(line, self._records.line(kept)), (block.key,)))
+
+    def _add(self, line: int, pool: Pool, block: Block, another_node: bool) -> int:
+        key, parent_key, tokens, scope, media, digests, hides_more, size = astuple(block)
         above = None if parent_key is None else self._row(pool, parent_key)
         parent = parent_key if above is None else above
         if scope is not self._last_scope[0]:
@@ -115,11 +162,12 @@ class Ledger:
             row = self._records.add(line, key, parent, tokens, scope, media, digests)
             self._row_of_content[content] = row
             self._scope_of_row.append(scope)
+            self._size_of_row.append(size)
             if hides_more:
                 self.remarks.count(Note.INEXPRESSIBLE, line)
             if another_node:
                 self._restated[row] = pool.latest.get(key, NONE)
-        pool.latest[key] = row
+        return row
 
     def _row(self, pool: Pool, key: bytes) -> int | None:
         # Ranks share no memory, so another's store is only the next best description.
@@ -144,9 +192,26 @@ class Ledger:
         restated[list(self._restated)] = list(self._restated.values())
         groups = (counts for pool in self._pools.values() for counts in pool.groups.values())
         live = key_bytes(dict.fromkeys(chain.from_iterable(groups)), width)
-        return EventStream(
+        stream = EventStream(
             senders, records, live, restated, gaps=self.remarks.gaps, notes=self.remarks.notes
         )
+        return with_mismatches(stream, self._mismatches)
+
+
+def with_mismatches(stream: EventStream, more: Sequence[Mismatch]) -> EventStream:
+    """Adds the mismatches, and marks every record of their hashes as disputed."""
+    if not more:
+        return stream
+    mismatches = (*stream.mismatches, *more)
+    keys = {key for mismatch in mismatches for key in mismatch.keys}
+    disputed = np.fromiter((key.tobytes() in keys for key in stream.records.keys), np.bool_)
+    records = replace(stream.records, disputed=disputed)
+    return replace(stream, records=records, mismatches=mismatches)
+
+
+def commonest(counts: Mapping[int, int]) -> tuple[int, ...]:
+    """The few block sizes that are worth trying. Of two that are as common, the larger is first."""
+    return tuple(sorted(counts, key=lambda size: (-counts[size], -size))[:_SIZES_TRIED])
 
 
 def _without_cycles(records: Records) -> Records:

@@ -1,15 +1,17 @@
-"""What reading vLLM's and SGLang's batches has in common."""
+"""What reading the engines' msgpack batches has in common."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 import msgspec
 
 from kvaudit.core.streams import EventStream, Releases
-from kvaudit.evidence.events.ledger import Block, Ledger, hash_bytes
+from kvaudit.evidence.events.ledger import Block, Ledger, commonest, hash_bytes
 from kvaudit.evidence.events.pool import Pool
 from kvaudit.evidence.events.remarks import Note
 from kvaudit.evidence.events.spelling import Dialect, Survey
@@ -44,8 +46,12 @@ class Reader(ABC):
             spares += [spare for spare in list(self._apply(batch)) if any(self._news(spare))]
         for spare in spares:
             for block in self._news(spare):
-                self._ledger.record(spare.line, spare.pool, block)
-        return self._finish(self._ledger.close(senders))
+                must_agree = self._must_agree(spare, block)
+                self._ledger.record(spare.line, spare.pool, block, must_agree=must_agree)
+        sizes: Counter[int] = Counter()
+        for (_, size), stores in self._survey.shapes.items():
+            sizes[size] += stores
+        return replace(self._ledger.close(senders), block_sizes=commonest(sizes))
 
     def _apply(self, batch: Batch) -> Iterator[Announced]:
         """Yields the stores that are of use only for blocks that no better event describes."""
@@ -72,6 +78,8 @@ class Reader(ABC):
         keys = self._keys(event.block_hashes)
         parent = None if parent_hash is None else self._keys([parent_hash])[0]
         store = Announced(line, batch.era, pool, event, keys, parent)
+        if self._miscounts(store):
+            ledger.miscount(line, keys)
         if not in_own_pool(event):
             ledger.remarks.count(Note.OFFLOADED, line, len(keys))
             if not event.lines_up or (self._width and {*map(len, keys)} != {self._width}):
@@ -85,14 +93,27 @@ class Reader(ABC):
             return None
         if not self._is_preferred(event):
             return store
-        for block, is_again in zip(self._blocks(store), again, strict=True):
-            ledger.record(line, pool, block, another_node=is_again and self.is_tree)
+        blocks = self._blocks(store)
+        must_agree = self._must_agree(store, blocks[0])
+        for block, is_again in zip(blocks, again, strict=True):
+            is_another = is_again and self.is_tree
+            ledger.record(line, pool, block, another_node=is_another, must_agree=must_agree)
         return None
+
+    def _miscounts(self, store: Announced) -> bool:
+        event = store.event
+        if len(event.token_ids) == len(event.block_hashes) * event.block_size:
+            return False
+        is_placeholder = not (event.token_ids or in_own_pool(event))
+        return not (is_placeholder or self._may_not_line_up(store))
 
     def _news(self, store: Announced) -> Iterator[Block]:
         for block in self._blocks(store):
             known = self._ledger.scope(store.pool, block.key)
-            if known is None or not (known is block.scope or known.agrees_with(block.scope)):
+            agrees = known is not None and (known is block.scope or known.agrees_with(block.scope))
+            if not agrees or (
+                self._must_agree(store, block) and self._ledger.contradiction(store.pool, block)
+            ):
                 yield block
 
     def _keys(self, hashes: Sequence[int | bytes]) -> list[bytes]:
@@ -101,10 +122,14 @@ class Reader(ABC):
     def _is_preferred(self, event: Stored) -> bool:
         return True
 
+    def _must_agree(self, store: Announced, block: Block) -> bool:
+        """Whether the blocks from this one on must repeat their hashes' parents and tokens."""
+        return True
+
+    def _may_not_line_up(self, store: Announced) -> bool:
+        """Whether the engine sends such an event with more or fewer tokens than its blocks hold."""
+        return False
+
     @abstractmethod
     def _blocks(self, store: Announced) -> list[Block]:
         """Each block of an event that lines up."""
-
-    @abstractmethod
-    def _finish(self, stream: EventStream) -> EventStream:
-        """Adds what only this engine knows."""

@@ -18,11 +18,16 @@ from kvaudit.evidence.events.remarks import Remarks
 from kvaudit.evidence.events.sglang import SglangReader
 from kvaudit.evidence.events.spelling import Survey
 from kvaudit.evidence.events.trtllm import TrtllmReader, is_event
+from kvaudit.evidence.events.trtllm_zmq import TrtllmZmqReader
 from kvaudit.evidence.events.vllm import VllmReader
 from kvaudit.evidence.events.wire import batches
 from kvaudit.files.text import TextInput
 
-_READERS: dict[str, type[Reader]] = {"vllm": VllmReader, "sglang": SglangReader}
+_READERS: dict[str, type[Reader]] = {
+    "vllm": VllmReader,
+    "sglang": SglangReader,
+    "trtllm": TrtllmZmqReader,
+}
 _OBJECTS_TO_TRY = 3
 _BROKEN_EVENT = re.compile(rb'\{\s*"event_id"[^,]*,\s*"data"\s*:\s*\{')
 
@@ -70,8 +75,8 @@ def read_events(
     fitting = survey.senders({name: reader.dialect for name, reader in _READERS.items()})
     if not fitting:
         raise InputError(
-            f"{container.label}: neither vLLM nor SGLang can have sent all of these events. Put "
-            "each engine's in a file of its own"
+            f"{container.label}: no one engine can have sent all of these events. Put each "
+            "engine's in a file of its own"
         )
     likeliest = _likeliest(survey)
     order = sorted(fitting, key=lambda name: (name != engine, name != likeliest))
@@ -92,5 +97,7 @@ def _require_events(count: int, remarks: Remarks) -> None:
 
 
 def _likeliest(survey: Survey) -> str:
-    """Old SGLang signs its hashes and sends one an event. vLLM's maps always name the adapter."""
+    """vLLM's hashes are unsigned from 0.10.2. Only SGLang's maps leave out an unset `lora_name`."""
+    if survey.traits >= {"negative", "map with lora_name"}:
+        return "trtllm"
     return "sglang" if survey.traits & {"negative", "map without lora_name"} else "vllm"

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from contextlib import suppress
 from typing import cast
 
 from msgspec import UNSET
 
+from kvaudit.core.request import Request, token_array
 from kvaudit.core.scope import Scope
-from kvaudit.core.streams import EventStream, Releases
+from kvaudit.core.streams import Releases
 from kvaudit.evidence.events.ledger import Block, Ledger, event_scope
 from kvaudit.evidence.events.published import Announced, Reader
 from kvaudit.evidence.events.spelling import Dialect, Survey, starts_from
 from kvaudit.evidence.events.wire import Stored
+from kvaudit.schemes import get_scheme
 
 _NEVER_SENT = frozenset({"extra_key", "lora_id"})
 _SENT_FROM = {"salt": "0.5.18", "lora_name": "0.5.22", "lora_path": "0.5.22"}
 """A stream is dated 0.5.22 or later only by an adapter's name, or by a later release's field."""
+_FIRST_CHAINED = tuple(
+    get_scheme(f"sglang-0.5.6-events:algo={algo}") for algo in ("sha256", "sha256-bigram")
+)
 
 
 class SglangReader(Reader):
@@ -35,8 +40,10 @@ class SglangReader(Reader):
             "mm_routing_spans": Releases("1.0"),
             "ownership": Releases("1.0"),
         },
-        never=frozenset({"above 2^63", "bytes", "adapter id"}),
-        foreign=frozenset({"extra_keys", "group_idx", "kv_cache_spec_kind", "lookahead_token_ids"}),
+        never=frozenset({"above 2^63", "bytes", "adapter id", "digests"}),
+        foreign=frozenset(
+            {"extra_keys", "group_idx", "kv_cache_spec_kind", "lookahead_token_ids", "mm_keys"}
+        ),
     )
 
     def __init__(self, ledger: Ledger, survey: Survey, adapter_paths: Mapping[str, str]) -> None:
@@ -46,10 +53,16 @@ class SglangReader(Reader):
             era: _NEVER_SENT.union(f for f, v in _SENT_FROM.items() if not starts_from(window, v))
             for era, window in windows.items()
         }
+        self._chained = {era for era, window in windows.items() if starts_from(window, "0.5.6")}
 
-    def _finish(self, stream: EventStream) -> EventStream:
-        sizes = (size for _, size in self._survey.shapes)
-        return replace(stream, block_size=max(sizes, default=None))
+    def _must_agree(self, store: Announced, block: Block) -> bool:
+        """Hashes are chained from 0.5.6, but events are spelled alike up to 0.5.8."""
+        if store.era not in self._chained and block.parent is None:
+            request, size = Request(token_array(block.tokens)), store.event.block_size
+            with suppress(ValueError):
+                if any(scheme.keys(request, size) == [block.key] for scheme in _FIRST_CHAINED):
+                    self._chained.add(store.era)
+        return store.era in self._chained
 
     def _blocks(self, store: Announced) -> list[Block]:
         event, parent, size = store.event, store.parent, store.event.block_size

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from functools import reduce
 from itertools import compress
@@ -12,14 +12,17 @@ from msgspec import UnsetType
 from msgspec.structs import astuple
 
 from kvaudit.core.streams import Releases
-from kvaudit.evidence.events.wire import Batch, Stored, StoredArray, in_own_pool
+from kvaudit.evidence.events.wire import Batch, Stored, StoredArray, StoredWithDigests, in_own_pool
 from kvaudit.schemes.releases import Release
 
 Traits = frozenset[str]
 """Of one store event: its fields, `_TRAITS`, and such as `map without medium`."""
 Era = tuple[int, int]
 
-_TRAITS = ("array", "map", "negative", "above 2^63", "bytes", "merged", "adapter id", "bigrams")
+_TRAITS = (
+    *("array", "map", "negative", "above 2^63", "bytes", "merged", "bigrams", "digests"),
+    *("adapter id", "adapter name"),
+)
 
 
 class Dialect(NamedTuple):
@@ -41,8 +44,8 @@ class Survey:
 
     def __init__(self, batches: Iterable[Batch]) -> None:
         self.batches = self.events = 0
-        self.shapes: set[tuple[int, int]] = set()
-        """Hash width and block size, of the stores in the engine's own pool."""
+        self.shapes: Counter[tuple[int, int]] = Counter()
+        """How many stores in the engine's own pool have each hash width and block size."""
         self.kinds: set[str | None] = set()
         """The kinds of attention among them."""
         own: defaultdict[Era, set[tuple[object, ...]]] = defaultdict(set)
@@ -57,7 +60,7 @@ class Survey:
                     if is_own:
                         first = event.block_hashes[0]
                         width = len(first) if isinstance(first, bytes) else 8
-                        self.shapes.add((width, event.block_size))
+                        self.shapes[width, event.block_size] += 1
                         self.kinds.add(event.kv_cache_spec_kind or None)
         self.eras: dict[Era, set[Traits]] = {
             era: {_traits(signature, True) for signature in own[era]}
@@ -73,6 +76,9 @@ class Survey:
         if len(possible) < len(windows):
             return None
         return _shared(possible) or _span(possible)
+
+    def shows(self, era: Era, trait: str) -> bool:
+        return any(trait in traits for traits in self.eras[era])
 
     def senders(self, dialects: Mapping[str, Dialect]) -> dict[str, Releases]:
         """The engines that fit. Each window spans all eras, since an engine may be upgraded."""
@@ -96,8 +102,10 @@ def _signature(event: Stored) -> tuple[object, ...]:
         max(numbers, default=0) >= 1 << 63,
         len(numbers) < len(hashes),
         len(hashes) > 1,
-        event.lora_id is not None,
         bool(event.token_ids) and isinstance(event.token_ids[0], list),
+        isinstance(event, StoredWithDigests),
+        event.lora_id is not None,
+        isinstance(event.lora_name, str),
         *map(type, astuple(event)),
     )
 
@@ -105,6 +113,8 @@ def _signature(event: Stored) -> tuple[object, ...]:
 def _traits(signature: tuple[object, ...], is_own: bool) -> Traits:
     traits = set(compress(_TRAITS, signature))
     form = "array" if "array" in traits else "map"
+    if "adapter id" in traits and "adapter name" not in traits:
+        traits.add(f"{form} with an unnamed adapter")
     for field, kind in zip(Stored.__struct_fields__, signature[len(_TRAITS) :], strict=True):
         if kind is not UnsetType:
             traits |= {field, f"{form} with {field}"}

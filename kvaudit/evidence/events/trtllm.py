@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, cast
 
 import msgspec
 import numpy as np
 
+from kvaudit.core.records import Records
 from kvaudit.core.request import Media
 from kvaudit.core.scope import ADAPTER_FIELDS
-from kvaudit.core.streams import EventStream, Releases
-from kvaudit.evidence.events.ledger import Block, Ledger, event_scope, hash_bytes
+from kvaudit.core.streams import Contradiction, EventStream, Mismatch, Releases
+from kvaudit.evidence.events.ledger import (
+    Block,
+    Ledger,
+    commonest,
+    event_scope,
+    hash_bytes,
+    with_mismatches,
+)
 from kvaudit.evidence.events.pool import Pool
 from kvaudit.evidence.events.remarks import Gap, Sequences
+from kvaudit.evidence.events.wire import Digest
 from kvaudit.evidence.recording import Message
 from kvaudit.files.errors import PARSE_ERRORS
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-_Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-fA-F]{64}\Z")]
-_Hash = int | _Digest
+_Hash = int | Digest
 
 _NO_ADAPTER = frozenset(ADAPTER_FIELDS)
 _NOTHING = _NO_ADAPTER | {"salt"}
@@ -30,7 +38,7 @@ _MEDIA_DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 
 
 class _Token(msgspec.Struct, gc=False):
-    token_id: _Count | _Digest
+    token_id: _Count | Digest
     token_extra_id: int | None = 0
 
 
@@ -109,13 +117,12 @@ class TrtllmReader:
                 for pool in self._ledger.pools(message.source):
                     pool.lose_track()
         stream = self._ledger.close({"trtllm": Releases()})
-        parent = stream.records.parent
-        full = np.diff(stream.records.bounds)[parent[parent >= 0]]
-        return replace(
+        stream = replace(
             stream,
             key_kind="storage" if stream.live.shape[1] == 32 else "event",
-            block_size=int(full.max()) if len(full) else None,
+            block_sizes=_block_sizes(stream.records),
         )
+        return with_mismatches(stream, _miscounts(stream))
 
     def _apply(self, line: int, source: int, event: _Envelope) -> None:
         pool = self._ledger.pool(source, event.attention_dp_rank)
@@ -149,6 +156,27 @@ class TrtllmReader:
         return level != before and key in pool.groups[group]
 
 
+def _block_sizes(records: Records) -> tuple[int, ...]:
+    """No event states the block size, but only a full block has children."""
+    lengths = np.diff(records.bounds)
+    of_parents = lengths[records.parent[records.parent >= 0]]
+    return commonest(Counter(lengths[np.isin(lengths, of_parents)].tolist()))
+
+
+def _miscounts(stream: EventStream) -> list[Mismatch]:
+    """Blocks that are too long, and short ones that are not the last of their chain."""
+    records, size = stream.records, stream.block_size
+    if size is None:
+        return []
+    lengths, lines = np.diff(records.bounds), records.line.tolist()
+    places = [(row, lines[row]) for row in np.flatnonzero(lengths > size).tolist()]
+    children = np.flatnonzero((records.parent >= 0) & (lengths[records.parent.clip(0)] < size))
+    for child, row in zip(children.tolist(), records.parent[children].tolist(), strict=True):
+        places.append((row, max(lines[row], lines[child])))
+    kind = Contradiction.TOKEN_COUNT
+    return [Mismatch(kind, line, (records.keys[row].tobytes(),)) for row, line in places]
+
+
 def _key(value: int | str) -> bytes:
     return hash_bytes(bytes.fromhex(value) if isinstance(value, str) else value)
 
@@ -160,7 +188,7 @@ def _blocks(data: _Stored, from_tree: bool) -> Iterator[Block]:
         scope = (
             event_scope(_NO_ADAPTER, salt=salt) if isinstance(salt, str) else event_scope(_NOTHING)
         )
-        tokens, digests = _tokens(raw.tokens)
+        tokens, digests = split_digests([token.token_id for token in raw.tokens])
         hides_more = any(token.token_extra_id for token in raw.tokens)
         media: tuple[Media, ...] = ()
         if raw.mm_keys and not from_tree:
@@ -170,12 +198,12 @@ def _blocks(data: _Stored, from_tree: bool) -> Iterator[Block]:
         parent = key
 
 
-def _tokens(slots: list[_Token]) -> tuple[list[int], dict[int, bytes] | None]:
-    ids = [slot.token_id for slot in slots]
-    if str not in set(map(type, ids)):
-        return cast("list[int]", ids), None
-    digests = {at: bytes.fromhex(value) for at, value in enumerate(ids) if isinstance(value, str)}
-    return [0 if isinstance(value, str) else value for value in ids], digests
+def split_digests(slots: Sequence[int | str]) -> tuple[list[int], dict[int, bytes] | None]:
+    """The tokens with 0 for each of TensorRT-LLM's hex digests, and the digests by position."""
+    if str not in set(map(type, slots)):
+        return cast("list[int]", slots), None
+    digests = {at: bytes.fromhex(slot) for at, slot in enumerate(slots) if isinstance(slot, str)}
+    return [0 if isinstance(slot, str) else slot for slot in slots], digests
 
 
 def _media(block: _Block, following: list[_Block]) -> Iterator[Media]:

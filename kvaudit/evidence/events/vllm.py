@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
+
+from msgspec import UNSET
 
 from kvaudit.core.request import Media
 from kvaudit.core.scope import Scope
@@ -14,7 +16,7 @@ from kvaudit.core.streams import EventStream, Releases
 from kvaudit.evidence.events.ledger import Block, Ledger, event_scope
 from kvaudit.evidence.events.published import Announced, Reader
 from kvaudit.evidence.events.spelling import Dialect, Survey, starts_from
-from kvaudit.evidence.events.wire import Stored
+from kvaudit.evidence.events.wire import Batch, Stored, in_own_pool
 
 _IN_EVERY_ARRAY = {
     "medium": "0.10.2",
@@ -51,8 +53,11 @@ class VllmReader(Reader):
             **{f"array without {f}": Releases(before=v) for f, v in _IN_EVERY_ARRAY.items()},
             **{f"map with {field}": Releases(since) for field, since in _WHEN_SET.items()},
         },
-        never=frozenset({"bigrams", "array with cache_salt"}),
-        foreign=frozenset({"cache_salt", "request_cache_salt", "mm_routing_spans"}),
+        never=frozenset({"bigrams", "digests", "array with cache_salt"}),
+        foreign=frozenset(
+            {"cache_salt", "request_cache_salt", "mm_routing_spans"}
+            | {"mm_keys", "map with an unnamed adapter"}
+        ),
     )
 
     def __init__(self, ledger: Ledger, survey: Survey, adapter_paths: Mapping[str, str]) -> None:
@@ -65,6 +70,11 @@ class VllmReader(Reader):
         bytes_per_token = {width / size for width, size in survey.shapes}
         self._joins = len(bytes_per_token) == 1 < len(survey.shapes) and self._width in (16, 32)
 
+    def read(self, batches: Iterable[Batch], senders: Mapping[str, Releases]) -> EventStream:
+        stream = super().read(batches, senders)
+        short_keys = stream.live.shape[1] == 8 and senders["vllm"].before != "0.10.2"
+        return replace(stream, short_keys=short_keys)
+
     def _keys(self, hashes: Sequence[int | bytes]) -> list[bytes]:
         keys = super()._keys(hashes)
         return [key[-self._width :] for key in keys] if self._joins and self._width else keys
@@ -73,13 +83,20 @@ class VllmReader(Reader):
         kind = event.kv_cache_spec_kind or None
         return kind in _FULL_ATTENTION or not self._has_full_attention
 
-    def _finish(self, stream: EventStream) -> EventStream:
-        return replace(
-            stream,
-            short_keys=stream.live.shape[1] == 8 and stream.senders["vllm"].before != "0.10.2",
-            # Larger blocks span several hashes. A partial block's entry spans exactly one.
-            block_size=min((size for _, size in self._survey.shapes), default=None),
-        )
+    def _must_agree(self, store: Announced, block: Block) -> bool:
+        """Lookahead shifts a record's tokens, and an offload tier may leave it out."""
+        if in_own_pool(store.event) or store.event.lookahead_token_ids:
+            return True
+        return "lookahead_token_ids" not in self._survey.traits
+
+    def _may_not_line_up(self, store: Announced) -> bool:
+        """Sliding-window and Mamba groups leave out the hashes of the blocks that they skip."""
+        event = store.event
+        if event.kv_cache_spec_kind:
+            return event.kv_cache_spec_kind not in _FULL_ATTENTION
+        # Blocks are skipped from 0.14, which added `lora_name`. Kinds came only with 0.22.
+        blocks, rest = divmod(len(event.token_ids), event.block_size or 1)
+        return event.lora_name is not UNSET and not rest and blocks > len(event.block_hashes)
 
     def _blocks(self, store: Announced) -> list[Block]:
         event, parent, size = store.event, store.parent, store.event.block_size
@@ -101,7 +118,8 @@ class VllmReader(Reader):
                 tokens = (tokens + ahead)[held_above:]
             items = extras[index] if extras else ()
             media = _media(items, size, held_above) if items else ()
-            blocks.append(Block(key, parent, tokens, scope, media, None, len(media) < len(items)))
+            hides_more = len(media) < len(items)
+            blocks.append(Block(key, parent, tokens, scope, media, None, hides_more, size))
             parent = key
         return blocks
 

@@ -1,4 +1,4 @@
-"""The msgpack batches that vLLM and SGLang both publish. Events are arrays or maps."""
+"""The msgpack batches that vLLM, SGLang and TensorRT-LLM publish. Events are arrays or maps."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from kvaudit.files.limits import MAX_BLOCK_SIZE, MAX_EVENTS, MAX_TOKENS
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Hash = int | Annotated[bytes, msgspec.Meta(min_length=8)]
+Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-fA-F]{64}\Z")]
 Text = str | None | UnsetType
 
 _UNNUMBERED = Step()
@@ -47,13 +48,14 @@ class Stored(msgspec.Struct, tag="BlockStored", gc=False):
     cache_salt: Text = UNSET
     request_cache_salt: Any = UNSET
     mm_routing_spans: Any = UNSET
+    mm_keys: Any = UNSET
 
     def __repr__(self) -> str:
         return f"Stored({len(self.block_hashes)} blocks)"
 
     @property
     def lines_up(self) -> bool:
-        """False for a placeholder, and where blocks were skipped but their tokens were not."""
+        """Whether each hash has a block of tokens. Placeholders and skipped blocks break that."""
         return 0 < len(self.token_ids) == len(self.block_hashes) * self.block_size
 
 
@@ -69,6 +71,12 @@ class Cleared(msgspec.Struct, tag="AllBlocksCleared", gc=False):
 
 class StoredArray(Stored, tag="BlockStored", array_like=True):
     pass
+
+
+class StoredWithDigests(Stored, tag="BlockStored"):
+    """TensorRT-LLM puts a media input's digest among the tokens."""
+
+    token_ids: Annotated[list[Count | Digest], msgspec.Meta(max_length=MAX_TOKENS)]  # type: ignore[assignment]
 
 
 class _RemovedArray(Removed, tag="BlockRemoved", array_like=True):
@@ -90,6 +98,7 @@ Event = Stored | Removed | Cleared
 _PAYLOAD = msgspec.msgpack.Decoder(_Payload)
 _MAP = msgspec.msgpack.Decoder(Event)
 _ARRAY = msgspec.msgpack.Decoder(StoredArray | _RemovedArray | _ClearedArray)
+_WITH_DIGESTS = msgspec.msgpack.Decoder(StoredWithDigests)
 
 
 class Batch(msgspec.Struct, gc=False):
@@ -128,27 +137,40 @@ def batches(container: Container, remarks: Remarks) -> Iterator[Batch]:
 
 def read_event(raw: msgspec.Raw | bytes) -> Event | None:
     try:
-        event: Event = (_ARRAY if memoryview(raw)[0] in _ARRAY_HEADS else _MAP).decode(raw)
+        event = _decode(raw)
         if isinstance(event, Stored):
             if isinstance(event.lora_name, dict):
                 event.cache_salt = msgspec.convert(event.lora_name.get("cache_salt"), str | None)
                 event.lora_name = UNSET
-            if not _is_consistent(event):
+            if not event.lines_up and not _has_items_for_each_hash(event):
+                event.extra_keys = None  # The token count is the fault to report.
+            elif not (_has_one_kind_of_token(event) and _has_items_for_each_hash(event)):
                 return None
     except (*PARSE_ERRORS, TypeError):
         return None
     return event
 
 
-def _is_consistent(event: Stored) -> bool:
-    """Tokens are all pairs or all single, and what comes once a hash does."""
+def _decode(raw: msgspec.Raw | bytes) -> Event:
+    try:
+        event: Event = (_ARRAY if memoryview(raw)[0] in _ARRAY_HEADS else _MAP).decode(raw)
+    except msgspec.ValidationError:
+        event = _WITH_DIGESTS.decode(raw)
+    return event
+
+
+def _has_one_kind_of_token(event: Stored) -> bool:
+    """Tokens are all pairs or all single."""
     tokens: list[Any] = event.token_ids
     if tokens and isinstance(tokens[0], list):
         pairs = all(len(token) == 2 for token in tokens)
-        if not (pairs and all(a[1] == b[0] for a, b in pairwise(tokens))):
-            return False
-    else:
+        return pairs and all(a[1] == b[0] for a, b in pairwise(tokens))
+    if not isinstance(event, StoredWithDigests):
         sum(tokens)  # The quickest pass that trips on a pair.
+    return True
+
+
+def _has_items_for_each_hash(event: Stored) -> bool:
     blocks = len(event.block_hashes)
     return not (
         (event.extra_keys and len(event.extra_keys) != blocks)

@@ -64,7 +64,7 @@ class Replay:
                 match socket.recv_multipart():
                     case [b"", *_, number, b""] if number == END_OF_REPLAY:
                         return True
-                    # vLLM sends the topic from 0.26 on.
+                    # vLLM sends the topic from 0.26 on, and TensorRT-LLM always.
                     case [b"", *topic, number, payload] if len(topic) <= 1 and (
                         batch := batch_of(number, payload)
                     ):

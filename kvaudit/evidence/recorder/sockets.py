@@ -1,4 +1,4 @@
-"""ZeroMQ sockets as the recorder needs them, and the frames that vLLM and SGLang send."""
+"""ZeroMQ sockets as the recorder needs them, and the frames that the engines send."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Subscribes to the ZeroMQ publisher of vLLM or SGLang."""
+"""Subscribes to the ZeroMQ publisher of vLLM, SGLang or TensorRT-LLM."""
 
 from __future__ import annotations
 
