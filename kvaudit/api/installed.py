@@ -20,8 +20,11 @@ from kvaudit.probes.subject import Answer, Question, Subject
 from kvaudit.schemes import candidates, get_scheme
 from kvaudit.schemes.catalog import get_engine
 
-ENGINES = ("vllm", "sglang", "lmcache", "lmcache-mp")
-OPTIONS = ("algo", "seed")
+OPTIONS = {
+    **dict.fromkeys(("vllm", "sglang", "lmcache", "lmcache-mp"), ("algo", "seed")),
+    "trtllm": ("part", "seed"),
+}
+ENGINES = tuple(OPTIONS)
 IMPORT_TIMEOUT = 300.0
 """An engine takes a minute to import on a cold disk, and SGLang then compiles its hash."""
 PRIVATE = {
@@ -60,9 +63,11 @@ def installed_subject(
         environment=PRIVATE | {"PYTHONDONTWRITEBYTECODE": os.getenv("PYTHONDONTWRITEBYTECODE", "")},
     )
     with closing(Process(program)) as process:
-        facts, fields = process.facts, Fields.parse(candidates(engine, "storage")[0].fields)
+        facts = process.facts
+        fields = Fields.parse(facts.get("fields") or candidates(engine, "storage")[0].fields)
         name = f"{engine} {facts['release']}"
         subject = Subject(name, fields, process.exchange, program, facts["reach"])
+        subject.untested = facts.get("untested", ())
         yield subject, tuple(map(str, _equal_schemes(engine, subject, program, facts)))
 
 
@@ -75,8 +80,9 @@ def _parse(spec: str, seed: str | None) -> tuple[str, dict[str, str]]:
     options: dict[str, str] = {}
     for item in text.split(",") if text else ():
         name, _, value = (part.strip() for part in item.partition("="))
-        if name not in OPTIONS:
-            raise InputError(f"{engine}: no option {name!r}. Options: {', '.join(OPTIONS)}")
+        if name not in OPTIONS[engine]:
+            known = ", ".join(OPTIONS[engine])
+            raise InputError(f"{engine}: no option {name!r}. Options: {known}")
         if not value:
             raise InputError(f"{engine}: write each option as name=value")
         if name in options:
@@ -98,10 +104,10 @@ def _equal_schemes(
 ) -> list[Scheme]:
     """With the fewest options that fit. A random root is matched by lending it to the schemes."""
     questions = _questions(subject.fields)
-    answers = subject.ask(questions)
+    answers, kind = subject.ask(questions), facts.get("kind", "storage")
 
     def schemes(**settings: str | None) -> Iterator[Scheme]:
-        return _generations(engine, {"algo": facts["algo"], **settings})
+        return _generations(engine, kind, {"algo": facts.get("algo"), **settings})
 
     def equal(**settings: str | None) -> list[Scheme]:
         return [scheme for scheme in schemes(**settings) if _agrees(scheme, questions, answers)]
@@ -125,12 +131,12 @@ def _draws_its_root(program: Program, root: str) -> bool:
         return bool(second.facts["root"] != root)
 
 
-def _generations(engine: str, settings: Mapping[str, str | None]) -> Iterator[Scheme]:
+def _generations(engine: str, kind: str, settings: Mapping[str, str | None]) -> Iterator[Scheme]:
     """Newest first, each with those of `settings` that it has options for."""
     for row in reversed(get_engine(engine).generations):
         values = ((option.name, settings.get(option.name)) for option in row.options)
         text = ",".join(f"{name}={value}" for name, value in values if value is not None)
-        if row.kind == "storage":
+        if row.kind == kind:
             with suppress(InputError):  # It has no such algorithm.
                 yield get_scheme(f"{row.name}:{text}")
 

@@ -31,7 +31,7 @@ def check_command(
             "Subject",
             "--installed",
             metavar="ENGINE",
-            help="The real code of vllm, sglang, lmcache or lmcache-mp.",
+            help="The real code of vllm, sglang, lmcache, lmcache-mp or trtllm.",
         ),
     ] = None,
     python: Annotated[

@@ -49,6 +49,7 @@ class Examiner:
         for sameness in sameness_probes(kit):
             self._must_match(sameness)
         self.sheet.untested.update(_beyond_probes(kit))
+        self.sheet.untested.update({line: line for line in self._subject.untested})
         return self.sheet
 
     def _plain_keys(self) -> Sequence[str]:

@@ -43,6 +43,8 @@ class Subject:
     literals: Sequence[str | int] = ()
     """Constants of its source code, to try as separators, tags and multipliers."""
     most_restarts: int = MOST_RESTARTS
+    untested: Sequence[str] = ()
+    """What the engine does to its keys that this function leaves out."""
     asked: int = field(default=0, init=False)
 
     def ask(

@@ -95,7 +95,7 @@ def test_an_algorithm_that_the_release_lacks(vllm):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_missing_engine(engine, tmp_path, monkeypatch):
-    package = engine.removesuffix("-mp")
+    package = {"lmcache-mp": "lmcache", "trtllm": "tensorrt_llm"}.get(engine, engine)
     (tmp_path / package).mkdir()  # A checkout's top folder is not the package.
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     assert f"{package} is not installed for {sys.executable}. Pass --python" in complaint(engine)

@@ -3,8 +3,9 @@
 kvaudit is not there, so they import only the standard library, the engine and each other. Each
 engine's module has two functions:
 
-- `setup(options)` takes `algo` if it was given. It returns `release`, `algo` and `reach`, and
-  where keys depend on them, this process's `root` as hex and the version of `python`.
+- `setup(options)` takes the options that were given. It returns `release` and `reach`, and where
+  keys depend on them, `algo`, this process's `root` as hex and the version of `python`. It may add
+  the `fields` that this build takes, the `kind` of its keys, and what stays `untested`.
 - `block_keys(request, block_size)` spells keys as the built-in schemes do: hex, then the suffix.
 
 None of them computes a hash or decides which field goes into one. Where the engine no longer looks

@@ -89,10 +89,14 @@ def loading(package: str, supported: str) -> Iterator[str]:
 
 
 def rehearse(
-    block_keys: Callable[[dict[str, Any], int], list[str]], scope: Mapping[str, object]
+    block_keys: Callable[[dict[str, Any], int], list[str]],
+    scope: Mapping[str, object],
+    *,
+    short_blocks: bool = False,
 ) -> None:
     """Fails now if the engine has changed. Later that could pass for a refused request."""
     for fields, block_size in ({}, 4), (scope, 2):
         keys = block_keys({"tokens": list(range(1, 10)), **fields}, block_size)
-        if len(keys) != 8 // block_size:
-            raise LookupError(f"{8 // block_size} blocks got {len(keys)} keys")
+        blocks = 8 // block_size + short_blocks
+        if len(keys) != blocks:
+            raise LookupError(f"{blocks} blocks got {len(keys)} keys")
