@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from kvaudit.api.evidence import Evidence
 from kvaudit.api.options import Options
+from kvaudit.api.variants import default_new_scheme
 from kvaudit.audit.detection import BLOCK_SIZES, Fit, best_fit
 from kvaudit.audit.dropped_fields import stripped_requests
 from kvaudit.core.columns import NONE
@@ -68,10 +69,11 @@ class Chooser:
         if old is None and isinstance(target, Pool):
             ((engine, releases),) = target.stream.senders.items()
             old = only_generation(engine, target.key_kind, releases)
-        if not (old and old.unstable and self.block_size) or self.recorded:
+        size = self.block_size or (target.stream.block_size if isinstance(target, Pool) else None)
+        if not (old and old.unstable and size) or self.recorded:
             return None
         new = self.asked or newest(old)
-        return Choice(list(dict.fromkeys([old, new])), None, new, self.block_size)
+        return Choice(list(dict.fromkeys([old, new])), None, new, size)
 
     def contradicts_manifest(self) -> bool:
         """Whether the manifest's scheme is neither the stated one nor a later generation."""
@@ -92,7 +94,7 @@ class Chooser:
         forms = self._target.entries.forms
         allowed = [scheme for scheme in schemes if any(form.allows(scheme) for form in forms)]
         streams = self._evidence.streams
-        announced = filter(None, (stream.block_size for stream in streams))
+        announced = (size for stream in streams for size in stream.block_sizes)
         sizes = [block_size] if block_size else list(dict.fromkeys([*announced, *BLOCK_SIZES]))
         merged = isinstance(self._target, Pool) and bool((streams[0].restated != NONE).any())
         for sample, depth in self._samples() if len(self._stored) else ():
@@ -114,7 +116,8 @@ class Chooser:
 
     def _around(self, fit: Fit) -> Choice:
         old = in_full(fit.scheme)
-        new = in_full(self._parse(self._options.to_scheme, "--to", old) or newest(old))
+        new = self._parse(self._options.to_scheme, "--to", old)
+        new = in_full(new or default_new_scheme(fit, self.recorded, self._evidence, self._stored))
         if new.release and any(old == each for each in also_announced(new)):
             new = newest(old)
         if new.kind == "event" and self._target.kind in ("store", "listing"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice, tee
 from operator import attrgetter
@@ -153,10 +154,10 @@ class Evidence:
         if not is_unstable and any(map(has_parts, self.logged)):
             dropped = self._find_dropped(builder, self._unexplained(logged, key, held), held)
         blocks = builder.build()
+        streams = [replace(s, row=r) for s, r in zip(self.keyed_streams(keys), rows, strict=False)]
         index = None
         if self._target.index is not None:
             index = check_index(self.observed[-1], rows[-1], key, blocks, own, hasher.block_size)
-        streams = self.keyed_streams(keys)
         return Facts(
             self._target.entries, key, blocks, streams, index, dropped, as_sent if dropped else None
         )

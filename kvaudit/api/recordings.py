@@ -23,8 +23,9 @@ _INTERVAL_SECONDS = 0.5
 _LONGEST_INTERVAL = 86400
 _LIKELY_CAUSES: dict[Transport, tuple[str, ...]] = {
     "zmq": (
-        "the engine was started without --kv-events-config, or has served no new prompt",
-        "both sides listen, or neither: --bind is for an engine whose tcp endpoint has no *",
+        "the engine was started without --kv-events-config (TensorRT-LLM: kv_events_config), or "
+        "has served no new prompt",
+        "both sides listen, or neither: --bind is for vLLM or SGLang with no * in its tcp endpoint",
         "--topic is not the start of the engine's topic",
     ),
     "http": (

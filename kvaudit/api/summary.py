@@ -17,6 +17,7 @@ from kvaudit.api.survey import Survey
 from kvaudit.api.survivors import still_served
 from kvaudit.audit import outside_the_hash, rules
 from kvaudit.audit.labels import Labels
+from kvaudit.audit.mismatches import mismatch_findings
 from kvaudit.audit.trials import Trial
 from kvaudit.core.columns import Mask
 from kvaudit.core.entries import Action, Status, tally
@@ -52,6 +53,7 @@ def summarise(command: str, found: Survey, migration: Migration, options: Option
         findings += _storage_findings(found.target, explanation, label)
     findings += _findings_outside_the_hash(found, label)
     findings += _observed_findings(found, scheme, label)
+    findings += mismatch_findings(found.evidence.streams)
     findings += key_order_findings(found.evidence.key_order.found, label)
     index = explanation.facts.index if explanation else None
     findings += rules.damage_findings(found.target.entries, index, scheme)

@@ -108,7 +108,8 @@ def generations_shown(facts: Facts, line: Sequence[Scheme], evicted: Ids) -> Gen
         explains &= np.array([each.allows(scheme) for each in facts.entries.forms], np.bool_)[form]
         if explains.any():
             fitting.append(scheme)
-        if (explains & ~explained).any():
+        ties = oldest is not None and oldest.variant and np.array_equal(explains, explained)
+        if ties or (explains & ~explained).any():
             oldest = scheme
         explained |= explains
     return Generations(oldest, tuple(reversed(fitting)))

@@ -12,6 +12,7 @@ from kvaudit.audit.blocks import Blocks
 from kvaudit.audit.claims import Claims, claims, descendants
 from kvaudit.audit.dropped_fields import Dropped, Parts
 from kvaudit.audit.keys import marked
+from kvaudit.audit.mismatches import disputed_claims
 from kvaudit.audit.observed import Observed
 from kvaudit.core.columns import NONE, Ids, Mask
 from kvaudit.core.entries import Codes, Entries, Status
@@ -25,6 +26,8 @@ class Stream:
 
     observed: Observed
     key: Ids
+    row: Ids | None = None
+    """The block that each record added to the evidence, or NONE."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,6 +138,8 @@ def _spread_by_claims(
         shared |= marked(key[observed.shared & is_placed], count)
     for observed, key in recorded:
         tainted |= marked(key[_built_on(observed, (shared | damaged)[key])], count)
+    for stream in facts.streams:
+        tainted |= disputed_claims(stream.observed.records, stream.row, facts.blocks, schemes)
     tainted |= descendants(facts.blocks, schemes, shared | damaged | tainted, shared_roots=True)
     return shared[facts.key], tainted[facts.key]
 

@@ -24,8 +24,8 @@ def record_command(
         list[str],
         typer.Argument(
             metavar="ENDPOINT",
-            help="tcp://HOST:PORT or ipc://PATH for vLLM and SGLang, one for each data-parallel "
-            "rank; http://HOST:PORT for TensorRT-LLM.",
+            help="tcp://HOST:PORT or ipc://PATH for ZeroMQ, one for each data-parallel rank; "
+            "http://HOST:PORT to poll TensorRT-LLM.",
         ),
     ],
     output: Annotated[
@@ -83,7 +83,7 @@ def _summary(result: RecordResult, output: Path, *, replayed: bool) -> Iterator[
     yield f"Recorded to {output}: {_counts(tally, always=not polled)}."
     if tally.missing and not replayed:
         yield "--replay fetches missing batches, if the engine has a replay_endpoint."
-    # TensorRT-LLM's events name no adapter, so a scan needs the log.
+    # TensorRT-LLM's JSON events name no adapter, so a scan needs the log.
     name = f"./{output}" if str(output).startswith("-") else str(output)
     yield f"Next: kvaudit scan {shlex.quote(name)}{' --requests LOG' if polled else ''}"
 

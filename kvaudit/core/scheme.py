@@ -46,6 +46,8 @@ class Scheme(ABC):
     """What the user should hear about this choice, such as a release newer than any known."""
     unstable: str | None = None
     """If every process draws its own keys: why, and which option pins them."""
+    variant: bool = False
+    """Whether the generation before it is taken instead where both explain the same entries."""
     chained: bool = True
     """Whether a key depends on the blocks before its own."""
     resumable: bool = True
