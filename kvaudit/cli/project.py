@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import io
+import json
+import os
 import sys
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from kvaudit.core.errors import InputError
+from kvaudit.core.errors import InputError, OperationFailed
 
+PROJECT_FILES = ("kvaudit.toml", "pyproject.toml")
+"""Only the first that exists is read."""
 _TYPED_EACH_TIME = {
     "trust-log": "it is the operator's word about one log",
     "same-layout": "it is the operator's word about one upgrade",
@@ -48,29 +53,33 @@ def project_defaults(ctx: Any, given: set[str]) -> dict[str, Any]:
 
 
 def _read() -> tuple[str, dict[str, Any]]:
-    for name in ("kvaudit.toml", "pyproject.toml"):
-        if not Path(name).is_file():
-            continue
-        data = Path(name).read_bytes()
-        if name == "kvaudit.toml" or b"tool.kvaudit" in data:
-            document = _parse(name, data)
-            own = document.get("tool", {}).get("kvaudit")
-            if isinstance(own, dict):
-                return name, own
+    for name in filter(os.path.isfile, PROJECT_FILES):
+        document = _parse(name)
+        tools = document.get("tool")
+        own = tools.get("kvaudit") if isinstance(tools, dict) else None
+        if own is None:
             return name, document if name == "kvaudit.toml" else {}
+        if not isinstance(own, dict):
+            raise InputError(f"{name}: tool.kvaudit must be a table of options")
+        return name, own
     return "", {}
 
 
-def _parse(name: str, data: bytes) -> dict[str, Any]:
+def _parse(name: str) -> dict[str, Any]:
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
-    from kvaudit.files.encoding import normalised
 
     try:
-        return tomllib.loads(b"".join(normalised(iter([data]), name)).decode())
+        data = Path(name).read_bytes()
+    except OSError as error:
+        raise OperationFailed(f"{name}: cannot be read: {error.strerror}") from None
+    try:
+        return tomllib.loads(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read())
     except (ValueError, RecursionError) as error:
+        if name == "pyproject.toml" and b"kvaudit" not in data.replace(b"\0", b""):
+            return {}  # broken, but it holds no option of ours in any spelling
         raise InputError(f"{name}: not valid TOML: {error}") from None
 
 

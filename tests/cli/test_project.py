@@ -65,3 +65,32 @@ def test_a_mistake_is_named(kvaudit, project, text, cause):
 def test_another_tools_pyproject_is_left_alone(kvaudit, project):
     project("[tool.other\n", "pyproject.toml")
     assert kvaudit("schemes")[::2] == (0, "")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[tool]\nkvaudit = { check = { lock = 'LOCK' } }",
+        "tool = { kvaudit.lock = 'LOCK' }",
+        "[ tool . 'kvaudit' ]\nlock = 'LOCK'",
+        '[tool."kv\\u0061udit"]\nlock = "LOCK"',
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_the_table_counts_in_any_spelling(kvaudit, project, text, encoding):
+    project(text.replace("LOCK", str(LOCK)), "pyproject.toml", encoding=encoding)
+    run = kvaudit("check", "trtllm-v2-scope-u32")
+    assert (run.code, "key-drift" in run.out) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[[tool.kvaudit]]\nlock = 'x'", "must be a table"),
+        ("[tool]\nkvaudit = {", "not valid TOML"),
+    ],
+)
+def test_a_table_that_cannot_be_read_does_not_turn_the_gate_off(kvaudit, project, text, cause):
+    project(text, "pyproject.toml")
+    run = kvaudit("check", "trtllm-v2-scope")
+    assert (run.code, cause in run.err) == (2, True)
