@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
 from contextlib import ExitStack
+from threading import Thread
 from typing import TypeVar
 
 from kvaudit.core.errors import InputError, KvauditError, OperationFailed, missing_extra
@@ -21,7 +23,8 @@ _BATCHES_WORTH_A_POOL = 16
 _BACKLOG = 3
 """Batches for each job, so that none waits for its next."""
 _IDLE_SECONDS = 600
-"""After which a worker ends by itself, as it must if this process is killed."""
+"""After which a worker ends by itself."""
+_WATCH_SECONDS = 0.5
 
 
 class Workers:
@@ -92,11 +95,20 @@ class Workers:
         from loky import ProcessPoolExecutor
 
         one_thread = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
-        pool = ProcessPoolExecutor(
-            self._count() - 1, timeout=_IDLE_SECONDS, initializer=_prepare_worker, env=one_thread
-        )
-        self._cleanup.callback(pool.shutdown, kill_workers=True)
-        pool.submit(os.getpid)
+        # They inherit the mask. A hangup is for this process, which then ends them in order.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+        try:
+            pool = ProcessPoolExecutor(
+                self._count() - 1,
+                timeout=_IDLE_SECONDS,
+                initializer=_prepare_worker,
+                initargs=(os.getpid(),),
+                env=one_thread,
+            )
+            self._cleanup.callback(pool.shutdown, kill_workers=True)
+            pool.submit(os.getpid)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._executor, self._is_own_pool = pool, True  # This process is the last of the jobs.
 
     def _cluster(self, address: str) -> Executor:
@@ -137,6 +149,14 @@ def _until_error(items: Iterable[T], pending: Iterable[Future[R]]) -> Iterator[T
         raise
 
 
-def _prepare_worker() -> None:
+def _prepare_worker(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends us.
+    Thread(target=_end_with, args=(parent,), daemon=True).start()
     import kvaudit.api.evidence  # noqa: F401 - while the parent is still reading the target
+
+
+def _end_with(parent: int) -> None:
+    """A parent that is killed cannot end its workers."""
+    while os.getppid() == parent:
+        time.sleep(_WATCH_SECONDS)
+    os._exit(1)

@@ -1,6 +1,5 @@
 """The `kvaudit` program: its commands, and how a failure reaches the user."""
 
-import io
 import os
 import sys
 import traceback
@@ -16,6 +15,7 @@ from kvaudit.cli.explain import explain_command
 from kvaudit.cli.hash import hash_command
 from kvaudit.cli.invalidate import invalidate_command
 from kvaudit.cli.migrate import migrate_command
+from kvaudit.cli.process import signals_as_ctrl_c, standard_streams
 from kvaudit.cli.progress import progress_bars
 from kvaudit.cli.quarantine import purge_command, rollback_command
 from kvaudit.cli.record import record_command
@@ -100,11 +100,17 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
-        sys.stdout.reconfigure(errors="backslashreplace")
+    with standard_streams(), signals_as_ctrl_c():
+        _run(arguments)
+
+
+def _run(arguments: list[str] | None) -> None:
     try:
-        with progress_bars():
-            app(arguments, prog_name="kvaudit")
+        try:
+            with progress_bars():
+                app(arguments, prog_name="kvaudit")
+        finally:
+            sys.stdout.flush()  # here, a full disk is still an error of ours
     except KvauditError as error:
         # Only advice has several lines. Any other line end comes from a name.
         _complain(*str(error).split("\n") if isinstance(error, NotEnoughEvidence) else [str(error)])

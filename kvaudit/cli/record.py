@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kvaudit.cli.process import ending_signals
+
 if TYPE_CHECKING:
     from kvaudit.api.recordings import RecordResult
     from kvaudit.evidence.recorder.source import Tally
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def record_command(
@@ -122,7 +122,8 @@ def _stop_signals() -> Iterator[list[int]]:
         received.append(number)
         signal.signal(number, signal.SIG_DFL)
 
-    earlier = {number: signal.signal(number, note) for number in _STOP_SIGNALS}
+    numbers = {signal.SIGINT, signal.SIGTERM, *ending_signals()}
+    earlier = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received
     finally:
