@@ -1,16 +1,21 @@
-"""What every command shares: help in groups, with an example, and a project's own defaults."""
+"""What every command shares: its help, a project's defaults, and a check of its outputs."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from enum import Enum
+from pathlib import Path
 from typing import Any
 
 from typer.core import TyperCommand
 
-from kvaudit.cli.project import project_defaults
+from kvaudit.cli.project import PROJECT_FILES, project_defaults
 
 _LAST_GROUPS = ("Output", "Speed", "Options")
+_OUTPUTS = {"output": "-o", "entries": "--entries", "out": "--out"}
+"""By parameter."""
+_PATHS = ("FILE", "DIR", "PATH", "NAME_OR_DIR", "CONFIG_JSON")
+"""An option that takes one of these, and is no output, is an input."""
 
 
 class Command(TyperCommand):
@@ -22,6 +27,10 @@ class Command(TyperCommand):
             given = {name for name, value in values.items() if isinstance(value, str)}
             ctx.default_map = project_defaults(ctx, given)
         return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        _check_outputs(ctx.params, self.params)
+        return super().invoke(ctx)
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         pieces = []
@@ -49,6 +58,29 @@ class Command(TyperCommand):
         with formatter.section("Example"):
             for line in (self.epilog or "").splitlines():  # never wrapped, so it can be copied
                 formatter.write(f"  {line}\n")
+
+
+def _check_outputs(values: dict[str, Any], parameters: list[Any]) -> None:
+    options = _OUTPUTS | ({"lock": "--lock"} if values.get("update_lock") else {})
+    outputs = {option: Path(values[name]) for name, option in options.items() if values.get(name)}
+    if not outputs:
+        return
+    from kvaudit.migration.output import check_distinct, check_output
+
+    check_distinct({"standard output": None if "-o" in outputs else "/dev/stdout", **outputs})
+    given = [values[p.name] for p in parameters if p.metavar in _PATHS and p.name not in options]
+    given += PROJECT_FILES, (values.get("hasher") or "").rpartition(":")[0]
+    if values.get("model"):  # only then are adapters read
+        given += (each.partition("=")[2] for each in values.get("adapter_path") or ())
+    inputs = [
+        Path(path)
+        for each in filter(None, given)
+        for path in (each if isinstance(each, list | tuple) else [each])
+    ]
+    cache = Path(values["target"]) if "target" in values else None
+    for option, path in outputs.items():
+        if option != "--out":  # it never replaces anything
+            check_output(path, inputs, cache)
 
 
 def _spelling(parameter: Any, is_argument: bool) -> str:

@@ -17,6 +17,7 @@ from kvaudit.files import disk
 from kvaudit.files.names import check_name, parent
 from kvaudit.files.staging import check_vacant, stage_path, staged
 from kvaudit.migration.interference import Interference, changed_in_use, compare
+from kvaudit.migration.output import is_within
 
 _Outcome = Literal["linked", "cloned", "copied", "changed"]
 
@@ -35,9 +36,9 @@ class Published:
 def check_destination(source: Path, destination: Path) -> None:
     """Refuse what `publish_changes` would refuse at once. Writes nothing."""
     check_vacant(destination)
-    if _is_within(destination, source):
+    if is_within(destination, source):
         raise InputError(f"{destination}: is inside {source}; name a folder outside it")
-    if _is_within(source, stage_path(destination)):
+    if is_within(source, stage_path(destination)):
         raise InputError(f"{source}: is where {destination} would be prepared; name another folder")
 
 
@@ -191,12 +192,3 @@ class _Tree:
 
 def _is_folder(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
-
-
-def _is_within(path: Path, folder: Path) -> bool:
-    """Compares inodes, so that no link, second mount or change of case hides it."""
-    real = Path(os.path.realpath(path))
-    return os.path.exists(folder) and any(
-        os.path.exists(ancestor) and os.path.samefile(ancestor, folder)
-        for ancestor in (real, *real.parents)
-    )
