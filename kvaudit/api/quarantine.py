@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import os
+import stat
+from array import array
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from kvaudit.api.options import PathLike
+from kvaudit.core.changes import CONTROL
 from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.core.phases import HALFWAY, Phase
 from kvaudit.files.walk import walk
 from kvaudit.migration.in_place import Restoration, Transaction
 from kvaudit.migration.journal import Journal
 from kvaudit.migration.lock import locked
-from kvaudit.migration.runs import clear_litter, runs_of
+from kvaudit.migration.runs import Run, clear_litter, runs_of
 
 _NOTHING_IS_LOST = (
     "Nothing is lost: once that is mended, repeat the command, or run `kvaudit rollback`"
@@ -38,6 +43,8 @@ class PurgeResult:
     runs: int
     files: int
     bytes: int
+    linked: int = 0
+    """Of `files`, those whose contents are still on disk, under a hard link elsewhere."""
 
 
 def rollback(target: PathLike) -> RollbackResult:
@@ -61,17 +68,49 @@ def rollback(target: PathLike) -> RollbackResult:
 
 def purge(target: PathLike) -> PurgeResult:
     """Deletes the quarantine and the journals. No rollback is possible afterwards."""
-    root, files, size = Path(target), 0, 0
+    root = Path(target)
     with locked(root, exclusive=True), resumable(root, "Once that is mended, purge again"):
         runs = runs_of(root)
         if any(run.phase.is_midway for run in runs):
             raise InputError(f"{HALFWAY.format(root)} A purge now would delete sound entries")
-        for run in runs:
-            for file in walk(Path(run.enter(Phase.PURGING).path)):
-                if "/" in file.name:  # on a shelf, and so not the journal
-                    files, size = files + 1, size + max(file.size, 0)
+        if not runs:
+            _refuse_wrong_folder(root)
+        files, size, linked = _count_quarantined([run.enter(Phase.PURGING) for run in runs])
         clear_litter(root)
-    return PurgeResult(str(root), len(runs), files, size)
+    return PurgeResult(str(root), len(runs), files, size, linked)
+
+
+def _count_quarantined(runs: list[Run]) -> tuple[int, int, int]:
+    """The files, their bytes, and how many of them also have a name outside the quarantine."""
+    files = size = 0
+    inodes, links = array("Q"), array("Q")
+    for run in runs:
+        for file in walk(Path(run.path)):
+            if "/" in file.name:  # on a shelf, and so not the journal
+                files, size = files + 1, size + max(file.size, 0)
+                status = os.lstat(os.path.join(run.path, file.name))
+                if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
+                    inodes.append(status.st_ino)
+                    links.append(status.st_nlink)
+    _, inode, names = np.unique(inodes, return_inverse=True, return_counts=True)
+    return files, size, int(np.count_nonzero(np.asarray(links) > names[inode]))
+
+
+def _refuse_wrong_folder(root: Path) -> None:
+    """Exit 0 would tell a script that the pages are gone, while a quarantine nearby holds them."""
+    advice = "Nothing was purged. Name the folder that was changed with --in-place"
+    for folder in Path(os.path.realpath(root)).parents:
+        if _has_quarantine(folder):
+            raise InputError(f"{root} has no quarantine, but {folder} has. {advice}")
+    for above, folders, _ in os.walk(root):
+        if CONTROL in folders and _has_quarantine(Path(above)):  # its name can hold a salt
+            raise InputError(f"{root} has no quarantine, but a folder in it has. {advice}")
+
+
+def _has_quarantine(folder: Path) -> bool:
+    with suppress(OSError, InputError):
+        return bool(runs_of(folder))
+    return False
 
 
 @contextmanager

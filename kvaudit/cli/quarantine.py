@@ -42,15 +42,22 @@ def rollback_command(target: Cache) -> None:
     with advice_on_interrupt(target):
         result = rollback(target)
     state = "as it was before the run" + (", but for what follows" if result.notes else "")
-    lines = [f"Restored {counted(result.restored, 'file')}. {target} is {state}.", *result.notes]
+    done = (
+        f"Restored {counted(result.restored, 'file')}"
+        if result.restored
+        else "No file had to be restored"
+    )
+    lines = [f"{done}. {target} is {state}.", *result.notes]
     if result.earlier_runs:
         lines.append(f"Earlier runs, which take one more rollback each: {result.earlier_runs}.")
     print(*map(printable, lines), sep="\n")
-    print(
-        "kvaudit: warning: this brings back what the run invalidated, poisoned pages included. "
-        "They can be served again.",
-        file=sys.stderr,
+    effect = (
+        "this brings back what the run invalidated, poisoned pages included. They can be served "
+        "again."
+        if result.restored
+        else "whatever the run was to invalidate can still be served, poisoned pages included."
     )
+    print("kvaudit: warning:", effect, file=sys.stderr)
 
 
 def purge_command(target: Cache) -> None:
@@ -63,7 +70,13 @@ def purge_command(target: Cache) -> None:
     if not result.runs:
         print(printable(f"{target} has no quarantine."))
         return
-    print(
-        f"Erased {counted(result.files, 'quarantined file')} ({result.bytes / 2**20:,.1f} MiB).",
-        "This was the point of no return: no rollback is possible now.",
-    )
+    files = f"{counted(result.files, 'quarantined file')} ({result.bytes / 2**20:,.1f} MiB)"
+    if result.linked:
+        print(
+            f"Removed {files}, but the pages of {result.linked:,} of them are still on disk: hard "
+            "links in another folder keep them, such as one written by --out or `cp -l`. "
+            "Invalidate and purge that folder too, or delete it."
+        )
+    else:
+        print(f"Erased {files}." if result.files else "The quarantine held no file to erase.")
+    print("This was the point of no return: no rollback is possible now.")
