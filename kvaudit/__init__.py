@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         scan,
         verify,
     )
+    from kvaudit.api.recordings import RecordResult, record
     from kvaudit.core.errors import InputError, KvauditError, NotEnoughEvidence, OperationFailed
     from kvaudit.core.findings import Finding
     from kvaudit.core.gate import CheckResult
@@ -32,6 +33,7 @@ __all__ = [
     "NotEnoughEvidence",
     "OperationFailed",
     "PurgeResult",
+    "RecordResult",
     "Request",
     "RollbackResult",
     "ScanResult",
@@ -41,6 +43,7 @@ __all__ = [
     "invalidate",
     "migrate",
     "purge",
+    "record",
     "rollback",
     "scan",
     "verify",
@@ -57,6 +60,7 @@ _HOMES = (
     "schemes",
     "stores.snapshot",
     "api",
+    "api.recordings",
 )
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
+from kvaudit.api.options import PathLike
 from kvaudit.core.errors import InputError, NotEnoughEvidence
 from kvaudit.evidence.recorder.endpoints import parse_url, socket_address, transport_of
 from kvaudit.evidence.recorder.output import RecordingFile
@@ -37,24 +38,33 @@ _LIKELY_CAUSES: dict[Transport, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class RecordResult:
+    path: str
     transport: Transport
     tally: Tally
+    """Counts of `batches`, and of those `replayed` and `missing`, among others."""
     warnings: tuple[str, ...]
 
 
 def record(
-    endpoints: Sequence[str],
-    output: Path,
+    endpoints: str | Sequence[str],
+    path: PathLike,
     *,
     bind: bool = False,
     topic: str = "",
-    replay: Sequence[str] = (),
+    replay: str | Sequence[str] = (),
     interval: float | None = None,
     duration: float | None = None,
     until: Callable[[Tally], bool] = lambda _: False,
 ) -> RecordResult:
-    """Records for `duration` seconds, or until `until`, asked many times a second, is true."""
-    named = _named(endpoints, "the endpoint", "endpoint")
+    """Records an engine's events into a new file, which `scan` reads.
+
+    It stops after `duration` seconds, or once `until`, asked many times a second, returns true.
+    Raises NotEnoughEvidence, and leaves no file, if no event came.
+    """
+    output, replay = Path(path), _listed(replay)
+    named = _named(_listed(endpoints), "the endpoint", "endpoint")
+    if not named:
+        raise InputError("give at least one endpoint to record")
     transports = {transport_of(*endpoint) for endpoint in named}
     if len(transports) != 1:
         raise InputError("a recording takes either ZeroMQ endpoints or HTTP ones")
@@ -83,7 +93,11 @@ def record(
         lines = [f"no events came, so {output} was not written", *warnings, "Likely causes:"]
         lines += (f"  - {cause}" for cause in _LIKELY_CAUSES[transport])
         raise NotEnoughEvidence("\n".join(lines))
-    return RecordResult(transport, tally, tuple(warnings))
+    return RecordResult(str(output), transport, tally, tuple(warnings))
+
+
+def _listed(addresses: str | Sequence[str]) -> Sequence[str]:
+    return [addresses] if isinstance(addresses, str) else addresses
 
 
 def _named(addresses: Sequence[str], alone: str, numbered: str) -> list[tuple[str, str]]:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
+import kvaudit as api
 from tests.evidence.recorded_engines import (
     PATIENCE,
     Publisher,
@@ -39,9 +40,12 @@ def recorder(path, **options):
                 process.kill()
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_is_an_orderly_stop(path, stop):
-    with recorder(path) as (engine, process):
+    with recorder(path, preexec_fn=lambda: signal.signal(stop, signal.SIG_DFL)) as (
+        engine,
+        process,
+    ):
         engine.lose(PAYLOADS[0])
         engine.send(*PAYLOADS[1:])
         wait_for_messages(path, 18)
@@ -97,6 +101,17 @@ def test_duration_stops_it(kvaudit, path):
         run = kvaudit("record", *arguments, "-o", path)
     assert run.code == 0
     assert "19 batches, 19 replayed, 0 still missing" in run.out
+
+
+def test_the_function_takes_one_endpoint_and_a_path_as_text(path):
+    with Publisher() as engine:
+        engine.lose(*PAYLOADS)
+        result = api.record(engine.address, str(path), replay=engine.replay, duration=0.01)
+    assert isinstance(result, api.RecordResult)
+    assert (result.path, result.tally.batches) == (str(path), len(PAYLOADS))
+    assert api.scan(result.path).verdict == "clean"
+    with pytest.raises(api.InputError, match="at least one endpoint"):
+        api.record([], path)
 
 
 def test_silence_is_exit_3_with_hints_and_no_file(kvaudit, path, tmp_path):
