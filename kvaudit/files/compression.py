@@ -13,6 +13,7 @@ import zstandard
 from kvaudit.files import limits
 from kvaudit.files.chunks import CHUNK_BYTES, peek
 from kvaudit.files.errors import CutShort, refused
+from kvaudit.files.other_formats import file_format, unread
 
 _HEAD_BYTES = 512
 _FEED_BYTES = 1 << 10  # Fed this little at a time, the best-packed zstd yields 32 MiB.
@@ -45,23 +46,6 @@ _COMPRESSIONS = (
     ),
 )
 
-_UNREAD = {
-    "a zip archive": rb"PK(?:\x03\x04|\x05\x06|\x07\x08)",
-    "a tar archive": rb"(?s).{257}ustar(?:\0|  \0)",
-    "a 7z archive": rb"7z\xbc\xaf\x27\x1c",
-    "a RAR archive": rb"Rar!\x1a\x07",
-    "LZ4 data": rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18",
-    "LZMA data": rb"\x5d\0\0",
-    "lzip data": rb"LZIP\x01",
-    "Snappy data": rb"\xff\x06\0\0sNaPpY",
-    "Unix compress data": rb"\x1f\x9d",
-    "a Parquet file": rb"PAR1\x15",
-    "an Arrow file": rb"ARROW1\0",
-    "an Avro file": rb"Obj\x01",
-    "an SQLite database": rb"SQLite format 3\0",
-    **{f"{each.name} data inside other compression": each.magic for each in _COMPRESSIONS},
-}
-
 
 def is_compressed(head: bytes) -> bool:
     return _compression(head) is not None
@@ -71,9 +55,10 @@ def inflated(chunks: Iterable[bytes], label: str) -> Iterator[bytes]:
     head, chunks = peek(chunks, _HEAD_BYTES)
     if compression := _compression(head):
         head, chunks = peek(_inflate(chunks, compression, label), _HEAD_BYTES)
-    for kind, magic in _UNREAD.items():
-        if re.match(magic, head):
-            raise refused(label, f"is {kind}, which kvaudit does not read. Unpack it first")
+        if inner := _compression(head):
+            raise refused(label, unread(f"{inner.name} data inside other compression"))
+    if cause := file_format(head):
+        raise refused(label, cause)
     yield from chunks
 
 
