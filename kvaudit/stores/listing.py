@@ -1,4 +1,4 @@
-"""A store that we cannot reach, as its names: one a line, as `find` prints them."""
+"""A store that we cannot reach, as its names: one a line, as `find` or `ls` prints them."""
 
 from __future__ import annotations
 
@@ -20,18 +20,20 @@ from kvaudit.core.phases import HALFWAY, parse_run
 from kvaudit.core.progress import Stage, tracked
 from kvaudit.files.chunks import peek
 from kvaudit.files.records import strings
-from kvaudit.files.text import TextInput, line_pieces
+from kvaudit.files.text import Piece, TextInput, line_pieces
 from kvaudit.stores.capitals import AnyCaseSorter, lowered
 from kvaudit.stores.layout import Layout
 from kvaudit.stores.layouts import LAYOUTS, layout_of
+from kvaudit.stores.listing_columns import HAS_COLUMNS, has_a_name_in_a_column, name_lines
 from kvaudit.stores.named import WIDEST_KEY, Named, Sorter
 from kvaudit.stores.templates import Lines, Template
 
-_SIZES_UNSEEN = "A listing shows no sizes, so damaged files are not found."
+_SIZES_UNSEEN = "Only the names in a listing are read, so damaged files are not found."
 _RUN = re.compile(rf"(?:^|/){re.escape(CONTROL)}(?:/([^/]*)|$)")
 _PIECE_BYTES = 1 << 20
 _LINES_WORTH_A_TEMPLATE = 61  # A prime, so as not to keep step with ranks or folders.
 _MISSES = 4
+_LINES_DIAGNOSED = 64
 _ARRAY = re.compile(rb'\s*\[\s*(?:"|null\s*,)')
 
 
@@ -59,19 +61,25 @@ def _layout(text: TextInput, only: str | None) -> Layout | None:
 
 
 def _pieces(text: TextInput) -> Iterator[bytes]:
+    return (data for data in name_lines(_raw_pieces(text)) if not data.isspace())
+
+
+def _raw_pieces(text: TextInput) -> Iterator[Piece]:
     head, chunks = peek(text.text(), 4 << 10)
-    if _ARRAY.match(head):
-        return (
-            "\n".join(each).encode(errors="surrogateescape") for each in strings(chunks, text.label)
-        )
-    ended = (chunk.replace(b"\0", b"\n") for chunk in chunks)  # as by `find -print0`
-    return (p.data for p in line_pieces(ended, text.label, _PIECE_BYTES) if not p.data.isspace())
+    if not _ARRAY.match(head):
+        ended = (chunk.replace(b"\0", b"\n") for chunk in chunks)  # as by `find -print0`
+        yield from line_pieces(ended, text.label, _PIECE_BYTES)
+        return
+    first = 1
+    for names in strings(chunks, text.label):
+        yield Piece(text.label, first, "\n".join(names).encode(errors="surrogateescape"))
+        first += len(names)
 
 
 def _name(line: bytes) -> str:
     """Empty if the line names no file."""
     name = line.decode(errors="surrogateescape").strip(" \t").removeprefix("./")
-    return name if name.strip() and name != "." and name[-1] != "/" else ""
+    return name if name.strip() and name not in (".", "..") and name[-1] != "/" else ""
 
 
 def _names(text: TextInput) -> Iterator[str]:
@@ -167,7 +175,10 @@ def _digests(names: Iterable[str]) -> Words:
 
 
 def _not_a_listing(text: TextInput) -> InputError:
-    first = "".join(islice(_names(text), 8)).lstrip()
+    lines = list(islice(_names(text), _LINES_DIAGNOSED))
+    if any(has_a_name_in_a_column(line.encode(errors="surrogateescape")) for line in lines):
+        return InputError(f"{text.label}: {HAS_COLUMNS}")
+    first = "".join(lines[:8]).lstrip()
     is_log = first.startswith(("{", "[")) and any(
         field in first for field in ('tokens"', 'token_ids"', 'input_ids"')
     )
