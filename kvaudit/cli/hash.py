@@ -1,13 +1,22 @@
 """`kvaudit hash`: the keys that a scheme gives to the requests of a log."""
 
 import json
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kvaudit.cli.options import AdapterPaths, ChatTemplate, FieldPaths, TokenizerName, assignments
+from kvaudit.cli.options import (
+    AdapterPaths,
+    ChatTemplate,
+    FieldPaths,
+    TokenizerName,
+    assignments,
+    option,
+)
+from kvaudit.cli.process import stdout_is_closed
 from kvaudit.core.errors import InputError
 
 
@@ -25,6 +34,15 @@ def hash_command(
     adapter_path: AdapterPaths = None,
     tokenizer: TokenizerName = None,
     chat_template: ChatTemplate = None,
+    engine: Annotated[
+        str | None,
+        option(
+            "Evidence",
+            "--engine",
+            metavar="vllm@RELEASE",
+            help="The vLLM that rendered the request bodies, if SCHEME does not say.",
+        ),
+    ] = None,
 ) -> None:
     """Print each request's block keys, one JSON line a request."""
     from kvaudit.evidence.requests import (
@@ -34,6 +52,7 @@ def hash_command(
         model_doubts,
         require_matches,
     )
+    from kvaudit.evidence.requests.text.vllm_releases import FORWARDED_IDS, rules_of
     from kvaudit.report.terminal import printable
     from kvaudit.schemes import get_scheme
 
@@ -42,11 +61,15 @@ def hash_command(
         print(f"warning: {chosen.warning}", file=sys.stderr)
     if chosen.unstable:
         raise InputError(f"{chosen} has no fixed keys: {chosen.unstable}")
+    server = get_scheme(engine) if engine else chosen
+    if engine and (server.engine != "vllm" or (chosen.engine == "vllm" and chosen.release)):
+        raise InputError("--engine takes vllm@RELEASE, for a SCHEME that names no vLLM release")
+    rules = rules_of(server)
     log = RequestLog(
         requests,
         adapter_paths=assignments("--adapter-path", "NAME=PATH", adapter_path),
         fields=assignments("--field", "FIELD=PATH", field),
-        tokenizer=Tokenizer.of(tokenizer, chat_template),
+        tokenizer=Tokenizer.of(tokenizer, chat_template, rules),
     )
     tally = Tally()
     for request in log.requests(tally):
@@ -56,7 +79,10 @@ def hash_command(
         except ValueError as error:
             raise InputError(f"{request.location}: {error}") from None
         print(json.dumps({"keys": [key.hex() for key in keys], "suffix": suffix}))
+        if stdout_is_closed():
+            raise typer.Exit(128 + signal.SIGPIPE)
     tally.text.require_rendered()
     require_matches(log.fields, [tally])
-    for doubt in (*tally.doubts(), *model_doubts([tally.text])):
+    assumed = [FORWARDED_IDS] if tally.text.ignored_ids else []
+    for doubt in (*tally.doubts(), *model_doubts([tally.text]), *assumed):
         print(f"warning: {printable(doubt)}", file=sys.stderr)

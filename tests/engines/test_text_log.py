@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+from kvaudit import get_scheme
 from kvaudit.evidence.requests import RequestLog, Tally, Tokenizer
+from kvaudit.evidence.requests.text.vllm_releases import rules_of
 from tests.engines.launch import run_python
 from tests.evidence.text_logs import (
     SYSTEM,
@@ -24,6 +26,7 @@ ECHO = (
     "{{ tools | tojson }}{{ documents | tojson }}{{ enable_thinking }}{{ reasoning_effort }}"
     "{{ style }}{{ add_generation_prompt }}{{ messages | tojson }}{# content #}"
 )
+PARTS_OF = "{%% for m in %s %%}{%% for p in m.content %%}{%% endfor %%}{%% endfor %%}"
 TEMPLATES = {
     "its own": None,
     "strings": ECHO,
@@ -35,6 +38,11 @@ TEMPLATES = {
     "parts by name": ECHO + "{% for p in content %}{% endfor %}",
     "no parts in a macro": ECHO + "{% macro f(content) %}{% for p in content %}{% endfor %}"
     "{% endmacro %}{% generation %}x{% endgeneration %}",
+    "parts in a namespace": ECHO + "{% set ns = namespace(a=messages) %}" + PARTS_OF % "ns.a",
+    "parts through a namespace": ECHO + "{% set ns = namespace() %}{% set ns.a = messages[1:] %}"
+    "{% set b = ns.a | list %}" + PARTS_OF % "b",
+    "another attribute": ECHO + "{% set ns = namespace(a=messages, b=[]) %}" + PARTS_OF % "ns.b",
+    "a tuple": ECHO + "{% set (a,) = messages[:1] %}" + PARTS_OF % "messages",
 }
 CONFIG = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 258}
 CONFIG |= {"max_position_embeddings": 8192}
@@ -48,6 +56,8 @@ def after(*messages, **fields):
     return {"messages": [user("Hello"), *messages], **fields}
 
 
+BILLING = "x-anthropic-billing-header: cch=1"
+FORWARDED = {"prompt_token_ids": [5, 6, 7]}
 FUNCTION = {"name": "f", "arguments": "{}"}
 BODIES = {
     "plain": chat("Blåbær 🙂 </s>"),
@@ -109,13 +119,34 @@ BODIES = {
     "null calls": after({"role": "assistant", "content": "a", "tool_calls": None}),
     "truncated": chat(truncate_prompt_tokens=20),
     "truncated right": chat(truncate_prompt_tokens=20, truncation_side="right"),
-    "forwarded ids": chat(kv_transfer_params={"prompt_token_ids": [5, 6, 7]}),
+    "truncated left": chat(
+        truncate_prompt_tokens=9, truncation_side="left", add_special_tokens=True
+    ),
+    "forwarded ids": chat(kv_transfer_params=FORWARDED),
+    "forwarded ids and echo": chat(kv_transfer_params=FORWARDED, echo="true"),
+    "forwarded ids and no echo": chat(kv_transfer_params=FORWARDED, echo="false"),
+    "forwarded ids and text": chat(kv_transfer_params=FORWARDED, return_prompt_text=True),
+    "billing line": after({"role": "system", "content": f"{BILLING}\n{BILLING}\na"}),
+    "billing parts": after(
+        {"role": "system", "content": [text(f"{BILLING}\n"), text(f"{BILLING}\na", x=1), text("")]}
+    ),
+    "billing in other roles": after({"role": "developer", "content": BILLING}, user(BILLING)),
+    "refusal as content": after({"role": "assistant", "content": None, "refusal": "a"}),
+    "refusal beside an empty part": after(
+        {"role": "assistant", "content": [text("")], "refusal": "a"}
+    ),
     "prompt": {"prompt": "Once upon a time"},
     "prompt without special tokens": {"prompt": "Once", "add_special_tokens": False},
     "prompts": {"prompt": ["Once", "Twice"]},
     "ids": {"prompt": [1, 2, 3]},
     "lists of ids": {"prompt": [[1, 2, 3], [4]], "truncate_prompt_tokens": 2},
     "prompt truncated": {"prompt": "Once upon", "truncate_prompt_tokens": 4},
+    "prompt cut to one": {"prompt": "Once", "truncate_prompt_tokens": 1, "truncation_side": "left"},
+    "ids truncated left": {
+        "prompt": [256, 1, 2],
+        "truncate_prompt_tokens": 2,
+        "truncation_side": "left",
+    },
     "prompt truncated left": {
         "prompt": "Once upon",
         "truncate_prompt_tokens": 4,
@@ -124,7 +155,7 @@ BODIES = {
 }
 
 
-@pytest.mark.parametrize("release", ["0.30.0", "0.31.0"])
+@pytest.mark.parametrize("release", ["0.30.0", "0.31.0", "0.35.0", "0.36.0"])
 def test_tokens_equal_those_of_the_server(release, tmp_path):
     model = write_tokenizer(tmp_path / "model", TEMPLATE)
     (model / "config.json").write_text(json.dumps(CONFIG))
@@ -134,11 +165,11 @@ def test_tokens_equal_those_of_the_server(release, tmp_path):
     printed = run_python(
         "vllm", release, "-m", "tests.engines.vllm_renderer", tmp_path / "job.json"
     )
-    log = write_log(tmp_path, *bodies)
+    log, rules = write_log(tmp_path, *bodies), rules_of(get_scheme(f"vllm@{release}"))
 
     for name, answers in zip(TEMPLATES, json.loads(printed.splitlines()[-1]), strict=True):
         (tmp_path / "template").write_text(TEMPLATES[name] or "")
-        tokenizer = Tokenizer.of(model, TEMPLATES[name] and tmp_path / "template")
+        tokenizer = Tokenizer.of(model, TEMPLATES[name] and tmp_path / "template", rules)
         ours, tally = {}, Tally()
         for request in RequestLog([log], tokenizer=tokenizer).requests(tally):
             ours.setdefault(list(BODIES)[request.location.line - 1], []).append(

@@ -6,6 +6,7 @@ python -m tests.engines.vllm_renderer JOB.json, a list of {"model", "template", 
 import asyncio
 import json
 import sys
+from inspect import signature
 from pathlib import Path
 
 from tests.engines import vllm_cpu
@@ -19,13 +20,15 @@ async def render(model, template, bodies):
     from vllm.renderers.online_renderer import OnlineRenderer
 
     config = ModelConfig(model=model, max_model_len=8192)
+    renderer = renderer_from_config(VllmConfig(model_config=config))
+    settings = {"chat_template": template, "chat_template_content_format": "auto"}
+    if "chat_template" not in signature(OnlineRenderer).parameters:  # from 0.36
+        from vllm.renderers.types import ChatTemplateConfig
+
+        renderer.set_chat_template_config(ChatTemplateConfig(**settings))
+        settings = {}
     server = OnlineRenderer(
-        config,
-        renderer_from_config(VllmConfig(model_config=config)),
-        request_logger=None,
-        chat_template=template,
-        chat_template_content_format="auto",
-        enable_auto_tools=True,
+        config, renderer, request_logger=None, enable_auto_tools=True, **settings
     )
     answers = []
     for body in bodies:

@@ -10,6 +10,7 @@ import msgspec
 
 from kvaudit.evidence.requests.text.body import Json
 from kvaudit.evidence.requests.text.protocol import ChatRequest, Message, Tool, Unrenderable
+from kvaudit.evidence.requests.text.vllm_releases import Rules
 from kvaudit.files.errors import Malformed
 from kvaudit.files.nesting import refuse_deep
 
@@ -23,6 +24,7 @@ _TEXT_KEYS = {
 """By the type of a content part: where it keeps its text."""
 _DECLARED_IN_PARTS = {"type", "name", "closed", "uuid", "prompt_cache_breakpoint", *_TEXT_KEYS}
 _UNSET = (None, "auto")
+_BILLING_HEADER = "x-anthropic-billing-header"
 
 
 def variables(request: ChatRequest) -> Json:
@@ -54,8 +56,17 @@ def _without_null(fields: Json, *names: str) -> Json:
     return {name: v for name, v in fields.items() if v is not None or name not in names}
 
 
-def message(given: Message, *, as_parts: bool) -> Json:
-    parts = list(_parts(given.content))
+def depends_on_release(given: Message) -> bool:
+    """False only if `message` makes the same of it under any rules."""
+    return bool(given.refusal) or (given.role == "system" and _BILLING_HEADER in str(given.content))
+
+
+def message(given: Message, rules: Rules, *, as_parts: bool) -> Json:
+    content = given.content
+    if rules.refusal_is_content and given.role == "assistant" and not content:
+        content = given.refusal if given.refusal and isinstance(given.refusal, str) else content
+    drops_billing = rules.drops_billing_line and given.role == "system"
+    parts = list(_parts(content, drops_billing=drops_billing))
     made: Json = {"role": given.role, "content": parts}
     if not as_parts:
         made["content"] = "\n".join(part["text"] for part in parts if part["text"])
@@ -77,18 +88,20 @@ def message(given: Message, *, as_parts: bool) -> Json:
     return made
 
 
-def _parts(content: str | list[str | Json] | None) -> Iterator[Json]:
-    for part in [content] if isinstance(content, str) else content or ():
-        if isinstance(part, str):
-            yield {"type": "text", "text": part}
-            continue
+def _parts(content: str | list[str | Json] | None, *, drops_billing: bool) -> Iterator[Json]:
+    for given in [content] if isinstance(content, str) else content or ():
+        part = {"type": "text", "text": given} if isinstance(given, str) else given
         key = _TEXT_KEYS.get(str(part.get("type")))
         if key is None or part.get("uuid") is not None:
             raise Unrenderable("an image, audio or other content that is not text")
-        if not isinstance(part.get(key), str):
+        if not isinstance(text := part.get(key), str):
             raise Malformed(f"messages: a content part's {key} is not a string")
+        if drops_billing and part["type"] == "text" and text.startswith(_BILLING_HEADER):
+            text = text.partition("\n")[2]
+            if not text:
+                continue
         others = {name: v for name, v in part.items() if name not in _DECLARED_IN_PARTS}
-        yield {"type": "text", "text": part[key], **others}
+        yield {"type": "text", "text": text, **others}
 
 
 def _joined(content: str | list[Json]) -> str:

@@ -39,7 +39,8 @@ def compare(renderer: Renderer, earlier: Spelled, later: Spelled) -> Reordering 
     """None unless the order alone cost tokens."""
     if earlier.scope.namespace != later.scope.namespace:
         return None
-    model, chat = renderer.chat(earlier.request), renderer.chat(later.request)
+    rules = renderer.rules[0]
+    model, chat = renderer.chat(earlier.request, rules), renderer.chat(later.request, rules)
 
     def text(spared: Path | None = None) -> str:
         return renderer.text(Chat(*_in_order_of(model, chat, (), spared)))
@@ -48,9 +49,10 @@ def compare(renderer: Renderer, earlier: Spelled, later: Spelled) -> Reordering 
         spelled, aligned = renderer.text(chat), text()
         if spelled == aligned:
             return None
-        first = renderer.tokens(renderer.text(model), earlier.request)
+        first = renderer.tokens(renderer.text(model), earlier.request, rules)
         before, after = (
-            common_length(first, renderer.tokens(t, later.request)) for t in (spelled, aligned)
+            common_length(first, renderer.tokens(t, later.request, rules))
+            for t in (spelled, aligned)
         )
         if after <= before:
             return None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import msgspec
 import numpy as np
@@ -13,9 +14,10 @@ from kvaudit.evidence.requests.lines import LineParser, Reading
 from kvaudit.evidence.requests.mapping import FieldMap
 from kvaudit.evidence.requests.text import protocol
 from kvaudit.evidence.requests.text.body import Body, find_body, looks_like_body
-from kvaudit.evidence.requests.text.renderer import Renderer
+from kvaudit.evidence.requests.text.renderer import Chat, Renderer
 from kvaudit.evidence.requests.text.spellings import spellings
 from kvaudit.evidence.requests.text.tokenizer import Tokenizer
+from kvaudit.evidence.requests.text.vllm_releases import NAME_THE_RELEASE, Rules
 from kvaudit.files.errors import PARSE_ERRORS, Malformed
 from kvaudit.files.fields import CANONICAL
 from kvaudit.files.objects import LOST_CHARACTER, members, refuse_huge, standardised
@@ -39,7 +41,6 @@ class BodyParser(LineParser):
             if requests is None:
                 yield from super().requests([(number, line)])
                 continue
-            self._own.requests += len(requests)
             self._own.has_object = True
             yield from requests
 
@@ -71,9 +72,10 @@ class BodyParser(LineParser):
         if body.base_model:
             tally.take_for_base(body.base_model, location)
         if body.has_ids:
+            self._own.requests += 1
             return [bare]
         try:
-            prompts = self._prompts(body, bare, line)
+            prompts = self._prompts(body, bare, line, location)
         except protocol.Unrenderable as cause:
             tally.leave_out(str(cause), location)
             return []
@@ -81,21 +83,69 @@ class BodyParser(LineParser):
             raise Malformed("media need the prompt's token ids")
         if bare.output_length and len(prompts) > 1:
             raise Malformed("output_tokens cannot follow several prompts")
+        self._own.requests += len(prompts)
         tally.rendered += len(prompts)
-        return [replace(bare, tokens=np.concatenate((each, bare.tokens))) for each in prompts]
+        # A request claims its keys under each release that may have served it.
+        renderings = [
+            list({each.tobytes(): each for each in prompt}.values()) for prompt in prompts
+        ]
+        if differing := sum(len(each) > 1 for each in renderings):
+            tally.count_by_release(location, differing)
+        return [
+            replace(bare, tokens=np.concatenate((each, bare.tokens)))
+            for each in chain.from_iterable(renderings)
+        ]
 
-    def _prompts(self, body: Body, bare: Request, line: bytes) -> list[Tokens]:
-        request, renderer = protocol.parse(body), self._renderer
+    def _prompts(
+        self, body: Body, bare: Request, line: bytes, location: Location
+    ) -> list[list[Tokens]]:
+        """For each prompt, the tokens that the releases give it."""
+        request = protocol.parse(body)
         if isinstance(request, protocol.CompletionRequest):
-            return [renderer.tokens(prompt, request) for prompt in request.prompts()]
-        chat = renderer.chat(request)
-        # A prefill server hands on its tokens, and the decode server renders nothing.
-        if request.kv_transfer_params and (ids := request.kv_transfer_params.prompt_token_ids):
-            return [token_array(ids)]
-        tokens = renderer.tokens(renderer.text(chat), request)
-        self.tally.text.dated += renderer.reads_clock(chat)
-        self.tally.text.spellings += spellings(chat, bare.scope.namespace, line)
-        return [tokens]
+            return [
+                self._tokens(prompt, request, self._renderer.rules) for prompt in request.prompts()
+            ]
+        return [self._chat_tokens(request, bare, line, location)]
+
+    def _chat_tokens(
+        self, request: protocol.ChatRequest, bare: Request, line: bytes, location: Location
+    ) -> list[Tokens]:
+        renderer, tally = self._renderer, self.tally.text
+        found: list[Tokens] = []
+        chats: list[Chat] = []
+        served_by: list[list[Rules]] = []
+        for rules in renderer.rules_for(request):
+            chat, ids = renderer.chat(request, rules), request.forwarded_ids(rules)
+            tally.ignored_ids |= bool(ids and rules.ignores_forwarded_ids)
+            if ids and not rules.ignores_forwarded_ids:
+                found.append(token_array(ids))
+            elif chat in chats:
+                served_by[chats.index(chat)].append(rules)
+            else:
+                chats.append(chat)
+                served_by.append([rules])
+        rendered, failure = [], None
+        for chat, releases in zip(chats, served_by, strict=True):
+            try:
+                found += self._tokens(renderer.text(chat), request, releases)
+                rendered.append(chat)
+            except protocol.Unrenderable as cause:
+                failure = cause
+        if failure and not found:
+            raise failure
+        if failure:
+            tally.leave_out(f"{failure} under some vLLM releases ({NAME_THE_RELEASE})", location)
+        if rendered:
+            tally.dated += any(map(renderer.reads_clock, rendered))
+            tally.spellings += spellings(rendered[0], bare.scope.namespace, line)
+        return found
+
+    def _tokens(
+        self, prompt: str | list[int], how: protocol.Tokenizing, releases: Sequence[Rules]
+    ) -> list[Tokens]:
+        """Only truncation differs among releases here, so a text is nearly always encoded once."""
+        distinct = {how.cuts_after_tokenizing and r.truncation_keeps_added: r for r in releases}
+        return [self._renderer.tokens(prompt, how, rules) for rules in distinct.values()]
 
 
 def parser_for(file: str, reading: Reading) -> LineParser:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from kvaudit.evidence.requests.text.body import Body, Json
+from kvaudit.evidence.requests.text.vllm_releases import Rules
 from kvaudit.files.errors import Malformed
 
 TokenIds = list[Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]]
@@ -37,6 +38,7 @@ class Message(msgspec.Struct):
     task: Any = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    refusal: Any = None
     tool_calls: list[Json] | None = None
     tool_call_id: Any = msgspec.UNSET
     tools: list[Json] | None = None
@@ -51,6 +53,10 @@ class Tokenizing(msgspec.Struct):
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
 
+    @property
+    def cuts_after_tokenizing(self) -> bool:
+        return None not in (self.truncate_prompt_tokens, self.truncation_side)
+
 
 class ChatRequest(Tokenizing, kw_only=True):
     messages: Annotated[list[Message], msgspec.Meta(min_length=1)]
@@ -62,6 +68,21 @@ class ChatRequest(Tokenizing, kw_only=True):
     reasoning_effort: str | None = None
     chat_template_kwargs: Json | None = None
     kv_transfer_params: _Transfer | None = None
+    echo: Any = None
+    return_prompt_text: Any = None
+
+    def forwarded_ids(self, rules: Rules) -> list[int] | None:
+        """A prefill server hands on its tokens, and the decode server then renders nothing."""
+        is_rendered = (rules.renders_for_echo and _is_set(self.echo)) or (
+            rules.renders_for_prompt_text and _is_set(self.return_prompt_text)
+        )
+        given = self.kv_transfer_params
+        return None if is_rendered or not given else given.prompt_token_ids
+
+
+def _is_set(flag: Any) -> bool:
+    """The server also takes 1, "true" and "yes" for true."""
+    return flag == 1 or str(flag).lower() in ("1", "on", "t", "true", "y", "yes")
 
 
 class CompletionRequest(Tokenizing, kw_only=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from inspect import signature
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,6 +12,7 @@ from kvaudit.evidence.requests.text import conversation
 from kvaudit.evidence.requests.text.body import Json
 from kvaudit.evidence.requests.text.protocol import ChatRequest, Tokenizing, Unrenderable
 from kvaudit.evidence.requests.text.tokenizer import IN_USE, Tokenizer
+from kvaudit.evidence.requests.text.vllm_releases import Rules
 from kvaudit.files import limits
 from kvaudit.files.errors import Malformed
 
@@ -31,9 +33,21 @@ class Chat(NamedTuple):
 class Renderer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._given, self._loaded = tokenizer, tokenizer.loaded()
+        self.rules = tokenizer.rules
         self._settings = set(signature(self._loaded.apply_chat_template).parameters)
 
-    def chat(self, request: ChatRequest) -> Chat:
+    def rules_for(self, request: ChatRequest) -> tuple[Rules, ...]:
+        """Those of each release, or of one if no rule can touch the request."""
+        _, traits = self._template(conversation.variables(request))
+        may_differ = (
+            traits.takes_parts != traits.takes_parts_with_namespaces
+            or request.cuts_after_tokenizing
+            or (request.kv_transfer_params and request.kv_transfer_params.prompt_token_ids)
+            or any(map(conversation.depends_on_release, request.messages))
+        )
+        return self.rules if may_differ else self.rules[:1]
+
+    def chat(self, request: ChatRequest, rules: Rules) -> Chat:
         variables = conversation.variables(request)
         if "chat_template" in variables:
             raise Unrenderable("a chat template of their own")
@@ -41,9 +55,12 @@ class Renderer:
             raise Unrenderable("tokenizer settings in chat_template_kwargs")
         _, traits = self._template(variables)
         used = traits.variables | _ALWAYS_PASSED
+        as_parts = (
+            traits.takes_parts_with_namespaces if rules.follows_namespaces else traits.takes_parts
+        )
         return Chat(
             {name: variables[name] for name in sorted(used.intersection(variables))},
-            [conversation.message(each, as_parts=traits.takes_parts) for each in request.messages],
+            [conversation.message(each, rules, as_parts=as_parts) for each in request.messages],
         )
 
     def text(self, chat: Chat) -> str:
@@ -68,31 +85,42 @@ class Renderer:
             return True
         return False
 
-    def tokens(self, prompt: str | list[int], how: Tokenizing) -> Tokens:
+    def tokens(self, prompt: str | list[int], how: Tokenizing, rules: Rules) -> Tokens:
         most, side = how.truncate_prompt_tokens, how.truncation_side
-        # Unless a side is named the tokenizer truncates, and keeps the tokens that it adds.
-        ids = (
-            self._encode(prompt, how, None if side else most) if isinstance(prompt, str) else prompt
-        )
-        if most is not None:
-            ids = ids[:most] if side == "right" else ids[-most:]
-        return token_array(ids)
+        if isinstance(prompt, str):
+            # Unless a side is named the tokenizer truncates, and keeps the tokens that it adds.
+            encoded = self._encode(prompt, how, None if side else most)
+            ids, added = encoded["input_ids"], encoded.get("special_tokens_mask", [])
+        else:
+            ids, added = prompt, []
+        if most is None or len(ids) <= most:
+            return token_array(ids)
+        spared = [at for at, is_added in enumerate(added) if is_added]
+        if not rules.truncation_keeps_added or len(spared) > most:
+            spared = []
+        text = [at for at in range(len(ids)) if at not in spared]
+        room = most - len(spared)
+        kept = text[:room] if side == "right" else text[len(text) - room :]
+        return token_array([ids[at] for at in sorted(spared + kept)])
 
-    def _encode(self, text: str, how: Tokenizing, most: int | None) -> list[int]:
+    def _encode(self, text: str, how: Tokenizing, most: int | None) -> Mapping[str, list[int]]:
         if len(text) > limits.MAX_TOKENS:
             raise Malformed(f"a prompt of more than {limits.MAX_TOKENS:,} characters")
         try:
             with IN_USE:
-                ids: list[int] = self._loaded.encode(
+                encoded: Mapping[str, list[int]] = self._loaded(
                     text,
                     add_special_tokens=how.add_special_tokens,
                     truncation=most is not None,
                     max_length=most,
+                    return_special_tokens_mask=how.cuts_after_tokenizing,
+                    return_attention_mask=False,
+                    return_token_type_ids=False,
                     verbose=False,
                 )
         except Exception:
             raise Unrenderable("text that the tokenizer refuses") from None
-        return ids
+        return encoded
 
     def _template(self, variables: Json) -> tuple[str, Traits]:
         from kvaudit.evidence.requests.text.template import traits  # Jinja is in the extra.

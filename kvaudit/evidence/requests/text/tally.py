@@ -9,6 +9,7 @@ from os.path import basename
 
 from kvaudit.core.errors import InputError
 from kvaudit.core.request import Location
+from kvaudit.evidence.requests.text.vllm_releases import NAME_THE_RELEASE
 
 MOST_MODELS = 4
 _UNTRUSTED = "so this log cannot be trusted, with --trust-log or without."
@@ -25,6 +26,10 @@ class TextTally:
     rendered: int = 0
     unrendered: dict[str, Count] = field(default_factory=dict)
     """By cause."""
+    by_release: Count | None = None
+    """Requests to which vLLM's releases give different tokens."""
+    ignored_ids: bool = False
+    """Whether forwarded token ids were passed over, which a server's flag can change."""
     dated: int = 0
     """Requests in which the template wrote today's date."""
     models: dict[str, Location] = field(default_factory=dict)
@@ -36,6 +41,9 @@ class TextTally:
         self.rendered += later.rendered
         for cause, each in later.unrendered.items():
             self.leave_out(cause, each.first, each.count)
+        if later.by_release:
+            self.count_by_release(later.by_release.first, later.by_release.count)
+        self.ignored_ids |= later.ignored_ids
         self.dated += later.dated
         for name, location in later.models.items():
             self.take_for_base(name, location)
@@ -43,6 +51,10 @@ class TextTally:
 
     def leave_out(self, cause: str, first: Location, count: int = 1) -> None:
         self.unrendered.setdefault(cause, Count(first)).count += count
+
+    def count_by_release(self, first: Location, count: int) -> None:
+        self.by_release = self.by_release or Count(first)
+        self.by_release.count += count
 
     def take_for_base(self, name: str, location: Location) -> None:
         if len(self.models) < MOST_MODELS:
@@ -52,6 +64,20 @@ class TextTally:
         """For output that has a line for each request, where none may go missing."""
         for cause, each in self.unrendered.items():
             raise InputError(f"{each.first}: requests with {cause} cannot be rendered")
+        if self.by_release:
+            raise InputError(
+                f"{self.by_release.first}: vLLM's releases give this request different tokens. "
+                "Name the one that served it: vllm@RELEASE, as SCHEME or with --engine"
+            )
+
+    def notes(self) -> Iterator[str]:
+        if self.by_release:
+            yield (
+                f"Requests whose tokens depend on the vLLM release: {self.by_release.count:,} (the "
+                f"first: {self.by_release.first}). Each claims its keys under every release that "
+                "may have served it, so entries may count as shared that were not. To narrow this, "
+                f"{NAME_THE_RELEASE}. To settle it, log token ids."
+            )
 
     def doubts(self) -> Iterator[str]:
         if self.unrendered:

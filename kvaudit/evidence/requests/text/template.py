@@ -19,6 +19,8 @@ class Traits(NamedTuple):
     variables: frozenset[str]
     takes_parts: bool
     """Whether content comes as a list of parts, vLLM's `openai` format, and not as a string."""
+    takes_parts_with_namespaces: bool
+    """The same, for a release that follows `messages` into a Jinja namespace."""
     knows_developer: bool
 
 
@@ -32,18 +34,45 @@ def traits(source: str) -> Traits:
         place = f" at its line {line}" if (line := getattr(error, "lineno", None)) else ""
         raise InputError(f"the chat template is not valid Jinja{place}") from None
     knows_developer = '"developer"' in source or "'developer'" in source
-    return Traits(variables, _takes_parts(tree), knows_developer)
+    return Traits(
+        variables,
+        _takes_parts(tree, _aliases(tree, namespaces=False)),
+        _takes_parts(tree, _aliases(tree, namespaces=True)),
+        knows_developer,
+    )
 
 
-def _takes_parts(tree: nodes.Template) -> bool:
-    """Whether it loops over a message's content. vLLM gives up on a target that is a tuple."""
-    lists, loops = ["messages"], list(tree.find_all(nodes.For))
+def _aliases(tree: nodes.Template, *, namespaces: bool) -> list[str] | None:
+    """The variables that hold `messages`. None if vLLM gives up, on a target that is no name."""
+    lists = ["messages"]
     for name in lists:
         for assignment in tree.find_all(nodes.Assign):
-            if _reads(assignment.node, [name]):
-                if not isinstance(assignment.target, nodes.Name):
-                    return False
-                lists += {assignment.target.name}.difference(lists)
+            target, value, found = assignment.target, assignment.node, set()
+            if isinstance(target, nodes.Name) and _reads(value, [name]):
+                found = {target.name}
+            elif namespaces:
+                found = _in_namespace(target, value, name)
+            elif _reads(value, [name]):
+                return None
+            lists += found.difference(lists)
+    return lists
+
+
+def _in_namespace(target: nodes.Node, value: nodes.Node, name: str) -> set[str]:
+    """Such as `ns.rest`, from `set ns.rest = NAME` or `set ns = namespace(rest=NAME)`."""
+    match target, value:
+        case nodes.NSRef(name=space, attr=attribute), _ if _reads(value, [name]):
+            return {f"{space}.{attribute}"}
+        case nodes.Name(name=space), nodes.Call(node=nodes.Name(name="namespace"), kwargs=given):
+            return {f"{space}.{each.key}" for each in given if _reads(each.value, [name])}
+    return set()
+
+
+def _takes_parts(tree: nodes.Template, lists: list[str] | None) -> bool:
+    """Whether it loops over a message's content. vLLM gives up on a target that is a tuple."""
+    if lists is None:
+        return False
+    loops = list(tree.find_all(nodes.For))
     targets = [loop.target for loop in loops if _reads(loop.iter, lists)]
     messages = [target.name for target in targets if isinstance(target, nodes.Name)]
     if len(messages) < len(targets):
@@ -80,6 +109,8 @@ def _reads(node: nodes.Node | None, names: list[str], key: str | None = None) ->
     match node:
         case nodes.Filter() | nodes.Test() | nodes.Getitem(arg=nodes.Slice()):
             return _reads(node.node, names, key)
+        case nodes.Getattr(node=nodes.Name(name=space), attr=attribute) if key is None:
+            return f"{space}.{attribute}" in names
         case nodes.Getattr(attr=found) | nodes.Getitem(arg=nodes.Const(value=found)):
             inner = node.node
             is_key = key is not None and found == key

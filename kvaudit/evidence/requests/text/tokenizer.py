@@ -13,6 +13,7 @@ from typing import Any
 from xxhash import xxh3_128_hexdigest
 
 from kvaudit.core.errors import InputError, missing_extra
+from kvaudit.evidence.requests.text.vllm_releases import EVERY_RELEASE, Rules
 from kvaudit.files import limits
 from kvaudit.files.errors import unreadable
 
@@ -29,10 +30,15 @@ class Tokenizer:
     """Shows whether another machine has the same files under that name."""
     template: str | None = field(repr=False)
     """In place of its own."""
+    rules: tuple[Rules, ...]
+    """Those of each vLLM release that may have served the log, oldest first."""
 
     @classmethod
     def of(
-        cls, name: str | os.PathLike[str] | None, template: str | os.PathLike[str] | None = None
+        cls,
+        name: str | os.PathLike[str] | None,
+        template: str | os.PathLike[str] | None = None,
+        rules: tuple[Rules, ...] = EVERY_RELEASE,
     ) -> Tokenizer | None:
         if name is None:
             if template is not None:
@@ -41,7 +47,7 @@ class Tokenizer:
         source = None if template is None else _read_template(Path(template))
         place = os.path.abspath(name) if os.path.isdir(name) else os.fspath(name)
         with IN_USE:
-            return cls(place, _load(place), source)
+            return cls(place, _load(place), source, rules)
 
     def loaded(self) -> Any:
         with IN_USE:
