@@ -149,7 +149,8 @@ def _audit(command: str, path: Path, options: Options, depth: Depth) -> ScanResu
 
 def _survey(path: Path, options: Options, depth: Depth, *, renames: bool) -> Survey:
     if options.entries is not None:
-        check_output(Path(options.entries), [path, *options.inputs])
+        others = paths([each for each in (options.like, options.tokenizer) if each])
+        check_output(Path(options.entries), [*options.inputs, *options.weights, *others], path)
     name_entries = renames or options.entries is not None
     if options.model is None:
         return survey(path, options, depth, name_entries=name_entries)

@@ -20,6 +20,7 @@ from kvaudit.migration.in_place import Transaction
 from kvaudit.migration.interference import Interference
 from kvaudit.migration.journal import Journal
 from kvaudit.migration.lock import locked
+from kvaudit.migration.output import check_distinct
 from kvaudit.migration.preflight import Footprint, check_in_place, check_out
 from kvaudit.migration.preparation import prepare
 from kvaudit.migration.publish import check_destination, publish_changes
@@ -48,6 +49,7 @@ def delivery(source: Path, where: Where, options: Options, intent: object) -> It
         raise InputError("say where the result goes: --out DIR, --in-place or --dry-run")
     if where.out is not None and where.in_place:
         raise InputError("--out and --in-place exclude each other")
+    check_distinct({"--entries": options.entries, "--out": where.out})
     with ExitStack() as stack:
         descriptor = -1
         if source.is_dir():

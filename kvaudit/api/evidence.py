@@ -39,6 +39,7 @@ from kvaudit.core.request import Location, Request
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
 from kvaudit.evidence.requests import Batch, KeyOrder, RequestLog, Tally, Tokenizer, require_matches
+from kvaudit.evidence.requests.text.vllm_releases import rules_since
 from kvaudit.stores.target import Target
 
 
@@ -46,7 +47,8 @@ class Logs:
     """Opened once for a command, since a pipe can be."""
 
     def __init__(self, options: Options) -> None:
-        self.tokenizer = Tokenizer.of(options.tokenizer, options.chat_template)
+        rules = rules_since(options.from_scheme, options.engine)
+        self.tokenizer = Tokenizer.of(options.tokenizer, options.chat_template, rules)
         self.requests, self.prompts = (
             RequestLog(
                 paths(given),

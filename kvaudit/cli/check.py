@@ -64,10 +64,8 @@ def check_command(
 ) -> None:
     """Probe a key function: different requests must get different keys, and equal ones equal."""
     from kvaudit.api import check
-    from kvaudit.cli.reporting import check_report, emit
+    from kvaudit.cli.reporting import emit
 
-    inputs = [lock, hasher and Path(hasher.rpartition(":")[0] or hasher)]
-    check_report(report, [path for path in inputs if path])
     result = check(
         scheme,
         hasher=hasher,

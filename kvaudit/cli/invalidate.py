@@ -44,9 +44,8 @@ def invalidate_command(
 ) -> None:
     """Remove an adapter's, a tenant's or some prompts' entries, and all that rests on them."""
     from kvaudit.api import invalidate
-    from kvaudit.cli.reporting import check_report, emit
+    from kvaudit.cli.reporting import emit
 
-    check_report(report, [target, *audit.inputs, *(salt_file or ()), *(prompts or ())])
     with advice_on_interrupt(target):
         result = invalidate(
             target,

@@ -61,9 +61,8 @@ def migrate_command(
 ) -> None:
     """Carry the sound entries to their keys under a new scheme, and leave the rest behind."""
     from kvaudit.api import migrate
-    from kvaudit.cli.reporting import check_report, emit
+    from kvaudit.cli.reporting import emit
 
-    check_report(report, [target, *audit.inputs])
     with advice_on_interrupt(target):
         result = migrate(
             target,

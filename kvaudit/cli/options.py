@@ -286,10 +286,6 @@ class AuditFlags:
                     words += [declared.default] if each is True else [declared.default, str(each)]
         return words
 
-    @property
-    def inputs(self) -> list[Path]:
-        return [*(self.requests or ()), *(self.events or ()), *filter(None, [self.chat_template])]
-
 
 def assignments(flag: str, shape: str, given: list[str] | None) -> dict[str, str]:
     found: dict[str, str] = {}

@@ -6,7 +6,6 @@ import shlex
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from pathlib import Path
 
 from rich.console import Console
 
@@ -14,16 +13,11 @@ from kvaudit.cli.options import Format, ReportFlags
 from kvaudit.core.errors import OperationFailed
 from kvaudit.core.findings import Severity
 from kvaudit.core.result import ScanResult
-from kvaudit.migration.output import check_output, write_output
+from kvaudit.migration.output import write_output
 from kvaudit.report import text
 from kvaudit.report.run import Result, Run, notes
 from kvaudit.report.terminal import printable
 from kvaudit.report.words.scan import headline
-
-
-def check_report(report: ReportFlags, inputs: Sequence[Path]) -> None:
-    if report.output:
-        check_output(report.output, inputs)
 
 
 def emit(

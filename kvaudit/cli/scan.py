@@ -68,9 +68,8 @@ def _audit(
     fail_on: Threshold,
     model_words: Sequence[str] = (),
 ) -> None:
-    from kvaudit.cli.reporting import check_report, emit
+    from kvaudit.cli.reporting import emit
 
-    check_report(report, [target, *audit.inputs])
     result = operation(target, to_scheme=to_scheme, **audit.keywords(report))
     repeated = [*audit.repeated(), *model_words, *(["--to", to_scheme] if to_scheme else [])]
     emit(result, report, evidence=repeated, private=audit.reveal, fail_on=fail_on.value)

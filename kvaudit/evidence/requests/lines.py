@@ -20,6 +20,7 @@ from kvaudit.evidence.requests.text.tokenizer import Tokenizer
 from kvaudit.files.errors import PARSE_ERRORS, Malformed, cause_of, refused
 from kvaudit.files.fields import CANONICAL
 from kvaudit.files.objects import LOST_CHARACTER, outline, refuse_huge, refuse_unclear, standardised
+from kvaudit.files.other_formats import line_format
 
 _LOWER_CASE = bytes(range(256)).lower()
 _LINES_SURVEYED = 16
@@ -128,7 +129,7 @@ class LineParser:
                 self._settled |= {family.field}
 
     def _reject(self, line: bytes, location: Location, error: BaseException) -> None:
-        cause = cause_of(error)
+        cause = line_format(line) or cause_of(error)
         if isinstance(error, NoTokens):
             path = self._reading.fields.paths.get("tokens")
             cause += f", or --field tokens={path} to match" if path else ", or --field tokens=PATH"

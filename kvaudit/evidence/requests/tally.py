@@ -113,6 +113,7 @@ class Tally:
             )
 
     def notes(self) -> Iterator[str]:
+        yield from self.text.notes()
         bare = {
             file: tally
             for file, tally in self.files.items()

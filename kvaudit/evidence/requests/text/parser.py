@@ -61,6 +61,9 @@ class BodyParser(LineParser):
         bare = self._records._parse_leniently(body.text, location)
         if standard != line and LOST_CHARACTER in repr(bare.scope.fields):
             raise Malformed("a scope field holds half of a surrogate pair")
+        bare = self._with_producer(bare, standard)
+        if body.base_model:  # several names in bodies are a doubt whether they share keys or not
+            bare = replace(bare, producer=bare.producer._replace(model=None))
         self._own.has_scope |= not CANONICAL.keys().isdisjoint(body.record)
         self._weigh(body.strangers(standard), bare.scope, location.line)
         return body, bare
