@@ -44,7 +44,6 @@ class AuditOptions(TypedDict, total=False):
     """The address of a Dask scheduler, whose workers hash instead."""
     executor: Executor | None
     """Any executor that hashes instead. It is left open."""
-    engine: str | None
 
 
 @dataclass(frozen=True)

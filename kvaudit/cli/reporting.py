@@ -17,7 +17,7 @@ from kvaudit.migration.output import write_output
 from kvaudit.report import text
 from kvaudit.report.run import Result, Run, notes
 from kvaudit.report.terminal import printable
-from kvaudit.report.words.scan import headline
+from kvaudit.report.words.scan import headline, obstacles
 
 
 def emit(
@@ -55,7 +55,8 @@ def _write(result: Result, report: ReportFlags, run: Run, private: bool) -> None
 
 
 def _print_remarks(result: Result) -> None:
-    for line in (*result.doubts, *notes(result)):
+    refusals = obstacles(result) if isinstance(result, ScanResult) else []
+    for line in (*result.doubts, *refusals, *notes(result)):
         print("kvaudit:", printable(line), file=sys.stderr)
 
 

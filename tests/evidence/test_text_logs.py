@@ -292,3 +292,10 @@ def test_a_published_tokenizer_is_found_by_name(tmp_path):
         body["messages"], add_generation_prompt=True, return_dict=False
     )
     assert request.tokens.tolist() == expected
+
+
+def test_a_body_keeps_its_weight_version_and_its_base_model(read):
+    line = {"body": {"model": "base", "prompt": "hi"}, "meta_info": {"weight_version": "v2"}}
+    options = {"fields": {"lora_name": "body.model"}, "adapter_paths": {"sql": "/sql"}}
+    (request,), _ = read(line, **options)
+    assert (request.scope.fields, request.producer[:2]) == ((), ("base", "v2"))

@@ -28,10 +28,10 @@ def records_as(form, records):
 
 @pytest.fixture
 def outcome(kvaudit, tmp_path):
-    def run(*command):
+    def run(*command, codes=(0, 1)):
         plan = tmp_path / "plan"
         result = kvaudit(*command, "--format", "json", "--entries", plan)
-        assert result.code in (0, 1), result.err
+        assert result.code in codes, result.err
         rules = [finding["rule"] for finding in result.json["findings"]]
         return result.code, result.json["from"], result.json["requests"], rules, read_lines(plan)
 
@@ -98,7 +98,8 @@ def test_salt_file(outcome, file, data):
     command = "invalidate", STORE, "--requests", LOG, "--from", "vllm@0.30", "--dry-run"
     expected = outcome(*command, "--salt-file", file(b"tenant-red\n"))
     assert {line["action"] for line in expected[-1]} == {"keep", "invalidate"}
-    assert outcome(*command, "--salt-file", file(data)) == expected
+    code = 0 if data == b'"tenant-red"\n' else 3  # the others also name a tenant that is nowhere
+    assert outcome(*command, "--salt-file", file(data), codes=[code])[1:] == expected[1:]
 
 
 @pytest.mark.parametrize(

@@ -22,5 +22,6 @@ def sections(result: ScanResult, run: Run) -> Iterator[Section]:
     is_about_plan = result.command in ("migrate", "invalidate")
     yield from (*planned, *audit) if is_about_plan else (*audit, *planned)
     yield from findings(result.findings, "Findings" + " before the change" * bool(result.written))
+    yield from listed("obstacles", "Before you can migrate", words.obstacles(result))
     yield from listed("notes", "Notes", result.notes)
     yield from next_steps(words.steps(result, run.evidence))
