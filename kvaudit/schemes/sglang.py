@@ -19,6 +19,9 @@ FIELDS = "lora_id,salt,extra_key"
 _TITLE = "SGLang"
 _BIGRAM = "sha256-bigram"
 _EVENT_NAMESPACE = b"sglang-kv-event-namespace-v1"
+_CACHE_NAMESPACE = b"sglang-cache-namespace-v1"
+_RESERVED_SALTS = ("sglang-mm-v1:", "sglang-mm-page-v1:")
+_FIRST_MEDIA_TOKEN = 1_000_000
 
 Seed = Callable[[Scope], bytes]
 """What stands for a scope in a hash. It is empty where nothing does."""
@@ -70,6 +73,14 @@ def _whole_scope(tag: bytes, scope: Scope) -> bytes:
     return _namespace(tag, composed_key(scope), string_field(scope, "salt", _TITLE))
 
 
+def _escaped_scope(scope: Scope) -> bytes:
+    """1.0.1 derives salts for media, and escapes a request's salt that looks like one of those."""
+    salt = string_field(scope, "salt", _TITLE)
+    if salt and salt.startswith(_RESERVED_SALTS):
+        salt = f"sglang-mm-page-v1:user:{salt}"
+    return _namespace(_CACHE_NAMESPACE, composed_key(scope), salt)
+
+
 def _salt(scope: Scope) -> bytes:
     salt = string_field(scope, "salt", _TITLE)
     return sha256(b"sglang-cache-salt-v1\0" + utf8(salt)).digest() if salt else b""
@@ -99,6 +110,25 @@ class Pages(BuiltIn):
         key = parent or self._root(request.scope)
         runs = uint32_runs(tokens, block_size, "<u4", _TITLE)
         return [key := sha256(key + run).digest() for run in runs]
+
+
+class MediaAwarePages(Pages):
+    """1.0.1 takes a large token for a media placeholder, and derives a salt for that prompt."""
+
+    special_scopes = tuple({"salt": f"{prefix}a"} for prefix in _RESERVED_SALTS)
+    untested = (
+        "Prompts with a token id of 1,000,000 or more, for which SGLang derives a salt of its own.",
+        "Prompts with a bidirectional prefix, which SGLang hashes under other tags.",
+    )
+
+    def why_no_keys(self, request: Request) -> str | None:
+        prompt = request.tokens[: len(request.tokens) - request.output_length]
+        if prompt.max(initial=0) >= _FIRST_MEDIA_TOKEN:
+            return "kvaudit computes no key for a prompt with a token id of 1,000,000 or more"
+        return None
+
+    def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
+        return [] if self.why_no_keys(request) else super().keys(request, block_size, parent)
 
 
 class Events(Pages):
@@ -139,6 +169,12 @@ _ALGO = Option(
     choices=("sha256", _BIGRAM),
     since={_BIGRAM: "0.5.5"},
     essential=True,
+)
+_DTYPE = Option(
+    "dtype",
+    "torch's name for the KV cache's dtype, such as bfloat16, float16, float8_e4m3fn or "
+    "float8_e5m2",
+    pattern=r"bfloat16|float(16|32)|float8_e4m3fn(uz)?|float8_e5m2(fnuz)?|float4_e2m1fn_x2|u?int8",
 )
 _storage = partial(Generation, line="storage", options=(_ALGO,))
 _event = partial(Generation, kind="event", line="events", options=(_ALGO,))
@@ -189,14 +225,27 @@ _GENERATIONS = (
         "Tokens alone: no salt, extra key or adapter.",
         "0.4.10 to 0.5.19",
         since="0.4.10",
+        upgrade="sglang-0.5.20",  # 1.0.1 needs a dtype, and it separates no more namespaces.
     ),
     _storage(
         "sglang-0.5.20",
-        partial(Pages, partial(_whole_scope, b"sglang-cache-namespace-v1")),
+        partial(Pages, partial(_whole_scope, _CACHE_NAMESPACE)),
         "The root hashes the salt, and extra key and adapter id as one string. Keys without any "
         "of them stay.",
-        "0.5.20 to 1.0.1",
+        "0.5.20 to 0.5.23",
         since="0.5.20",
+        upgrade="sglang-0.5.20",
+    ),
+    _storage(
+        "sglang-1.0.1",
+        partial(MediaAwarePages, _escaped_scope),
+        "Every file name gains the KV dtype. Keys stay, except for salts that start with "
+        "sglang-mm-v1: or sglang-mm-page-v1:.",
+        "1.0.1",
+        since="1.0.1",
+        options=(_ALGO, _DTYPE),
+        unconfirmed="A prompt with a token id of 1,000,000 or more gets no key. Bidirectional "
+        "prefixes, and the salts that the engine derives for media, are not covered.",
     ),
 )
 
@@ -210,7 +259,7 @@ ENGINE = Engine(
         "Without lora_id, the id is derived from lora_name and lora_path. That holds for adapters "
         "given at start-up. One loaded at run time has a random id, which the log must give.",
         "Blocks from the first media input on get no key, and elastic expert parallelism is not "
-        "covered. Nor are, in 1.0.1, tokens from 1,000,000 up and salts that start with "
-        "sglang-mm-v1: or sglang-mm-page-v1:.",
+        "covered.",
+        "The event schemes do not cover 1.0.1's reserved salts, or its tokens from 1,000,000 up.",
     ),
 )

@@ -183,7 +183,7 @@ def _row(since: str, releases: str, rules: Rules, summary: str, *more: Option) -
 ENGINE = Engine(
     name="vllm",
     title="vLLM",
-    newest_release="0.35.0",
+    newest_release="0.36.0",
     generations=(
         Generation(
             "vllm-example",
@@ -200,7 +200,7 @@ ENGINE = Engine(
         _row("0.29", "0.29, 0.30", _V0_29, "The SHA-256 algorithms need no seed."),
         _row(
             "0.31",
-            "0.31 to 0.35",
+            "0.31 to 0.36",
             _V0_31,
             "Adapter, media and salt are tagged, and an adapter's path is hashed.",
             _LOOKAHEAD,

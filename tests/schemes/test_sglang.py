@@ -4,6 +4,8 @@ import pickle
 
 import pytest
 
+from kvaudit import check
+from kvaudit.core.errors import InputError
 from kvaudit.core.request import Request
 from kvaudit.core.scheme import MissingField
 from kvaudit.schemes import get_scheme
@@ -32,6 +34,7 @@ PAIRS = {
     [
         ("sglang-0.4.10", " ".join(PAIRS)),
         ("sglang-0.5.20", "id-as-extra"),
+        ("sglang-1.0.1", "id-as-extra"),
         ("sglang-0.5.6-events", " ".join(PAIRS)),
         ("sglang-0.5.18-events", "adapter extra id-as-extra"),
         ("sglang-0.5.23-events", "extra"),
@@ -78,3 +81,25 @@ def test_the_oldest_events_are_unchained():
     first, second = keys("sglang-0.4.10-events", tokens=[1, 2, 1, 2])
     assert first == second
     assert not get_scheme("sglang-0.4.10-events").chained
+
+
+def test_one_token_from_a_million_up_leaves_the_whole_prompt_without_keys():
+    below, above = ([1, 2, 3, 4, last] for last in (999_999, 1_000_000))
+    assert keys("sglang-1.0.1", tokens=below) == keys("sglang-0.5.20", tokens=above) != []
+    assert keys("sglang-1.0.1", tokens=above) == []
+    assert len(keys("sglang-1.0.1", output_tokens=[1_000_000, 5])) == 3
+
+
+def test_check_lists_such_prompts_as_untested_and_is_not_in_doubt():
+    new, old = check("sglang@1.0.1"), check("sglang@0.5.23")
+    assert [found.fields for found in new.findings] == [found.fields for found in old.findings]
+    assert not new.doubts
+    for words in ("1,000,000", "bidirectional"):
+        assert words in " ".join(new.untested)
+        assert words not in " ".join(old.untested)
+
+
+@pytest.mark.parametrize("spelling", ["auto", "bf16", "fp8_e4m3", "float8_e4m3", "torch.bfloat16"])
+def test_a_dtype_that_no_file_name_has_is_refused(spelling):
+    with pytest.raises(InputError, match="torch's name"):
+        get_scheme(f"sglang@1.0.1:dtype={spelling}")

@@ -17,6 +17,7 @@ KEYS = (
     "trtllm-mooncake",
     "vllm",
     "sglang",
+    "sglang-1.0.1",
     "lmcache",
     "lmcache-options",
 )

@@ -9,6 +9,8 @@ STORES = sorted(
     path.name for pattern in ("sglang-*-file", "lmcache-*") for path in CAPTURES.glob(pattern)
 )
 UPGRADED = "sglang-0.5.19-then-0.5.23-file"
+ONLY_READ = "0.5.17", "0.5.23", "1.0.1"
+"""The SGLang captures in which no request wrote a page on top of a foreign one."""
 EXAMPLE = "vllm-0.35-example-connector"
 
 
@@ -25,10 +27,11 @@ def accused(report):
 @pytest.mark.parametrize("capture", STORES)
 def test_what_was_served_across_namespaces_is_found(kvaudit, tmp_path, capture):
     facts = truth(capture)
+    scheme = facts["scheme"].split(":")[0]
     run, lines = plan(kvaudit, tmp_path, *store_and_log(capture))
 
     assert (run.code, run.json["block_size"]) == (1, facts["parameters"]["block_size"])
-    assert run.json["to" if capture == UPGRADED else "from"].split(":")[0] == facts["scheme"]
+    assert run.json["to" if capture == UPGRADED else "from"].split(":")[0] == scheme
     assert lines.keys() == names_in(CAPTURES / capture / "store")
     assert not having("unknown", lines) | having("damaged", lines)
     assert set(facts["cross_namespace_hits"]) <= accused(run.json)
@@ -46,7 +49,7 @@ def test_no_file_that_was_computed_on_a_foreign_prefix_is_sound(kvaudit, tmp_pat
     poisoned = {
         name for name, file in files.items() if file["request"] in facts["cross_namespace_hits"]
     }
-    assert poisoned or capture in (UPGRADED, "sglang-0.5.17-file", "sglang-0.5.23-file")
+    assert poisoned or capture in (UPGRADED, *(f"sglang-{r}-file" for r in ONLY_READ))
     assert not poisoned & having("sound", lines)
 
 

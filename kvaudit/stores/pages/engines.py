@@ -31,7 +31,6 @@ _EXAMPLE = ("BNHKD", "BNKHD", "KBNHD", "BHKND")
 _SPLIT = "they hold part of a page: a side pool, or a pipeline or context rank's"
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(\d{1,4})(?:\.|$)")
 _RANK = re.compile(r"_r(\d{1,4})/$")
-_SGLANG_TAIL = re.compile(r"(|_.*)_(\d{1,4})_(\d{1,4})", re.DOTALL)
 
 
 def kinds_of(site: Site) -> Iterator[PageKind | str]:
@@ -85,8 +84,12 @@ def _vllm(form: vllm.FannedOut, config: StoreConfig | None) -> PageKind | str:
 def _sglang(form: sglang.Page) -> PageKind | str:
     if not form.tail:
         return PageKind("", _SGLANG)
-    match = _SGLANG_TAIL.fullmatch(form.tail)
-    return PageKind(match[1], _SGLANG, rank=int(match[2]), ranks=int(match[3])) if match else _SPLIT
+    rank = form.rank
+    if form.pool or rank is None or form.ranks != f"_{rank.number}_{rank.ranks}":
+        return _SPLIT
+    return PageKind(
+        form.model or "", _SGLANG, form.dtype or None, rank=rank.number, ranks=rank.ranks
+    )
 
 
 def _lmcache(form: names.Chunk) -> PageKind:
