@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 VLLM_FIXTURE := fixtures/captures/vllm-0.30-store
+NEWEST_VLLM := 0.36.0
 
-.PHONY: benchmark demo engines gate test test-browser test-engines test-models test-package lint
+.PHONY: benchmark demo engines gate test test-browser test-engines test-models test-package test-upgrade lint
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -44,6 +45,10 @@ engines: $(READY)
 
 test-engines: engines
 	$(BIN)/pytest -q -rs -m engines
+
+test-upgrade: $(READY)
+	$(BIN)/python -m tests.engines.install vllm-$(NEWEST_VLLM)
+	$(BIN)/pytest -q -m engines -k $(NEWEST_VLLM) tests/engines/test_vllm_upgrade.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
 """Install real engine releases under `.engines/`: `python -m tests.engines.install`.
 
+Arguments such as `vllm-0.36.0` install only those releases, and only what they import.
+
 The published wheels are CUDA builds, but their Python code runs on a CPU. So all releases share
 one virtual environment, and each is a folder to put on `PYTHONPATH`.
 """
@@ -12,11 +14,11 @@ import zipfile
 from pathlib import Path
 
 RELEASES = {
-    "vllm": ("0.30.0", "0.31.0"),
-    "sglang": ("0.5.19", "0.5.23"),
+    "vllm": ("0.30.0", "0.31.0", "0.35.0", "0.36.0"),
+    "sglang": ("0.5.19", "0.5.23", "1.0.1"),
     "lmcache": ("0.5.6",),
 }
-"""The releases of each distribution. What a new one imports goes in `requirements.txt`."""
+"""The releases of each distribution. What a new one imports goes in `requirements/`."""
 
 TORCH = "torch==2.13.0"
 WITHOUT_DEPENDENCIES = (  # Resolving theirs would bring in Triton and another torch.
@@ -34,7 +36,7 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 ENGINES = REPOSITORY / ".engines"
 PYTHON = ENGINES / "venv/bin/python"
 INSTALLED = ENGINES / "venv/installed.txt"
-REQUIREMENTS = Path(__file__).with_name("requirements.txt")
+REQUIREMENTS = Path(__file__).with_name("requirements")
 
 
 def release_folder(distribution, release):
@@ -46,14 +48,15 @@ def pip(*arguments):
     subprocess.run([PYTHON, "-m", "pip", *options, *arguments], check=True)
 
 
-def install_environment():
-    wanted = "\n".join([TORCH, *WITHOUT_DEPENDENCIES, REQUIREMENTS.read_text()])
-    if INSTALLED.exists() and INSTALLED.read_text() == wanted:
+def install_environment(*, only_vllm):
+    files = [REQUIREMENTS / "vllm.txt", *([] if only_vllm else [REQUIREMENTS / "all.txt"])]
+    wanted = "\n".join([TORCH, *WITHOUT_DEPENDENCIES, *(file.read_text() for file in files)])
+    if INSTALLED.exists() and INSTALLED.read_text().startswith(wanted):
         return
     print("Installing the engines' environment", flush=True)
     subprocess.run([sys.executable, "-m", "venv", ENGINES / "venv"], check=True)
     pip("install", "--no-compile", TORCH)
-    pip("install", "--no-compile", "--requirement", REQUIREMENTS)
+    pip("install", "--no-compile", "--requirement", files[-1])
     pip("install", "--no-compile", "--no-deps", *WITHOUT_DEPENDENCIES)
     INSTALLED.write_text(wanted)
 
@@ -76,7 +79,8 @@ def install_release(distribution, release):
 
 
 if __name__ == "__main__":
-    install_environment()
-    for distribution, releases in RELEASES.items():
-        for release in releases:
-            install_release(distribution, release)
+    every = [f"{name}-{release}" for name, releases in RELEASES.items() for release in releases]
+    chosen = sys.argv[1:] or every
+    install_environment(only_vllm=all(name.startswith("vllm-") for name in chosen))
+    for name in chosen:
+        install_release(*name.split("-"))

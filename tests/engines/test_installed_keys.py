@@ -21,8 +21,10 @@ def faults(result):
     [
         ("vllm-0.30.0", "vllm", "vllm-0.29"),
         ("vllm-0.31.0", "vllm", "vllm-0.31"),
+        ("vllm-0.36.0", "vllm", "vllm-0.31"),
         ("sglang-0.5.19", "sglang", "sglang-0.4.10"),
         ("sglang-0.5.23", "sglang", "sglang-0.5.20"),
+        ("sglang-1.0.1", "sglang", "sglang-1.0.1"),
         (LMCACHE, "lmcache", "lmcache-0.4.6"),
         (WITH_VLLM, "lmcache", "lmcache-0.4.6:seed=random"),
         (LMCACHE, "lmcache-mp", "lmcache-mp-0.4.7"),
@@ -35,7 +37,8 @@ def test_a_release_has_the_findings_of_its_scheme(releases, spec, scheme, tmp_pa
     assert result.subject == f"{spec} {releases.split()[0].partition('-')[2]}"
     assert result.equals[0] == scheme
     assert faults(result) == faults(api.check(scheme))
-    if releases == "vllm-0.31.0":
+    assert ("1,000,000" in " ".join(result.untested)) == (scheme == "sglang-1.0.1")
+    if scheme == "vllm-0.31":
         assert result.verdict == "clean"
     else:
         assert "namespace-collision" in {finding.rule for finding in result.findings}
@@ -51,6 +54,7 @@ def test_a_release_has_the_findings_of_its_scheme(releases, spec, scheme, tmp_pa
         ),
         ("vllm-0.31.0", "vllm:algo=xxhash", ("vllm-0.31:algo=xxhash",)),  # Its root is random.
         ("sglang-0.5.23", "sglang:algo=sha256-bigram", ("sglang-0.5.20:algo=sha256-bigram",)),
+        ("sglang-1.0.1", "sglang:algo=sha256-bigram", ("sglang-1.0.1:algo=sha256-bigram",)),
         (WITH_VLLM, "lmcache:algo=sha256", ("lmcache-0.4.6:algo=sha256,seed=vllm-none-hash",)),
     ],
 )

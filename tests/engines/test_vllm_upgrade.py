@@ -1,4 +1,4 @@
-"""Real vLLM, upgraded from 0.30 to 0.31 over a store that 0.30 poisoned."""
+"""Real vLLM, upgraded from 0.30 over a store that 0.30 poisoned."""
 
 import json
 import shutil
@@ -27,17 +27,29 @@ def column(records, field):
     return [record[field] for record in records]
 
 
+@pytest.fixture(scope="module", params=["0.31.0", "0.35.0", "0.36.0"])
+def release(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def cold(models, tmp_path_factory):
-    return serve("0.31.0", models, tmp_path_factory.mktemp("empty"))
+def cold_store(release, tmp_path_factory):
+    return tmp_path_factory.mktemp(f"cold-{release}")
 
 
-def test_a_migrated_store_is_warm_and_right(cold, models, tmp_path):
+@pytest.fixture(scope="module")
+def cold(release, models, cold_store):
+    return serve(release, models, cold_store)
+
+
+def test_a_migrated_store_is_warm_and_right(release, cold, cold_store, models, tmp_path):
     source, out = shutil.copytree(CAPTURE / "store", tmp_path / "store"), tmp_path / "migrated"
-    options = ["--requests", LOG, "--to", "vllm@0.31", "--trust-log", "--out", out]
+    options = ["--requests", LOG, "--to", f"vllm@{release}", "--trust-log", "--out", out]
+    if release != "0.31.0":  # The store's folder has another name from 0.34.
+        options += ["--like", *cold_store.glob("*/config.json")]
     subprocess.run([sys.executable, "-m", "kvaudit", "migrate", source, *options], check=True)
 
-    warm = serve("0.31.0", models, out)
+    warm = serve(release, models, out)
 
     assert sum(column(cold, "cached_tokens")) == 96
     assert sum(column(warm, "cached_tokens")) == 368

@@ -1,4 +1,4 @@
-"""Stand-ins that let the CUDA wheels of vLLM 0.30 and 0.31 run on a CPU, with greedy sampling.
+"""Stand-ins that let the CUDA wheels of vLLM 0.30 to 0.36 run on a CPU, with greedy sampling.
 
 Call `install()` before anything imports vLLM. Only compiled kernels and device streams are
 replaced. Hashing, scheduling, adapters, connectors, file names and events stay vLLM's own.
@@ -8,6 +8,7 @@ import ctypes
 import os
 import tempfile
 from contextlib import nullcontext
+from importlib import import_module, metadata
 from itertools import pairwise
 from types import SimpleNamespace
 from unittest import mock
@@ -35,8 +36,17 @@ def install():
     os.environ.update(ENVIRONMENT)
     _rendezvous_in_a_file()
     _select_cpu_platform()
-    _replace_kernels()
-    _replace_streams()
+    minor = int(metadata.version("vllm").split(".")[1])
+    if minor >= 35:
+        _select_runner_without_triton()
+    _replace_kernels(import_module("vllm._cpu_ops" if minor >= 35 else "vllm._custom_ops"))
+    # Importing this installs vLLM's own CPU placeholders, which the streams below must override.
+    import_module("vllm.v1.worker.cpu_worker")
+    torch.accelerator.current_device_index = lambda: 0
+    if minor >= 36:
+        _register_offloading()
+    else:
+        _replace_streams()
 
 
 def _rendezvous_in_a_file():
@@ -58,9 +68,66 @@ def _select_cpu_platform():
     builtin_platform_plugins["cpu"] = lambda: "vllm.platforms.cpu.CpuPlatform"
 
 
-def _replace_kernels():
-    from vllm import _custom_ops as ops
+def _select_runner_without_triton():
+    """On x86 the model runner needs Triton. Other CPUs get one with a few small kernels."""
+    from vllm import _cpu_ops as ops
+    from vllm.platforms import CpuArchEnum, Platform
 
+    Platform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
+    ops.combine_sampled_and_draft_tokens_cpu = _feed_sampled_tokens
+    ops.compute_slot_mapping_cpu = _map_slots_of_batch
+    ops.gather_block_table_cpu = _gather_block_tables
+    ops.gumbel_sample_cpu = lambda logits, *_: logits.argmax(dim=-1)
+    ops.post_update_cpu = _record_step
+    ops.prepare_pos_seq_lens_cpu = _number_positions
+    ops.prepare_prefill_inputs_cpu = _feed_prompts
+
+
+def _batch(requests, query_starts):
+    """Each request's row in the runner's state, and its slice of the batch's tokens."""
+    spans = (slice(*span) for span in pairwise(query_starts.tolist()))
+    return zip(requests.tolist(), spans, strict=False)
+
+
+def _gather_block_tables(tables, gathered, requests, *_):
+    gathered[: len(requests)] = tables[requests]
+
+
+def _map_slots_of_batch(tables, slots, requests, query_starts, positions, block_size, _, padding):
+    slots.fill_(padding)
+    _map_slots(query_starts, positions, tables[requests], slots, block_size)
+
+
+def _feed_prompts(inputs, _, requests, query_starts, tokens, prompt_lengths, computed):
+    for request, span in _batch(requests, query_starts):
+        if computed[request] < prompt_lengths[request]:
+            inputs[span] = tokens[request, computed[request] :][: span.stop - span.start]
+
+
+def _number_positions(requests, query_starts, computed, positions, lengths):
+    lengths.zero_()
+    lengths[: len(requests)] = computed[requests] + query_starts.diff()[: len(requests)]
+    for request, span in _batch(requests, query_starts):
+        positions[span] = computed[request] + torch.arange(span.stop - span.start)
+
+
+def _feed_sampled_tokens(inputs, requests, sampled, query_starts, lengths, prompt_lengths, *_):
+    """Returns the places whose logits are sampled. There are no draft tokens."""
+    last = query_starts[1 : len(requests) + 1].long() - 1
+    decoding = lengths[: len(requests)] > prompt_lengths[requests]
+    inputs[last[decoding]] = sampled.flatten()[requests[decoding]].to(inputs.dtype)
+    return last
+
+
+def _record_step(requests, computed, last, _, sampled, counts, __, query_starts, tokens, lengths):
+    for place, (request, span) in enumerate(_batch(requests, query_starts)):
+        computed[request] += span.stop - span.start
+        if counts[place]:
+            tokens[request, lengths[request]] = last[request] = sampled[place, 0]
+            lengths[request] += 1
+
+
+def _replace_kernels(ops):
     torch.ops._C.compute_slot_mapping_kernel_impl = _map_slots
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(dim=-1).flatten()
     torch.ops._C.init_cpu_memory_env = _nothing
@@ -68,7 +135,6 @@ def _replace_kernels():
     ops.cpu_attention_with_kv_cache = _attend
     ops.cpu_attn_get_scheduler_metadata = lambda **_: torch.zeros(1)
     ops.cpu_attn_reshape_and_cache = _store_kv
-    ops.swap_blocks_batch = _copy_memory
 
     from vllm.v1.attention.backends import cpu_attn
 
@@ -136,6 +202,9 @@ class _Finished:
         return 1.0
 
 
+_STREAMS = {"Stream": _Finished, "current_stream": _Finished, "stream": nullcontext}
+
+
 class _Overlay(SimpleNamespace):
     """`base`, as one module sees it: with a few attributes replaced."""
 
@@ -145,15 +214,32 @@ class _Overlay(SimpleNamespace):
 
 def _replace_streams():
     """The offloading connector insists on an accelerator, so host memory poses as an XPU."""
-    # Importing this installs vLLM's own CPU placeholders, which the ones below must override.
-    import vllm.v1.worker.cpu_worker  # noqa: F401
+    from vllm import _custom_ops as ops
     from vllm.platforms import current_platform
     from vllm.v1.kv_offload.cpu import gpu_worker, spec
 
-    streams = {"Stream": _Finished, "current_stream": _Finished, "stream": nullcontext}
-    torch.accelerator.current_device_index = lambda: 0
+    ops.swap_blocks_batch = _copy_memory
     spec.current_platform = _Overlay(base=current_platform, is_xpu=lambda: True)
-    gpu_worker.current_platform = _Overlay(base=current_platform, **streams)
-    gpu_worker.torch = _Overlay(base=torch, Event=_Finished, cuda=SimpleNamespace(**streams))
+    gpu_worker.current_platform = _Overlay(base=current_platform, **_STREAMS)
+    gpu_worker.torch = _Overlay(base=torch, Event=_Finished, cuda=SimpleNamespace(**_STREAMS))
     handler = gpu_worker.SingleDirectionOffloadingHandler
     handler.__init__ = mock.patch.object(torch.Tensor, "is_xpu", True)(handler.__init__)
+
+
+def _register_offloading():
+    """From 0.36 a platform registers how it copies pages. This one uses vLLM's torch copier."""
+    from vllm.platforms import PlatformEnum
+    from vllm.v1.kv_offload.cpu.engines import torch as copier
+    from vllm.v1.kv_offload.cpu.platforms import base, factory
+
+    streams = SimpleNamespace(**_STREAMS)
+    copier.torch = _Overlay(base=torch, Event=_Finished, accelerator=streams)
+
+    class HostRuntime(base.DeviceRuntime):
+        capabilities = base.RuntimeCapabilities(cpu_offload=True, shared_region=True)
+
+        def create_copy_engine(self, *, device_to_cpu, **_):
+            config = copier.TorchEngineConfig(streams, _copy_memory)
+            return copier.TorchCopyEngine(config, device_to_cpu=device_to_cpu)
+
+    factory.DeviceRuntimeFactory._registry[PlatformEnum.CPU] = lambda: HostRuntime

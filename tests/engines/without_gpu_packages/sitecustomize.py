@@ -7,6 +7,8 @@ import sys
 from importlib.machinery import ModuleSpec
 from unittest.mock import MagicMock
 
+import orjson
+
 # These choose their code by what is installed, so they have to look before the stand-ins exist.
 import torch._inductor.compile_fx  # noqa: F401
 import transformers
@@ -31,4 +33,5 @@ def register_again(name, config, exist_ok=False, register=transformers.AutoConfi
 
 
 transformers.AutoConfig.register = register_again
+sys.modules["meteorjson"] = orjson  # SGLang 1.0.1 imports this name, and orjson does the job.
 sys.meta_path.append(StandIns())
