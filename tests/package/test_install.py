@@ -1,13 +1,22 @@
-"""A wheel and a git install do the main job away from the checkout, with no extra."""
+"""A wheel and a git install do the main job away from the checkout, with no extra.
+
+So does a wheel with the lowest version of each dependency that `pyproject.toml` allows.
+"""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+import zipfile
+from email import message_from_bytes
 
 import pytest
+import zstandard
+from packaging.requirements import Requirement
 
-from tests.captures import CAPTURES, FIXTURES, MIGRATIONS
+from kvaudit.api.workers import WORTH_A_POOL
+from tests.captures import CAPTURES, FIXTURES, MIGRATIONS, store_and_log
 
 pytestmark = pytest.mark.package
 
@@ -22,7 +31,21 @@ def call(*command, cwd):
 
 def wheel(folder):
     call(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT, cwd=folder)
-    return next(folder.glob("*.whl"))
+    return list(folder.glob("*.whl"))
+
+
+def lowest_versions(folder):
+    """pip refuses a bound that does not exist, or that another dependency rules out."""
+    (built,) = wheel(folder)
+    with zipfile.ZipFile(built) as archive:
+        (name,) = (name for name in archive.namelist() if name.endswith("/METADATA"))
+        declared = message_from_bytes(archive.read(name)).get_all("Requires-Dist")
+    pins = []
+    for requirement in map(Requirement, declared):
+        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+            (lowest,) = (each.version for each in requirement.specifier if each.operator == ">=")
+            pins.append(f"{requirement.name}=={lowest}")
+    return [built, *pins]
 
 
 def git_url(folder):
@@ -34,22 +57,24 @@ def git_url(folder):
     git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com"
     for arguments in (["init", "-q"], ["add", "."], ["commit", "-q", "--no-gpg-sign", "-m", "."]):
         call(*git, *arguments, cwd=repository)
-    return f"git+{repository.as_uri()}"
+    return [f"git+{repository.as_uri()}"]
 
 
-@pytest.fixture(scope="module", params=[wheel, git_url])
+@pytest.fixture(scope="module", params=[wheel, git_url, lowest_versions])
 def environment(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("install")
     call(sys.executable, "-m", "venv", "env", cwd=folder)
-    call("env/bin/pip", "install", "--quiet", request.param(folder), cwd=folder)
+    call("env/bin/pip", "install", "--quiet", *request.param(folder), cwd=folder)
     return folder / "env"
 
 
 @pytest.fixture
 def installed(environment, tmp_path):
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
     def run(*arguments):
         command = environment / "bin/kvaudit", *arguments
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        return subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
 
     return run
 
@@ -73,6 +98,28 @@ def test_it_scans_migrates_and_checks(installed, tmp_path):
     assert installed("verify", "new", *EVIDENCE).returncode == 0
     assert installed("check", "vllm@0.31").returncode == 0
     assert installed("demo").returncode == 0
+
+
+def test_help_and_usage_errors(installed):
+    for command in ((), ("scan",), ("migrate",), ("check",), ("record",)):
+        run = installed(*command, "--help")
+        assert (run.returncode, "Usage" in run.stdout) == (0, True), run.stderr
+    for mistake in (("migrate",), ("scan", "--nothing"), ("scan", ".", "--format", "nothing")):
+        assert installed(*mistake).returncode == 2
+
+
+def test_each_dependency_does_its_job(installed, tmp_path):
+    """An L2 store needs blake3, and a log of this size starts loky's workers."""
+    store, _, log = store_and_log("lmcache-0.4.3-l2")
+    lines = log.read_bytes().replace(b"\n", b" " * (WORTH_A_POOL // 8) + b"\n")
+    (tmp_path / "log").write_bytes(lines)
+    (tmp_path / "log.zst").write_bytes(zstandard.compress(log.read_bytes()))
+    for name in ("log", "log.zst"):
+        run = installed("scan", store, "--requests", name, "--jobs", "2", "--format", "json")
+        assert json.loads(run.stdout)["entries"]["unknown"] == 0
+    recording = installed("scan", FIXTURES / "recordings/version-1.kvrec", "--format", "json")
+    assert json.loads(recording.stdout)["entries"]["total"]
+    assert installed("check", "vllm@0.31:algo=xxhash_cbor,seed=0").returncode == 0
 
 
 @pytest.mark.parametrize(
