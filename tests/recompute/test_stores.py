@@ -36,6 +36,7 @@ STORES = {
     "sglang layer_first": partial(sglang_files, axes="KLNHD"),
     "sglang page_head": partial(sglang_files, axes="KHNLD"),
     "sglang, two ranks": partial(sglang_files, ranks=2),
+    "sglang 1.0.1": partial(sglang_files, model="tiny-dtype_bfloat16"),
     "lmcache connector": lmcache_files,
     "lmcache connector, no header": partial(lmcache_files, has_header=False),
     "lmcache connector, by layer": partial(lmcache_files, by_layer=True),
