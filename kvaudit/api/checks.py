@@ -89,7 +89,9 @@ def check(
         elif path and locked:
             notes += _compare_lock(path, locked, subject, sheet)
     result = _result(subject, kit, sheet, waivers)
-    return replace(result, equals=equals, notes=tuple(notes))
+    known = chosen if is_scheme else get_scheme(equals[0]) if equals else None
+    untested = (*result.untested, *(known.untested if known else ()))
+    return replace(result, equals=equals, notes=tuple(notes), untested=untested)
 
 
 def _open_lock(path: Path, update: bool) -> Lock | None:

@@ -118,6 +118,7 @@ class Chooser:
         old = in_full(fit.scheme)
         new = self._parse(self._options.to_scheme, "--to", old)
         new = in_full(new or default_new_scheme(fit, self.recorded, self._evidence, self._stored))
+        new = self._target.new_scheme(new, is_default=self._options.to_scheme is None)
         if new.release and any(old == each for each in also_announced(new)):
             new = newest(old)
         if new.kind == "event" and self._target.kind in ("store", "listing"):

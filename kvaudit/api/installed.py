@@ -104,6 +104,8 @@ def _equal_schemes(
 ) -> list[Scheme]:
     """With the fewest options that fit. A random root is matched by lending it to the schemes."""
     questions = _questions(subject.fields)
+    special = (scope for scheme in candidates(engine) for scope in scheme.special_scopes)
+    questions += [({"tokens": _TOKENS, **scope}, 4) for scope in special]
     answers, kind = subject.ask(questions), facts.get("kind", "storage")
 
     def schemes(**settings: str | None) -> Iterator[Scheme]:

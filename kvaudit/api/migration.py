@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvaudit.api.options import Options
@@ -11,7 +11,7 @@ from kvaudit.api.shortcomings import event_limits
 from kvaudit.api.survey import Survey
 from kvaudit.core.errors import InputError, NotEnoughEvidence
 from kvaudit.core.result import ScanResult
-from kvaudit.migration.plan import UNHASHABLE, Plan, carry_nothing, plan_migration
+from kvaudit.migration.plan import UNHASHABLE, UNNAMED, Plan, carry_nothing, plan_migration
 from kvaudit.stores.target import Destination, Renaming, Upgrade
 
 FLUSH = "or empty the cache and start cold, which is always safe"
@@ -38,11 +38,14 @@ def prepare(found: Survey, options: Options) -> Migration:
     found.remark(event_limits(explanation, found.evidence))
     like = Path(options.like) if options.like else None
     destination = found.target.destination(Upgrade(old, new, like, options.same_layout))
-    found.notes += (*(destination.warnings if options.to_scheme else ()), *destination.refusals)
     writers = [scheme for scheme in explanation.generations if scheme != new] or [new]
     unproven = found.proof.unproven if found.proof else False
     judgement, moved = explanation.judgement, explanation.moved
     plan = plan_migration(facts, judgement, writers, moved or new, destination.reform, unproven)
+    if destination.unnamed_refusal and UNNAMED in plan.dropped:
+        refusals = (*destination.refusals, destination.unnamed_refusal)
+        destination = replace(destination, refusals=refusals)
+    found.notes += (*(destination.warnings if options.to_scheme else ()), *destination.refusals)
     keys = facts.blocks.new_keys
     if keys is None:
         return Migration(plan, destination)

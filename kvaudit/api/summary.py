@@ -147,7 +147,7 @@ def _move(old: Scheme, new: Scheme) -> str:
     if old != new:
         return f"Upgrading to {new.name}"
     if newest(in_full(new)) == new:
-        return "No later scheme exists, so upgrading"
+        return "Upgrading"
     return f"Staying on {new.name}"
 
 

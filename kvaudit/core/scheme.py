@@ -58,6 +58,10 @@ class Scheme(ABC):
     """Whether only a prompt's last key is stored, and any block size that divides it gives it."""
     reach: int = 0
     """Tokens past the end of a block that its key, and so its page, depends on."""
+    untested: tuple[str, ...] = ()
+    """Requests that the engine hashes in a way that the scheme does not cover."""
+    special_scopes: tuple[Mapping[str, str], ...] = ()
+    """Field values that the engine hashes specially, which tell this generation from others."""
 
     behind: str | None = None
     """The engine in front of the store, if that has a prefix cache with keys of its own."""
@@ -68,6 +72,10 @@ class Scheme(ABC):
 
         Raises ValueError, without quoting a value, for a request that the engine would refuse.
         """
+
+    def why_no_keys(self, request: Request) -> str | None:
+        """Why `keys` returns nothing for a request that the engine accepts and caches."""
+        return None
 
     def suffix(self, scope: Scope) -> str:
         """The part of every key that is spelled beside the hash. It holds secrets."""

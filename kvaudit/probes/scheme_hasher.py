@@ -14,6 +14,8 @@ _loaded: list[Scheme] = []
 
 def scheme_keys(scheme: Scheme, record: Record, block_size: int) -> list[str]:
     request = Request.of(record)
+    if reason := scheme.why_no_keys(request):
+        raise ValueError(reason)
     suffix = scheme.suffix(request.scope)
     return [key.hex() + suffix for key in scheme.keys(request, block_size)]
 

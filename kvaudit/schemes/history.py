@@ -8,7 +8,7 @@ from contextlib import suppress
 from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Kind, Scheme
 from kvaudit.core.streams import Releases
-from kvaudit.schemes.catalog import get_engine, get_scheme, variant_of
+from kvaudit.schemes.catalog import get_engine, get_scheme, newest, variant_of
 from kvaudit.schemes.releases import Release
 
 
@@ -32,11 +32,14 @@ def storage_beside(events: Scheme, releases: Releases) -> list[Scheme]:
     if events.release:
         release = ".".join(map(str, events.release))
         return [get_scheme(f"{engine.name}@{release}", inherit=events)]
-    return [
+    found = [
         get_scheme(row.name, inherit=events)
         for row in engine.of_kind("storage")
         if _overlap(_span(engine.name, row.name), _span(engine.name, events.name), releases)
     ]
+    # Generations after the default upgrade change only names, and would repeat its findings.
+    last = next((n for n, scheme in enumerate(found) if newest(scheme) == scheme), len(found))
+    return found[: last + 1]
 
 
 def also_announced(scheme: Scheme) -> list[Scheme]:

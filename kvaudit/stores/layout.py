@@ -84,6 +84,10 @@ class Layout(ABC):
         """The scheme as these names show it, if they cannot tell all of its keys apart."""
         return scheme
 
+    def new_scheme(self, site: Site, scheme: Scheme, *, is_default: bool) -> Scheme:
+        """What `--to` or its default means here, where names show a later generation."""
+        return scheme
+
     def size_class(self, form: Form) -> object:
         """Entries of one class have one size."""
         return form

@@ -139,5 +139,8 @@ class Named(Target):
     def view(self, scheme: Scheme) -> Scheme:
         return self.layout.view(self.site, scheme)
 
+    def new_scheme(self, scheme: Scheme, *, is_default: bool) -> Scheme:
+        return self.layout.new_scheme(self.site, scheme, is_default=is_default)
+
     def destination(self, upgrade: Upgrade) -> Destination:
         return self.layout.destination(self.site, upgrade)

@@ -162,8 +162,11 @@ class SglangLayout(Layout):
         return TEMPORARY if _TEMPORARY.search(name) else None
 
     def unfinished(self, name: str) -> str | None:
-        """From 0.5.20 a temporary file has a random name, which shows no key."""
         return match[1] if (match := _UNFINISHED.fullmatch(name)) else None
+
+    def is_nameless_temporary(self, name: str) -> bool:
+        """From 0.5.20 a temporary file has a random name."""
+        return re.search(r"(?:^|/)\.[0-9a-f]{32}\.tmp$", name) is not None
 
     def model(self, form: Form) -> str | None:
         return form.model if isinstance(form, Page) else None

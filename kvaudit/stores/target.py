@@ -71,6 +71,8 @@ class Destination:
     """What the new release expects to find beside its entries."""
     futile: bool = False
     """Whether no engine would read the result, so that a report does not suggest it."""
+    unnamed_refusal: str | None = None
+    """A refusal that applies only if `reform` has no name for an entry that would be carried."""
 
 
 UNMOVED = Destination(lambda form, suffix: form)
@@ -114,6 +116,10 @@ class Target:
 
     def view(self, scheme: Scheme) -> Scheme:
         """The scheme as the target shows it, if it cannot tell all of its keys apart."""
+        return scheme
+
+    def new_scheme(self, scheme: Scheme, *, is_default: bool) -> Scheme:
+        """What `--to` or its default means here, where names show a later generation."""
         return scheme
 
     def destination(self, upgrade: Upgrade) -> Destination:

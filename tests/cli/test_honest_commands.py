@@ -21,6 +21,7 @@ from tests.audit.caches import (
     write_store,
 )
 from tests.captures import CAPTURES, FIXTURES, read_lines, store_and_log
+from tests.stores.support import copy_of
 
 OLD, NEW = "vllm-0.29", "vllm-0.31"
 TENANT, OTHER = request({"salt": "tenant-a"}, 1, 2), request({"salt": "tenant-b"}, 3, 4)
@@ -225,3 +226,12 @@ def test_unfinished_writes_go_unless_they_are_anothers(kvaudit, tmp_path, where,
     assert (run.code, "and go too: 2." in run.words) == (0, True)
     left = tmp_path / where[-1] if where[0] == "--out" else store
     assert {path.name for path in left.rglob("*.tmp")} == {temporary[2].name, "notes.tmp"}
+
+
+def test_sglangs_nameless_temporary_files_go_with_any_tenant(kvaudit, tmp_path):
+    store, evidence = copy_of("sglang-0.5.23-file", tmp_path)
+    (store / f".{'0' * 32}.tmp").write_text("whose page this is, nothing shows")
+    adapter = next(filter(None, (line.get("lora_name") for line in read_lines(evidence[1]))))
+    options = "--from", "sglang@0.5.23", "--adapter", adapter, "--in-place"
+    assert kvaudit("invalidate", store, *evidence, *options).code == 0
+    assert not list(store.glob(".*.tmp"))

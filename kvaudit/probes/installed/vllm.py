@@ -22,7 +22,7 @@ _hasher: Callable[[int], object]
 
 def setup(options: Mapping[str, str]) -> dict[str, object]:
     global _hasher
-    with loading("vllm", "0.10.2 to 0.35") as release:
+    with loading("vllm", "0.10.2 to 0.36") as release:
         algo = options.get("algo") or find("CacheConfig", "vllm.config")().prefix_caching_hash_algo
         by_name = find("get_hash_fn_by_name", "vllm.utils.hashing", "vllm.utils")
         try:
