@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 
 from kvaudit.api.delivery import Where, delivery
 from kvaudit.api.entry_lines import entry_lines
-from kvaudit.api.invalidation import select
+from kvaudit.api.invalidation import out_of_reach, select
 from kvaudit.api.migration import Migration, prepare, require_evidence, require_usable
 from kvaudit.api.options import AuditOptions, Options, PathLike, paths
 from kvaudit.api.summary import summarise
@@ -91,7 +91,9 @@ def migrate(
         migration = prepare(found, settings)
         result = summarise("migrate", found, migration, settings)
         require_usable(migration)
-        if not dry_run:
+        if dry_run:
+            result = replace(result, doubts=result.obstacles or result.doubts)
+        else:
             require_evidence(found, migration, result, trust_log=trust_log)
         _write_entries(found, migration, settings)
         return courier.deliver(found.target, migration, result)
@@ -132,7 +134,7 @@ def invalidate(
         result = summarise("invalidate", found, migration, settings)
         result = replace(
             result,
-            doubts=(*found.doubts, *removal.doubts),
+            doubts=(*found.doubts, *removal.doubts, *out_of_reach(found.target)),
             notes=(*result.notes, *removal.notes),
             unattributed=removal.unattributed,
         )

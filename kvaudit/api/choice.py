@@ -88,7 +88,8 @@ class Chooser:
         known = [scheme for engine in engines for scheme in candidates(engine, target.key_kind)]
         reaches = {stream.reach for stream in self._evidence.streams}
         known += [scheme for reach in sorted(reaches) for scheme in with_lookahead(known, reach)]
-        return self._detect(self._viewed(known), block_size)
+        possible = [scheme for scheme in known if not target.rules_out(scheme)]
+        return self._detect(self._viewed(possible), block_size)
 
     def _detect(self, schemes: Sequence[Scheme], block_size: int | None) -> Fit | None:
         forms = self._target.entries.forms

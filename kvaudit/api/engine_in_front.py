@@ -48,7 +48,7 @@ def _generations(spec: str | None) -> list[Scheme]:
 def engine_remarks(explanation: Explanation, spec: str | None) -> Iterator[Remark]:
     pool = explanation.facts.blocks.pool
     if spec is not None and not explanation.old.behind:
-        yield Remark("--engine has no effect here: it is for LMCache's stores.", is_doubt=False)
+        yield Remark("--engine has no effect here: it is for LMCache behind vLLM.", is_doubt=False)
     if pool is None:
         return
     if count := explanation.judgement.through_pool:

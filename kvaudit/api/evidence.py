@@ -20,17 +20,16 @@ from kvaudit.audit.dropped_fields import (
     DropFinder,
     Dropped,
     Parts,
+    StoredKeys,
     Stripped,
-    has_parts,
     hash_stripped,
 )
 from kvaudit.audit.hashing import Hashed, Hasher
 from kvaudit.audit.index import check_index
-from kvaudit.audit.keys import marked
 from kvaudit.audit.observed import Observed, match_keys, observe, with_logged_paths
 from kvaudit.audit.recorded import add_records
 from kvaudit.audit.statuses import Facts, Stream
-from kvaudit.core.columns import Ids, Mask
+from kvaudit.core.columns import Ids
 from kvaudit.core.errors import InputError
 from kvaudit.core.numbering import Numbering
 from kvaudit.core.progress import Stage, tracked
@@ -61,6 +60,9 @@ class Logs:
         )
 
 
+_CHAINS_A_BATCH = 256
+
+
 class Prompt(NamedTuple):
     """A request to invalidate."""
 
@@ -76,7 +78,7 @@ class Evidence:
         self._never_sent = (
             () if "connector" in (options.from_scheme or "") else target.never_spelled
         )
-        self.tokenizer = logs.tokenizer
+        self.tokenizer, self.has_prompt_files = logs.tokenizer, bool(paths(options.prompts))
         self.streams = streams_for(target, options)
         self.records: list[Records] = [stream.records for stream in self.streams]
         self.records += [] if target.index is None else [target.index]
@@ -127,8 +129,15 @@ class Evidence:
             pass
         self._observe()
 
-    def facts(self, hasher: Hasher, keys: Numbering, key: Ids, own: Sequence[Scheme]) -> Facts:
-        """`own` are the schemes under which an index may have been written."""
+    def facts(
+        self,
+        hasher: Hasher,
+        keys: Numbering,
+        key: Ids,
+        own: Sequence[Scheme],
+        stated: Sequence[Scheme] = (),
+    ) -> Facts:
+        """`own` may have written an index. `stated` are the generations from `--from` on."""
         held = len(keys)
         builder, self.contents = BlocksBuilder(hasher, keys), hasher.contents
         self.tally, self.prompt_tally = Tally(), Tally()
@@ -152,9 +161,12 @@ class Evidence:
         self._observe()
 
         rows = [add_records(builder, records, logged) for records in self.records]
-        as_sent, dropped = builder.build(), {}
-        if not is_unstable and any(map(has_parts, self.logged)):
-            dropped = self._find_dropped(builder, self._unexplained(logged, key, held), held)
+        builder.recorded = slice(len(logged), len(builder))
+        as_sent, stored = (
+            builder.build(),
+            StoredKeys(self._target.entries, key, held, self._never_sent),
+        )
+        dropped = {} if is_unstable else self._find_dropped(builder, logged, stored, stated)
         blocks = builder.build()
         streams = [replace(s, row=r) for s, r in zip(self.keyed_streams(keys), rows, strict=False)]
         index = None
@@ -168,43 +180,32 @@ class Evidence:
         log = self._logs.requests
         return tracked(log.batches(), Stage(title, "bytes", log.size), attrgetter("size"))
 
-    def _unexplained(self, logged: Blocks, key: Ids, held: int) -> Mask:
-        """Of the first `held` keys, those that the target had and that no logged request has."""
-        entries, explained = self._target.entries, np.zeros(held, np.bool_)
-        for scheme, claims in logged.keys.items():
-            # A generation that writes other names explains nothing here, even with equal keys.
-            could_write = np.full(held, any(form.allows(scheme) for form in entries.forms))
-            could_write[key] = False
-            could_write[key[entries.allowed_by(scheme)]] = True
-            explained |= could_write & marked(claims, logged.key_count)[:held]
-        return np.append(~explained, False)
-
     def _find_dropped(
-        self, builder: BlocksBuilder, unexplained: Mask, held: int
+        self, builder: BlocksBuilder, logged: Blocks, stored: StoredKeys, stated: Sequence[Scheme]
     ) -> dict[Parts, Dropped]:
-        """Hashes the logs again with each field left out, if a stored key is unexplained."""
-        stored = np.append(np.ones(held, np.bool_), False)
-        unseen: dict[Parts, Mask] = {
-            (field,): stored for field in self._never_sent if self._is_logged(field)
-        }
-        if not (unexplained.any() or unseen):
-            return {}
-        finder, hasher = DropFinder(builder, unexplained, unseen), builder.hasher
-        ours, theirs = tee(self._batches("Looking for dropped fields"))
-        results = self._workers.map(partial(_strip_batch, hasher), theirs)
-        for stripped, batch in zip(results, ours, strict=True):
-            if matches := finder.matches(stripped):
-                finder.claim(batch.parse().requests, matches)
-        self._workers.rest()
-        for number, request in enumerate(self._logs.prompts.requests()):
-            if matches := finder.matches(hash_stripped(hasher, [request])):
-                prompt = self.prompts[number]
-                rows = np.append(prompt.rows, finder.claim([request], matches))
-                self.prompts[number] = prompt._replace(rows=rows)
+        """Hashes the evidence again with each field left out, if a stored key is unexplained."""
+        finder, hasher, as_sent = DropFinder(builder), builder.hasher, builder.build()
+        if wanted := stored.wanted(logged, list(self.logged), stated):
+            ours, theirs = tee(self._batches("Looking for dropped fields"))
+            results = self._workers.map(partial(_strip_batch, hasher), theirs)
+            for stripped, batch in zip(results, ours, strict=True):
+                if matches := finder.matches(stripped, wanted):
+                    finder.claim(batch.parse().requests, matches)
+            self._workers.rest()
+            for number, request in enumerate(self._logs.prompts.requests()):
+                if matches := finder.matches(hash_stripped(hasher, [request]), wanted):
+                    prompt = self.prompts[number]
+                    rows = np.append(prompt.rows, finder.claim([request], matches))
+                    self.prompts[number] = prompt._replace(rows=rows)
+        # An engine's events can show a salt that the store behind it never got.
+        for stream in self.streams if self._target.kind in ("store", "listing") else ():
+            records = stream.records
+            if wanted := stored.wanted(as_sent, records.scopes, stated):
+                chains = map(records.request, records.paths(records.whole))
+                while requests := list(islice(chains, _CHAINS_A_BATCH)):
+                    if matches := finder.matches(hash_stripped(hasher, requests), wanted):
+                        finder.claim(requests, matches)
         return finder.found
-
-    def _is_logged(self, field: str) -> bool:
-        return any(scope.get(field) is not None for scope in self.logged)
 
     def keyed_streams(self, keys: Numbering) -> list[Stream]:
         observed = self.observed[: len(self.streams)]

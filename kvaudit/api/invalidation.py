@@ -20,7 +20,7 @@ from kvaudit.audit.reach import keys_of, may_be_claimed, may_have_copied, with_d
 from kvaudit.audit.statuses import Facts
 from kvaudit.core.columns import NONE, Mask, Words
 from kvaudit.core.entries import UNSAFE, Entries, Status
-from kvaudit.core.errors import NotEnoughEvidence
+from kvaudit.core.errors import InputError, NotEnoughEvidence
 from kvaudit.core.request import Location
 from kvaudit.core.scope import Scope
 from kvaudit.core.selection import ByTenant, Selector
@@ -58,6 +58,8 @@ class Removal:
 def select(found: Survey, selectors: Sequence[Selector], *, unknown: bool) -> Removal:
     """Raises NotEnoughEvidence where no entry can be told from any other."""
     explanation, target = found.explanation, found.target
+    if found.evidence.has_prompt_files and not found.evidence.prompt_tally.requests:
+        raise InputError("--prompts holds no request, so it selects nothing")
     named = [_named_for(target, target.entries, selector) for selector in selectors]
     removed = np.any([np.zeros(len(found.status), np.bool_), *named], axis=0)
     if explanation is None:
@@ -105,6 +107,17 @@ def select(found: Survey, selectors: Sequence[Selector], *, unknown: bool) -> Re
     notes += (*_unfinished_note(unfinished), *_what_stays(explanation, ~removed))
     staying = int(np.count_nonzero(unattributed & ~removed))
     return Removal(removed, unfinished, staying, notes, unmatched)
+
+
+def out_of_reach(target: Target) -> Iterator[str]:
+    """Why selected KV may remain, whatever the selectors are."""
+    if not len(target.entries) and not target.unfinished:
+        yield f"No entry was found in {target.path}. Check the path, and any --only."
+    if target.kind == "listing" and target.temporary_files:
+        yield (
+            f"Temporary files in the listing, which may hold the same KV and are not in the plan: "
+            f"{target.temporary_files:,}. No engine reads them: delete them, and list again."
+        )
 
 
 def _unfinished_note(unfinished: Mask) -> Iterator[str]:

@@ -116,6 +116,9 @@ def refused_requests(explanation: Explanation, evidence: Evidence) -> Iterator[R
         may_have_met = missing is not None and trial is not None and trial.can_merge()
         if not (may_have_met or scheme in (explanation.old, explanation.new)):
             continue
+        is_moved = explanation.moved is not None and scheme == explanation.new != explanation.old
+        if is_moved and (explanation.moved, missing) not in explanation.facts.blocks.refusals:
+            continue  # --new-adapter-path has supplied the field
         cause = f"{refusal.location}: {refusal.reason}"
         is_logged = not (refusal.location and refusal.location.file in recorded)
         if scheme == explanation.old and missing is None and is_logged:

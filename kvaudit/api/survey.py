@@ -93,7 +93,8 @@ def _survey(target: Target, evidence: Evidence, options: Options, name_entries: 
             (moved or choice.new) if name_entries else None,
             front_hasher(options.engine, choice.new, choice.block_size),
         )
-        facts = evidence.facts(hasher, keys, key, _index_schemes(chooser, choice))
+        stated = [*choice.since(choice.stated), choice.new] if choice.stated else []
+        facts = evidence.facts(hasher, keys, key, _index_schemes(chooser, choice), stated)
         check_new_paths(paths, facts.blocks.scopes.values)
         _mark_cut_files(target, choice, facts)
         found.explanation = _explain(found, choice, facts, moved)

@@ -36,6 +36,8 @@ class Blocks:
     """For each request that added rows: the first of them, its file, its line and its producer."""
     files: list[str]
     producers: list[Producer]
+    recorded: slice
+    """The rows that only events or an index show."""
     pool: PoolBlocks | None = None
 
     def __len__(self) -> int:
@@ -76,6 +78,7 @@ class BlocksBuilder:
         self._producers: Table[Producer] = Table()
         self._producers.id(NO_PRODUCER)
         self._pool = BlocksBuilder(hasher.pool, Numbering(words=2)) if hasher.pool else None
+        self.recorded = slice(0)
         self._links = Column(np.int32, 2)
         self._files: Table[str] = Table()
         self._scopes: Table[Scope] = Table()
@@ -156,6 +159,7 @@ class BlocksBuilder:
             origins=self._origins.values,
             files=self._files.values,
             producers=list(self._producers.values),
+            recorded=self.recorded,
             pool=None if self._pool is None else PoolBlocks(self._pool.build(), self._links.values),
         )
 

@@ -10,13 +10,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 
-from kvaudit.audit.blocks import BlocksBuilder
+from kvaudit.audit.blocks import Blocks, BlocksBuilder
 from kvaudit.audit.hashing import Hasher
+from kvaudit.audit.keys import marked
 from kvaudit.core.columns import NONE, Ids, Mask, Words
+from kvaudit.core.entries import Entries
 from kvaudit.core.request import Location, Request
+from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import ADAPTER_FIELDS, SECRET_FIELDS, Scope
 
 Parts = tuple[str, ...]
@@ -50,8 +54,52 @@ class Stripped:
     prints: Words
 
 
-def has_parts(scope: Scope) -> bool:
-    return bool(_choices(scope))
+class Wanted(NamedTuple):
+    """The stored keys that would show a dropped field. Masks have a spare last row."""
+
+    unexplained: Mask
+    never_spelled: list[Parts]
+    """Parts that names would spell and that none does. For these, every stored key counts."""
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class StoredKeys:
+    entries: Entries
+    key: Ids
+    """By entry."""
+    count: int
+    """The keys that the target is known to have held are the first so many."""
+    never_spelled: Sequence[str]
+
+    def wanted(
+        self, blocks: Blocks, scopes: Sequence[Scope], stated: Sequence[Scheme]
+    ) -> Wanted | None:
+        """None if there is nothing that requests of these scopes could have lost.
+
+        `stated` are the generations from `--from` on, if that was given.
+        """
+        choices = {parts for scope in scopes for parts in _choices(scope)}
+        if not choices:
+            return None
+        older, since = np.zeros((2, self.count), np.bool_)
+        for scheme in blocks.keys:
+            explained = since if scheme in stated else older
+            explained |= self._explained(blocks, scheme)
+        # A generation without salts has the keys of a dropped salt. If it explains all that the
+        # stated one does, the likelier cause is that `--from` is too new.
+        unexplained = ~since if (since & ~older).any() else ~(since | older)
+        never_spelled: list[Parts] = [(f,) for f in self.never_spelled if (f,) in choices]
+        if not (unexplained.any() or never_spelled):
+            return None
+        return Wanted(np.append(unexplained, False), never_spelled)
+
+    def _explained(self, blocks: Blocks, scheme: Scheme) -> Mask:
+        """A generation that writes other names explains nothing here, even with equal keys."""
+        could_write = np.full(self.count, any(form.allows(scheme) for form in self.entries.forms))
+        could_write[self.key] = False
+        could_write[self.key[self.entries.allowed_by(scheme)]] = True
+        explained: Mask = could_write & marked(blocks.keys[scheme], blocks.key_count)[: self.count]
+        return explained
 
 
 def stripped_requests(requests: Sequence[Request]) -> list[Request]:
@@ -73,22 +121,16 @@ def hash_stripped(hasher: Hasher, requests: Sequence[Request]) -> Stripped:
 class DropFinder:
     """Adds to a builder the claims of the requests that lost a part of their scope."""
 
-    def __init__(self, builder: BlocksBuilder, unexplained: Mask, unseen: Mapping[Parts, Mask]):
-        """`unexplained` are the stored keys that no logged request has as it is.
-
-        `unseen` takes its place for parts that no stored name shows, although names would.
-        """
-        self._builder, self._unexplained, self._unseen = builder, unexplained, unseen
+    def __init__(self, builder: BlocksBuilder) -> None:
+        self._builder = builder
         self.found: dict[Parts, Dropped] = {}
 
-    def matches(self, stripped: Stripped) -> list[tuple[int, Parts, set[int]]]:
+    def matches(self, stripped: Stripped, wanted: Wanted) -> list[tuple[int, Parts, set[int]]]:
         """The choices that explain a key which no smaller choice of the same request does."""
         key = self._builder.keys.find(stripped.prints)
-        key[key >= len(self._unexplained)] = NONE
-        is_match = self._unexplained[key]
-        for parts, wanted in self._unseen.items():
-            lost_these = np.array([each == parts for _, each in stripped.choices], np.bool_)
-            is_match |= lost_these[stripped.choice] & wanted[key]
+        key[key >= len(wanted.unexplained) - 1] = NONE
+        any_key = np.array([each in wanted.never_spelled for _, each in stripped.choices], np.bool_)
+        is_match = wanted.unexplained[key] | (any_key[stripped.choice] & (key != NONE))
         order = np.flatnonzero(is_match)[np.argsort(stripped.choice[is_match], kind="stable")]
         choices, starts = np.unique(stripped.choice[order], return_index=True)
         matches, explained = [], dict[int, set[int]]()

@@ -26,6 +26,7 @@ def conflicts(blocks: Blocks, schemes: Sequence[Scheme], field: str) -> Mask:
     if len(values.values) < 2:
         return found
     value = np.array(by_producer, np.int32)[blocks.producer()]
+    value[blocks.recorded] = NONE  # records do not show embeddings
     value, claims = value[value != NONE], [blocks.keys[s][value != NONE] for s in schemes]
     some_value = np.zeros(len(found), np.int32)
     for keys in claims:

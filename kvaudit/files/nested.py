@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 
 import msgspec
 
@@ -14,7 +15,8 @@ from kvaudit.files.objects import members, standardised
 Member = tuple[str, msgspec.Raw]
 Steps = tuple[str, ...]
 
-_DEEPEST = 8
+_DEEPEST = 16
+_PAIR_NAMES = ("name", "key", "header", "k"), ("value", "values", "v")
 _ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 _JSON_IN_STRING = re.compile(rb'"(?:\s|\\[nrt])*[{\[]')
 _NUMBERS = re.compile(rb"\[[\s\[]*[-0-9]")
@@ -59,12 +61,17 @@ def is_list_of_numbers(value: msgspec.Raw) -> bool:
 
 
 def _named(items: list[msgspec.Raw]) -> Iterator[Member]:
-    for item in items:
-        name = value = None
-        if first_byte(item) == b"{":
-            fields = {key.lower(): each for key, each in members(item)}
-            name, value = fields.get("name", fields.get("key")), fields.get("value")
-        elif first_byte(item) == b"[" and len(pair := _ITEMS.decode(item)) == 2:
-            name, value = pair
-        if name is not None and value is not None and first_byte(name) == b'"':
-            yield msgspec.json.decode(name, type=str), value
+    pairs: Iterable[Sequence[msgspec.Raw]] = map(_pair, items)
+    if len(items) % 2 == 0 and all(first_byte(item) == b'"' for item in items):
+        pairs = zip(items[::2], items[1::2], strict=True)  # as Node's rawHeaders
+    for pair in pairs:
+        if len(pair) == 2 and first_byte(pair[0]) == b'"':
+            yield msgspec.json.decode(pair[0], type=str), pair[1]
+
+
+def _pair(item: msgspec.Raw) -> list[msgspec.Raw]:
+    if first_byte(item) == b"{":
+        fields = {name.lower(): value for name, value in members(item)}
+        found = ([fields[name] for name in names if name in fields][:1] for names in _PAIR_NAMES)
+        return list(chain.from_iterable(found))
+    return _ITEMS.decode(item) if first_byte(item) == b"[" else []

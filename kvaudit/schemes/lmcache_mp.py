@@ -30,7 +30,7 @@ _SALT = re.compile(r"[^@/\\\0]{1,128}")
 
 class Multiprocess(BuiltIn):
     fields = "lora_name,salt"
-    behind = "vllm"
+    behind: str | None = "vllm"
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -38,7 +38,7 @@ class Multiprocess(BuiltIn):
         self.key_size, self.unstable = self._hash.key_size, self._hash.unstable
         self._connector = self.settings.get("connector", "saltless")
         if self._connector == "sglang":
-            self.fields = sglang.FIELDS
+            self.fields, self.behind = sglang.FIELDS, None
 
     def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
         self.suffix(request.scope)  # A request whose salt is refused stores nothing.

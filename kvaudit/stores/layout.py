@@ -84,6 +84,10 @@ class Layout(ABC):
         """The scheme as these names show it, if they cannot tell all of its keys apart."""
         return scheme
 
+    def rules_out(self, site: Site, scheme: Scheme) -> bool:
+        """Whether detection must not take a scheme, however many of the keys it explains."""
+        return False
+
     def new_scheme(self, site: Site, scheme: Scheme, *, is_default: bool) -> Scheme:
         """What `--to` or its default means here, where names show a later generation."""
         return scheme

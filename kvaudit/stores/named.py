@@ -13,7 +13,7 @@ import numpy as np
 from kvaudit.core.columns import Ids, KeyBytes, Table
 from kvaudit.core.entries import Entries, Form
 from kvaudit.core.scheme import Scheme
-from kvaudit.stores.layout import Layout, Site
+from kvaudit.stores.layout import TEMPORARY, Layout, Site
 from kvaudit.stores.target import Destination, Target, Upgrade
 
 WIDEST_KEY = 32
@@ -107,6 +107,7 @@ class Named(Target):
         """Takes on what the names say of the store."""
         self.engines = self.layout.engines
         self.short_keys = self.layout.has_short_keys(self.site)
+        self.temporary_files = sorter.others[TEMPORARY]
         self.never_spelled = self.layout.never_spelled(self.site)
         self.block_size = self.layout.block_size(self.site)
         self.notes += [*sorter.notes(), *self.layout.notes(self.site), *self._missing_ranks()]
@@ -138,6 +139,9 @@ class Named(Target):
 
     def view(self, scheme: Scheme) -> Scheme:
         return self.layout.view(self.site, scheme)
+
+    def rules_out(self, scheme: Scheme) -> bool:
+        return self.layout.rules_out(self.site, scheme)
 
     def new_scheme(self, scheme: Scheme, *, is_default: bool) -> Scheme:
         return self.layout.new_scheme(self.site, scheme, is_default=is_default)

@@ -111,12 +111,17 @@ class Target:
     """Entries that are damaged unless they hold a block that is not full."""
     unfinished: Entries | None = None
     """Temporary files, each under the key that it was being written for, or zeros if none shows."""
+    temporary_files: int = 0
     never_spelled: tuple[str, ...] = ()
     """Scope fields that these names would spell, and that none of them does."""
 
     def view(self, scheme: Scheme) -> Scheme:
         """The scheme as the target shows it, if it cannot tell all of its keys apart."""
         return scheme
+
+    def rules_out(self, scheme: Scheme) -> bool:
+        """Whether detection must not take a scheme, however many of the keys it explains."""
+        return False
 
     def new_scheme(self, scheme: Scheme, *, is_default: bool) -> Scheme:
         """What `--to` or its default means here, where names show a later generation."""

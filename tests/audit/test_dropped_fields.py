@@ -16,7 +16,7 @@ from tests.audit.caches import (
     write_lines,
     write_store,
 )
-from tests.captures import read_lines, store_and_log, truth
+from tests.captures import CAPTURES, read_lines, store_and_log, truth
 
 NEW = "vllm-0.31"
 TENANT = {"salt": "hunter2"}
@@ -109,6 +109,22 @@ def test_one_tenant_whose_salt_no_name_holds(store):
     assert dropped(audit(store, [request(TENANT, 1, 2)]).result)
 
 
+def test_a_stated_generation_tells_a_dropped_salt_from_one_that_had_no_salts(tmp_path):
+    names = [key for each in [*OTHERS, request({}, 1, 2)] for key in keys("sglang-0.5.20", each)]
+    (listing := tmp_path / "names").write_text("".join(f"{key}_m_0_1.bin\n" for key in names))
+    log = [*OTHERS, request(TENANT, 1, 2)]
+    assert audit(listing, log).result.from_scheme == "sglang-0.4.10"
+    assert dropped(audit(listing, log, from_scheme="sglang@0.5.23").result)
+
+
+def test_events_show_a_salt_that_the_store_behind_them_never_got(store):
+    capture = CAPTURES / "vllm-0.35-tagged"
+    salted = [line for line in read_lines(capture / "requests.jsonl") if line["salt"]]
+    base_model = [line for line in salted if not line["lora_name"]]
+    write_l2(store, [base_model[0], base_model[-1] | {"salt": None}], chunk=16)
+    assert dropped(audit(store, events=capture / "events.msgpack").result)
+
+
 # What produced the KV
 
 
@@ -136,6 +152,8 @@ def test_two_producers_of_one_key_share_it(store, first, second, field):
     [
         lambda name: {"model": name},
         lambda name: {"body": json.dumps({"model": name})},
+        lambda name: {"model": {"name": name, "secret": "hunter2"}},
+        lambda name: {"model_id": name},
         lambda name: {"attributes": [{"key": "gen_ai.request.model", "value": name}]},
     ],
 )
@@ -159,6 +177,7 @@ def test_a_mapped_producer_outranks_its_own_name(store):
         [{"model": "chat"}, {}],
         [{"model": "chat"}, {"model": "sql", **SQL_ADAPTER}, {"model": "chat:sql", **SQL_ADAPTER}],
         [{"input_embeds": [0.5, 1]}, {"input_embeds": [0.5, 1]}],
+        [{"client": {"device": {"model": name}}} for name in "ab"],
         [{"messages": [{"arguments": {"model": name}}]} for name in "ab"],
         [{"kv_transfer_params": {"lmcache.tag.model": name}, "salt": None} for name in "ab"],
     ],
@@ -187,11 +206,22 @@ def test_several_models_with_keys_of_their_own_matter_only_if_one_may_be_a_colli
     assert "An adapter among them" in result.doubts[0]
 
 
-def test_mapping_model_to_the_adapter_leaves_the_base_model_alone(store):
+@pytest.mark.parametrize("name", ["model", "model_name"])
+def test_mapping_model_to_the_adapter_leaves_the_base_model_alone(store, name):
     sent = [request(SQL_ADAPTER, 1, 2), request({"salt": "sql"}, 1)]
     write_store(store, "vllm-0.29", sent)
-    log = [request({}, 1, 2, model="sql"), request({"salt": "sql"}, 1, model="chat")]
-    options = {"fields": {"lora_name": "model"}}
+    log = [request({}, 1, 2, **{name: "sql"}), request({"salt": "sql"}, 1, **{name: "chat"})]
+    options = {"fields": {"lora_name": name}}
     assert "the base model too" in audit(store, log, **options).result.doubts[0]
     result = audit(store, log, adapter_paths={"sql": "/adapters/sql"}, **options).result
     assert (result.entries["shared"], result.doubts) == (1, ())
+
+
+def test_an_outer_model_does_not_hide_the_bodys(store):
+    log = [request({}, 1, model="gateway", body={"model": name}) for name in ("chat", "tuned")]
+    assert audit(write_store(store, NEW, log), log).result.verdict == "inconclusive"
+
+
+def test_an_index_line_does_not_say_that_its_request_had_no_embeddings(tmp_path):
+    snapshot = write_index(tmp_path / "snapshot", NEW, index_lines(NEW, [request({}, 1, 2)]))
+    assert audit(snapshot, [request({}, 1, 2, prompt_embeds="AQ==")]).result.verdict == "clean"

@@ -235,3 +235,17 @@ def test_sglangs_nameless_temporary_files_go_with_any_tenant(kvaudit, tmp_path):
     options = "--from", "sglang@0.5.23", "--adapter", adapter, "--in-place"
     assert kvaudit("invalidate", store, *evidence, *options).code == 0
     assert not list(store.glob(".*.tmp"))
+
+
+def test_an_invalidate_that_saw_nothing_or_was_given_nothing_is_not_done(kvaudit, store, tmp_path):
+    command = "invalidate", *EVIDENCE, "--from", OLD, "--block-size", 4, "--in-place"
+    assert kvaudit(*command, "--adapter", "sql", "--only", "dmeo").code == 3
+    (tmp_path / "prompts").touch()
+    assert kvaudit(*command, "--prompts", "prompts").code == 2
+
+
+def test_a_plan_for_a_listing_says_that_it_leaves_temporary_files(kvaudit, store, tmp_path):
+    names = [vllm_name(key) for key in stored_pages(store)]
+    (tmp_path / "names").write_text("\n".join([*names, f"{names[0]}_42.tmp"]))
+    run = kvaudit("invalidate", "names", *EVIDENCE[1:], "--adapter", "sql", "--dry-run")
+    assert (run.code, "Temporary files in the listing" in run.words) == (3, True)

@@ -254,7 +254,7 @@ def test_a_shared_event_hash_is_not_called_a_bad_page(kvaudit):
 @pytest.mark.parametrize(
     ("capture", "options", "words"),
     [
-        ("sglang-0.5.23-file", (), "No later scheme exists, so upgrading does not fix it"),
+        ("sglang-0.5.23-file", (), "Upgrading does not fix it"),
         ("vllm-0.30-store", ("--to", "vllm@0.30"), "Staying on vllm-0.29 does not fix it"),
     ],
 )

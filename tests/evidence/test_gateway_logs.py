@@ -148,6 +148,14 @@ def test_a_mapping_that_cannot_be_meant(kvaudit, field, message):
             {"attributes": [{"key": "cache_salt", "value": {"stringValue": "hunter2"}}]},
             "salt=attributes.cache_salt.stringValue",
         ),
+        (
+            {"request": {"postData": {"text": '{"salt": "hunter2"}'}}},
+            "salt=request.postData.text.salt",
+        ),
+        ({"headers": ["a", "b", "x-cache-salt", "hunter2"]}, "salt=headers.x-cache-salt"),
+        ({"headers": [{"header": "salt", "values": ["hunter2"]}]}, "salt=headers.salt.0"),
+        ({"body": {"cache_salt": {"string": "hunter2"}}}, "salt=body.cache_salt.string"),
+        ({"labels": {"cache_salt": "hunter2"}}, "salt=labels.cache_salt"),
         ({"lora_name": "a", "body": {"lora_path": "/a"}}, "lora_path=body.lora_path"),
     ],
 )
@@ -171,6 +179,7 @@ def test_a_near_miss_on_any_line_is_a_doubt(log, extra, advice, filler):
         {"url": "/v1/completions?cache_salt=hunter2"},
         {"headers": ["accept: */*", "X-Cache-Salt: hunter2"]},
         {"body": "{'cache_salt': 'hunter2'}"},
+        {"msg": 'request {"salt": "hunter2"}'},
     ],
 )
 def test_a_field_inside_other_text_is_a_doubt(log, extra):
@@ -185,6 +194,8 @@ def test_a_field_inside_other_text_is_a_doubt(log, extra):
         {"prompt": '{"salt": "a pinch"} and cache_salt=1'},
         {"body": json.dumps({"messages": [{"content": '{"salt": "a pinch"}'}]})},
         {"body": "{'cache_salt': None, 'lora_name': ''}"},
+        {"input": "What does cache_salt=abc do?"},
+        {"logprobs": {"top_logprobs": [{" salt": -0.5}]}},
         {"body": "{not JSON, and salty"},
     ],
 )

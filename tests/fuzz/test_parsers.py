@@ -51,7 +51,7 @@ def fuzz(kvaudit, tmp_path):
     def on_alarm(*_):
         raise Hang
 
-    def run(file, original, mutate, *command, seeds=SEEDS):
+    def run(file, original, mutate, *command, seeds=SEEDS, undamaged=(0, 1)):
         codes, faults = set(), {}
         file.parent.mkdir(exist_ok=True)
         for seed in range(-1, seeds):
@@ -61,7 +61,7 @@ def fuzz(kvaudit, tmp_path):
             shutil.rmtree(tmp_path / "out", ignore_errors=True)
             signal.alarm(HANG_SECONDS)
             result = kvaudit(*command, "--format", random.choice(FORMATS))
-            if fault := fault_in(result, (0, 1) if seed < 0 else (0, 1, 2, 3)):
+            if fault := fault_in(result, undamaged if seed < 0 else (0, 1, 2, 3)):
                 faults.setdefault(fault, seed)
             codes.add(result.code)
         assert not faults, "\n".join(f"seed {seed}: {fault}" for fault, seed in faults.items())
@@ -139,7 +139,7 @@ def test_salt_file(fuzz, tmp_path, as_array):
         (json.dumps(items).encode(), json_document) if as_array else (jsonl(items), json_lines)
     )
     command = "invalidate", VLLM / "store", *VLLM_EVIDENCE, "--salt-file", file, "--dry-run"
-    assert 2 in fuzz(file, text, mutate, *command)
+    assert 2 in fuzz(file, text, mutate, *command, undamaged=[3])  # two of them match nothing
 
 
 @pytest.mark.parametrize(

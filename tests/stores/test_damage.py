@@ -50,7 +50,7 @@ def test_one_long_file_is_the_damaged_one(tmp_path, files):
 def test_sizes_prove_nothing_under_a_compressing_serde(tmp_path):
     log = [*LOG, LOG[-1] | {"salt": "same prompt"}]
     for number, (path,) in enumerate(write_l2(tmp_path, log)):
-        path.write_bytes(b"z" * 10 * min(number, 11))
+        path.write_bytes(b"z" * 10 * min(number, 10))
     result = audit(tmp_path, log).result
     assert (result.entries["damaged"], "a serde compresses" in result.notes[0]) == (1, True)
 

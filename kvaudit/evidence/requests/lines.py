@@ -96,8 +96,8 @@ class LineParser:
 
     def _with_producer(self, request: Request, line: bytes) -> Request:
         fields, adapter_paths = self._reading.fields, self._reading.adapter_paths
-        producer = read_producer(line, fields, self.tally.matched)
-        request = with_producer(request, producer, fields, adapter_paths)
+        values = read_producer(line, fields, self.tally.matched)
+        request = with_producer(request, values, fields, adapter_paths)
         if is_named_by_model(request.scope, fields):
             self.tally.adapter_from_model = fields.paths["lora_name"]
         return request

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -19,45 +20,53 @@ from kvaudit.files.objects import members
 SIGN = re.compile(rb"model|weight_version|_embeds")
 """Every line that has one of these fields matches."""
 
-_FIELDS = {"model_name": "model"} | {name: name for name in Producer._fields}
-_CLIENT_OBJECTS = CLIENT_TEXT - {"prompt"} | {"functions", "response_format", "tools"}
+_FIELDS = {"model_name": "model", "model_id": "model"} | {name: name for name in Producer._fields}
+_HARDWARE = frozenset({"cpu", "device", "gpu", "hardware", "user_agent"})
+"""These have models of another kind."""
 _TAGS = re.compile(r"(?i)\b(?:tags?|labels)\b")
 """Tags are secrets, and a model's name is printed."""
 _LONGEST_NAME = 200
 
 
-def read_producer(line: bytes, fields: FieldMap, matched: set[str]) -> Producer:
-    """Each field from its `--field` path, or else from the outermost place that has its name."""
-    found: dict[str, msgspec.Raw] = {}
-    for path, value in sorted(descendants(members(line), _may_hold), key=lambda m: len(m[0])):
-        field = _FIELDS.get(path[-1].rpartition(".")[2])
-        if field and not _is_empty(value) and not _TAGS.search(path[-1]):
-            found.setdefault(field, value)
+def read_producer(line: bytes, fields: FieldMap, matched: set[str]) -> dict[str, list[str]]:
+    """By field: the value at its `--field` path, or else all that the line has under its name."""
+    found: dict[str, list[msgspec.Raw]] = defaultdict(list)
+    for path, value in descendants(members(line), _may_hold):
+        if (field := _FIELDS.get(path[-1].rpartition(".")[2])) and not _TAGS.search(path[-1]):
+            found[field].append(value)
+        elif path[-1] in ("name", "id", "stringValue") and len(path) > 1:
+            found[_FIELDS.get(path[-2].rpartition(".")[2], "")].append(value)
     for field in fields.paths.keys() & Producer._fields:
-        found.pop(field, None)
-        if (mapped := fields.find(field, line)) is not None:
-            matched.add(field)
-            found |= {} if _is_empty(mapped) else {field: mapped}
-    return Producer(**{f: _text(f, value) for f, value in found.items() if f not in fields.absent})
+        mapped = fields.find(field, line)
+        found[field] = [] if mapped is None else [mapped]
+        matched.update([field] * len(found[field]))
+    return {
+        field: list(dict.fromkeys(filter(None, (_text(field, value) for value in found[field]))))
+        for field in Producer._fields
+        if field not in fields.absent
+    }
 
 
 def with_producer(
-    request: Request, producer: Producer, fields: FieldMap, adapter_paths: Mapping[str, str]
+    request: Request,
+    values: Mapping[str, list[str]],
+    fields: FieldMap,
+    adapter_paths: Mapping[str, str],
 ) -> Request:
     """The OpenAI API names an adapter in `model`. Only `--adapter-path` says which names are."""
-    scope, model = request.scope, producer.model
+    scope, models = request.scope, values.get("model", [])
     if adapter_paths and is_named_by_model(scope, fields):
-        scope, model = scope.without("lora_name"), str(scope.get("lora_name"))
-    if model and scope.namespace.adapter is None:
-        # SGLang writes an adapter as BASE:ADAPTER.
-        names = (name for name in (model, model.rpartition(":")[2]) if name in adapter_paths)
-        if name := next(names, None):
-            adapter = ("lora_name", name), ("lora_path", adapter_paths[name])
-            scope = Scope((*scope.without("lora_name", "lora_path").fields, *adapter))
-    for field in ("lora_name", "lora_path"):
-        if model and (adapter_name := scope.get(field)):
-            model = None if model == adapter_name else model.removesuffix(f":{adapter_name}")
-    producer = producer._replace(model=None if "lora_name" in fields.absent else model)
+        models = list(dict.fromkeys([str(scope.get("lora_name")), *models]))
+        scope = scope.without("lora_name")
+    # SGLang writes an adapter as BASE:ADAPTER.
+    names = (name for model in models for name in (model, model.rpartition(":")[2]))
+    if scope.namespace.adapter is None and (name := next(filter(adapter_paths.get, names), None)):
+        adapter = ("lora_name", name), ("lora_path", adapter_paths[name])
+        scope = Scope((*scope.without("lora_name", "lora_path").fields, *adapter))
+    for own in filter(None, map(scope.get, ("lora_name", "lora_path"))):
+        models = [model.removesuffix(f":{own}") for model in models if model != own]
+    values = {**values, "model": [] if "lora_name" in fields.absent else models}
+    producer = Producer(**{field: " / ".join(each) or None for field, each in values.items()})
     if scope is request.scope and producer == NO_PRODUCER:
         return request
     return replace(request, scope=scope, producer=producer)
@@ -66,21 +75,24 @@ def with_producer(
 def is_named_by_model(scope: Scope, fields: FieldMap) -> bool:
     """Whether all that shows an adapter is a `model` field that was mapped to `lora_name`."""
     adapter, path = scope.namespace.adapter, fields.paths.get("lora_name", "")
-    return path.rpartition(".")[2] == "model" and adapter is not None and adapter[1:] == (None,) * 2
+    is_model = _FIELDS.get(path.rpartition(".")[2]) == "model"
+    return is_model and adapter is not None and adapter.path is None and adapter.id is None
 
 
 def _may_hold(path: Steps, value: msgspec.Raw) -> bool:
-    skipped = CLIENT_TEXT if first_byte(value) == b'"' else _CLIENT_OBJECTS
-    return not (path[-1] in skipped or _TAGS.search(path[-1])) and bool(SIGN.search(value))
+    name = path[-1]
+    is_prompt_object = name == "prompt" and first_byte(value) == b"{"  # it may hold embeddings
+    if (name in CLIENT_TEXT and not is_prompt_object) or name in _HARDWARE or _TAGS.search(name):
+        return False
+    return _FIELDS.get(name.rpartition(".")[2]) == "model" or SIGN.search(value) is not None
 
 
-def _is_empty(value: msgspec.Raw) -> bool:
-    return bytes(memoryview(value)[:5]) in (b"null", b'""', b"[]")
-
-
-def _text(field: str, value: msgspec.Raw) -> str:
+def _text(field: str, value: msgspec.Raw) -> str | None:
+    """None for an empty value. An object is never quoted, since it may hold a salt."""
+    if bytes(memoryview(value)[:5]) in (b"null", b'""', b"[]"):
+        return None
     if field.endswith("_embeds"):
         return xxh3_128_hexdigest(b"".join(bytes(value).split()))
-    is_string = first_byte(value) == b'"'
-    text = msgspec.json.decode(value, type=str) if is_string else bytes(value).decode()
-    return text[:_LONGEST_NAME]
+    if first_byte(value) in b"{[":
+        return None
+    return str(msgspec.json.decode(value))[:_LONGEST_NAME]

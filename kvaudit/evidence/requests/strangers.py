@@ -50,26 +50,32 @@ FAMILIES = (
 
 _OWNER_WORDS = """account adapter client customer group isolation key lora namespace ns org
     organization owner partition project salt scope team tenant user workspace"""
-_OTHER_WORDS = """api args attributes auth body cache config configs context ctx data event extra
-    gateway header headers http id info input int json kv kwargs llm local log message meta metadata
-    model msg name options parameters params path payload prefix prompt query req request requests
-    response reuse routing sampling session string tags task uid url value x"""
+_OTHER_WORDS = """api args array attributes auth body cache config configs content context ctx data
+    event extra gateway header headers http id info input int json kv kwargs labels llm local log
+    message meta metadata model msg name options parameters params path payload post prefix prompt
+    query req request requests response reuse routing sampling session string tags task text uid
+    url value values x"""
 _OWNERS = frozenset(_OWNER_WORDS.split())
 _WORDS = _OWNERS.union(_OTHER_WORDS.split())
-_PARTS = (("name",), ("id",), ("path",), ("value",), ("string", "value"), ("int", "value"))
+_PARTS = (("name",), ("id",), ("path",))
+_WRAPPERS = frozenset({"array", "int", "long", "string", "value", "values"})
+"""The words with which OpenTelemetry and Avro wrap a value."""
 _SECRET_MAPS = frozenset({"tag", "tags", "labels"})
 _SQUEEZED = {name.replace("_", ""): field for name, field in CANONICAL.items()}
 _PLAIN_NAME = re.compile(r"[A-Za-z_]{1,40}[0-9]?")
 
 CLIENT_TEXT = frozenset(
-    {"arguments", "choices", "completion", "content", "documents", "messages", "prompt", "text"}
+    {"arguments", "choices", "completion", "documents", "logprobs", "messages", "prompt", "tools"}
 )
-"""Strings under these names are a client's own words, and may well speak of salt."""
+"""All under these names is a client's or the model's own words, and may well speak of salt."""
+
+_PROSE = CLIENT_TEXT | {"content", "input", "text"}
+"""The last three hold a prompt, unless they hold JSON, as a proxy's record of a body does."""
 
 _ANY_SIGN = re.compile(b"|".join(family.sign.pattern for family in FAMILIES), re.IGNORECASE)
 # As in a URL's query, a header's line, or a Python literal.
 _ASSIGNMENT = re.compile(
-    rb"(cache[_-]?salt|lora[_-]?(?:name|path|id)|extra[_-]?key)[\\\"']* ?[:=] ?[\\\"']*"
+    rb"((?:cache[_-]?|\b)salt|lora[_-]?(?:name|path|id)|extra[_-]?key)[\\\"']* ?[:=] ?[\\\"']*"
     rb"(?!None|null)[\w/.%]",
     re.IGNORECASE,
 )
@@ -98,9 +104,7 @@ def strangers(line: bytes) -> list[Stranger]:
 
 
 def _may_hold_scope(path: Steps, value: msgspec.Raw) -> bool:
-    if first_byte(value) == b'"':
-        return CLIENT_TEXT.isdisjoint(path)
-    if first_byte(value) == b"{" and _SECRET_MAPS.intersection(_words(path[-1])):
+    if path[-1] in CLIENT_TEXT and (first_byte(value) != b"{" or path[-1] != "prompt"):
         return False
     is_later_item = path[-1].isdecimal() and path[-1] != "0"
     return not is_later_item or _ANY_SIGN.search(value) is not None
@@ -116,7 +120,7 @@ def _judge(path: Steps, value: msgspec.Raw) -> Stranger | None:
     if start[:1] not in b'"-0123456789' or start == b'""':
         return None
     is_text = start not in (b'"{', b'"[') or not _holds_json(value)
-    if is_text and CLIENT_TEXT.isdisjoint(path) and (match := _ASSIGNMENT.search(value)):
+    if is_text and _PROSE.isdisjoint(path) and (match := _ASSIGNMENT.search(value)):
         field = _SQUEEZED[re.sub("[_-]", "", match[1].decode().lower())]
         return Stranger(".".join(path), _shown(path), field, is_faint=False, is_in_text=True)
     return _stranger(path) if is_text else None
@@ -131,16 +135,17 @@ def _holds_json(value: msgspec.Raw) -> bool:
 
 @lru_cache(maxsize=1 << 12)
 def _stranger(path: tuple[str, ...]) -> Stranger | None:
-    named = [step for step in path if not step.isdecimal()] or path
+    named = [step for step in path if not _WRAPPERS.issuperset(_words(step))] or path
     words = _words(named[-1])
     # `lora: {"name": ...}` is `lora_name`.
     phrase = " ".join(_words(" ".join(named[-2:])) if words in _PARTS else words)
-    phrase = re.sub(r" (?:string |int )?value$", "", phrase)
     field = next((each.field for each in FAMILIES if each.near_miss.search(phrase)), None)
     if field == "lora_name":
         field = {"id": "lora_id", "path": "lora_path"}.get(words[-1], field)
     if field:
         return Stranger(".".join(path), _shown(path), field, is_faint=False)
+    if any(_SECRET_MAPS.intersection(_words(step)) for step in path[:-1]):
+        return None
     if close := get_close_matches("".join(words), _SQUEEZED, 1, 0.85):
         return Stranger(".".join(path), _shown(path), _SQUEEZED[close[0]], is_faint=True)
     if len(path) == 1 or _OWNERS.intersection(phrase.split()):

@@ -18,6 +18,7 @@ from kvaudit.stores.lmcache import names
 from kvaudit.stores.target import Destination, Upgrade
 
 _SALTLESS = "lmcache-mp-0.4.2"
+_RAW_PAGE_UNIT = 64
 _GROUPLESS = (_SALTLESS, "lmcache-mp-0.4.4")
 
 # A group is short and a hash is not, which tells a salted 0.4.4 name from an unsalted 0.4.7 one.
@@ -71,6 +72,10 @@ class L2Layout(Layout):
         is_bare = all(isinstance(f, Object) and f.group and not f.suffix for f in site.forms)
         return ("salt",) if is_bare else ()
 
+    def rules_out(self, site: Site, scheme: Scheme) -> bool:
+        """If any name holds a salt, the connector sends salts."""
+        return scheme.options.get("connector") == "saltless" and any(f.suffix for f in site.forms)
+
     def model(self, form: Form) -> str:
         return _model_and_rank(form)[0].replace(names.SEPARATOR, "/")
 
@@ -94,8 +99,10 @@ class L2Layout(Layout):
             rows = members[sizes[members] > 0]
             # Two tenants' copies of one chunk compress alike, so each hash counts once.
             distinct = rows[np.unique(hashes[rows], return_index=True)[1]]
-            counts = np.unique(sizes[distinct], return_counts=True)[1]
-            compressed[rows] = len(rows) and counts[-1] == 1 and 4 * counts.max() <= len(distinct)
+            found, counts = np.unique(sizes[distinct], return_counts=True)
+            if len(rows) and 4 * counts.max() <= len(distinct):
+                # Files that agree on a round largest size are raw pages, among many cut ones.
+                compressed[rows] = counts[-1] == 1 or found[-1] % _RAW_PAGE_UNIT != 0
         return compressed
 
     def destination(self, site: Site, upgrade: Upgrade) -> Destination:
