@@ -53,7 +53,7 @@ def peek(root: Path | None, name: str, look: Callable[[BinaryIO], T]) -> T | Non
     if root is None:
         return None
     try:
-        with open(os.path.join(root, name), "rb", opener=_without_waiting) as file:
+        with open(os.path.join(root, name), "rb", buffering=0, opener=_without_waiting) as file:
             return look(file)
     except FileNotFoundError:
         return None

@@ -43,7 +43,9 @@ class Folder(Named):
         rows = np.flatnonzero(~self.entries.damaged)
         shares = np.array_split(rows, len(rows) // _FILES_A_SHARE + 1)
         check = partial(self._contents, to_the_end=depth is Depth.BYTES)
-        with closing(in_threads(check, shares)) as results:
+        # For a few bytes a file, threads spend more on the interpreter's lock than they gain.
+        reading = in_threads(check, shares) if depth is Depth.BYTES else (check(s) for s in shares)
+        with closing(reading) as results:
             stage = Stage("Reading pages", "files", len(rows))
             found = [content for share in tracked(results, stage, len) for content in share]
         self.entries.damaged[rows] = [content == "unreadable" for content in found]
