@@ -4,7 +4,7 @@ READY := .venv/.ready
 VLLM_FIXTURE := fixtures/captures/vllm-0.30-store
 NEWEST_VLLM := 0.36.0
 
-.PHONY: benchmark demo engines gate test test-browser test-engines test-models test-package test-upgrade lint
+.PHONY: benchmark demo engines gate test test-browser test-engines test-models test-package test-slow test-upgrade lint
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -24,6 +24,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q -n auto
+
+test-slow: $(READY)
+	$(BIN)/pytest -q -n auto -m slow
 
 test-browser: $(READY)
 	$(BIN)/pytest -q -m browser

@@ -13,8 +13,7 @@ import torch
 import transformers
 
 from kvaudit.core.pages import PageLayout
-from kvaudit.recompute.comparison import compare
-from kvaudit.recompute.distance import TOLERANCES
+from kvaudit.recompute.comparison import TOLERANCES, compare
 from kvaudit.recompute.model import Reference
 from tests.recompute.engine import SMOL, Engine, faults, pages_of, write_adapter
 

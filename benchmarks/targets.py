@@ -12,7 +12,7 @@ import numpy as np
 import kvaudit
 from benchmarks.baseline import BLOCK, chain
 from benchmarks.workload import Record, read_log
-from kvaudit.schemes.trtllm_mixers import SALT_IDS
+from kvaudit.engines.trtllm.hashes import SALT_IDS
 
 OLD_TRTLLM = "trtllm-v2-lora"
 

@@ -15,14 +15,13 @@ if TYPE_CHECKING:
         scan,
         verify,
     )
-    from kvaudit.api.recordings import RecordResult, record
     from kvaudit.core.errors import InputError, KvauditError, NotEnoughEvidence, OperationFailed
     from kvaudit.core.findings import Finding
-    from kvaudit.core.gate import CheckResult
     from kvaudit.core.request import Request
-    from kvaudit.core.result import ScanResult
+    from kvaudit.core.results import CheckResult, ScanResult
     from kvaudit.core.scheme import Scheme
-    from kvaudit.schemes import get_scheme
+    from kvaudit.engines.catalog import get_scheme
+    from kvaudit.evidence.recorder.session import RecordResult, record
     from kvaudit.stores.snapshot import write_snapshot
 
 __all__ = [
@@ -54,13 +53,12 @@ __all__ = [
 _HOMES = (
     "core.errors",
     "core.findings",
-    "core.gate",
+    "core.results",
     "core.scheme",
-    "core.result",
-    "schemes",
+    "engines.catalog",
     "stores.snapshot",
     "api",
-    "api.recordings",
+    "evidence.recorder.session",
 )
 
 

@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Iterable
 
 from kvaudit.api import check
-from kvaudit.api.options import PathLike
-from kvaudit.api.subjects import KeyFunction
 from kvaudit.core.errors import InputError
-from kvaudit.core.gate import CheckResult
+from kvaudit.core.results import CheckResult
+from kvaudit.pipeline.check import KeyFunction
+from kvaudit.pipeline.options import PathLike
 from kvaudit.probes.examiner import NOT_RESTARTED
 from kvaudit.report import text
 from kvaudit.report.run import Run

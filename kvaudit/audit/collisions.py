@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kvaudit.audit.blocks import distinct_pairs
 from kvaudit.audit.claims import owners, rivals
 from kvaudit.audit.keys import marked
 from kvaudit.audit.labels import NOUNS, Labels, listing
-from kvaudit.audit.scopes import distinct_pairs
 from kvaudit.audit.statuses import Facts
 from kvaudit.audit.trials import Trial
 from kvaudit.core.columns import Ids, Mask

@@ -16,10 +16,9 @@ from kvaudit.audit.blocks import Blocks, PoolBlocks
 from kvaudit.audit.claims import claims, owners, rivals
 from kvaudit.audit.hashing import Hasher
 from kvaudit.audit.keys import marked
-from kvaudit.core.columns import Ids, Mask
+from kvaudit.core.columns import Ids, Mask, at_or_below, tops
 from kvaudit.core.request import Request
 from kvaudit.core.scheme import Scheme
-from kvaudit.core.trees import at_or_below, tops
 
 POOL_BLOCK_SIZE = 16
 

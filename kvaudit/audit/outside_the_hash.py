@@ -6,20 +6,19 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kvaudit.audit import engine_pool, producers
+from kvaudit.audit import engine_pool
 from kvaudit.audit.blocks import Blocks
-from kvaudit.audit.claims import descendants
+from kvaudit.audit.claims import CERTAIN, conflicts, descendants
 from kvaudit.audit.collisions import MOST_LOCATIONS, impact
 from kvaudit.audit.dropped_fields import simplest
 from kvaudit.audit.keys import marked
 from kvaudit.audit.labels import NOUNS, Labels, listing
 from kvaudit.audit.statuses import Facts
 from kvaudit.audit.trials import Trial
-from kvaudit.core.columns import NONE
+from kvaudit.core.columns import NONE, tops
 from kvaudit.core.findings import CONSEQUENCES, Finding, Impact
 from kvaudit.core.request import Location
 from kvaudit.core.scheme import Scheme
-from kvaudit.core.trees import tops
 
 
 def dropped_field_findings(
@@ -51,7 +50,7 @@ def producer_conflict(
 ) -> tuple[int, tuple[Location, ...]]:
     """The entries at or below a key that has two values of the field, and its claimants."""
     blocks = facts.blocks
-    keys = producers.conflicts(blocks, schemes, field)
+    keys = conflicts(blocks, schemes, field)
     if not keys.any():
         return 0, ()
     affected = (keys | descendants(blocks, schemes, keys))[facts.key]
@@ -60,7 +59,7 @@ def producer_conflict(
 
 
 def producer_findings(facts: Facts, schemes: Sequence[Scheme]) -> Iterator[Finding]:
-    for field in producers.CERTAIN:
+    for field in CERTAIN:
         entries, locations = producer_conflict(facts, schemes, field)
         if entries:
             message = (

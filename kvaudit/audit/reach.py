@@ -10,10 +10,9 @@ import numpy as np
 from kvaudit.audit.claims import Claims, descendants, reuse_roots
 from kvaudit.audit.keys import marked
 from kvaudit.audit.statuses import Facts, Judgement
-from kvaudit.core.columns import NONE, Mask
+from kvaudit.core.columns import NONE, Mask, at_or_below
 from kvaudit.core.entries import Status
 from kvaudit.core.scheme import Scheme
-from kvaudit.core.trees import at_or_below
 
 
 def keys_of(facts: Facts, schemes: Sequence[Scheme], rows: Mask) -> Mask:

@@ -10,11 +10,10 @@ from itertools import chain, islice, product
 
 import numpy as np
 
-from kvaudit.audit.blocks import Blocks, BlocksBuilder
+from kvaudit.audit.blocks import Blocks, BlocksBuilder, distinct_pairs
 from kvaudit.audit.claims import owners
 from kvaudit.audit.keys import marked
 from kvaudit.audit.observed import match_keys
-from kvaudit.audit.scopes import distinct_pairs
 from kvaudit.core.columns import NONE, Ids, Mask, Words, key_bytes
 from kvaudit.core.numbering import fingerprints
 from kvaudit.core.records import Records

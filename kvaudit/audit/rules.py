@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvaudit.audit.blocks import Scopes, distinct_pairs
 from kvaudit.audit.claims import owners
 from kvaudit.audit.collisions import (
     MOST_LOCATIONS,
@@ -18,13 +19,12 @@ from kvaudit.audit.collisions import (
 )
 from kvaudit.audit.labels import Labels, listing
 from kvaudit.audit.observed import Observed
-from kvaudit.audit.scopes import Scopes, distinct_pairs
 from kvaudit.audit.statuses import Facts, Index
 from kvaudit.audit.trials import STRONG_KEY_BYTES, Trial, fields_reversed, tags_reversed
 from kvaudit.core.columns import NONE, Ids, Mask
 from kvaudit.core.entries import Entries
 from kvaudit.core.findings import CONSEQUENCES, Finding
-from kvaudit.core.result import SchemeSummary
+from kvaudit.core.results import SchemeSummary
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
 

@@ -7,17 +7,16 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from kvaudit.audit import engine_pool, producers
+from kvaudit.audit import engine_pool
 from kvaudit.audit.blocks import Blocks
-from kvaudit.audit.claims import Claims, claims, descendants
+from kvaudit.audit.claims import CERTAIN, Claims, claims, conflicts, descendants
 from kvaudit.audit.dropped_fields import Dropped, Parts
 from kvaudit.audit.keys import marked
-from kvaudit.audit.mismatches import disputed_claims
-from kvaudit.audit.observed import Observed
-from kvaudit.core.columns import NONE, Ids, Mask
+from kvaudit.audit.observed import Observed, disputed_claims
+from kvaudit.core.columns import NONE, Ids, Mask, at_or_below, below
 from kvaudit.core.entries import Codes, Entries, Status
+from kvaudit.core.records import Records
 from kvaudit.core.scheme import Scheme
-from kvaudit.core.trees import at_or_below, below
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +93,7 @@ def judge(facts: Facts, schemes: Sequence[Scheme], wrong: Mask | bool = False) -
     """
     blocks, key, index = facts.blocks, facts.key, facts.index
     claimed = claims(blocks, schemes)
-    two_pages = np.any([producers.conflicts(blocks, schemes, f) for f in producers.CERTAIN], axis=0)
+    two_pages = np.any([conflicts(blocks, schemes, f) for f in CERTAIN], axis=0)
     claimed = replace(claimed, shared=claimed.shared | two_pages)
     broken = facts.entries.damaged if index is None else facts.entries.damaged | index.miskeyed
     damaged = marked(key[broken | wrong], blocks.key_count)
@@ -177,3 +176,42 @@ def _tainted_by_record(facts: Facts, index: Index, damaged: Mask, two_pages: Mas
         tainted = marked(facts.key[spread], facts.blocks.key_count)[facts.key]
         if np.array_equal(tainted, spread):
             return tainted
+
+
+def check_index(
+    observed: Observed,
+    row: Ids,
+    key: Ids,
+    blocks: Blocks,
+    schemes: Sequence[Scheme],
+    block_size: int,
+) -> Index:
+    """`row` is each line's block and `key` its recorded key; `schemes` may have written it."""
+    records = observed.records
+    claimed = np.array([np.append(blocks.keys[scheme], NONE)[row] for scheme in schemes])
+    matches = (claimed == key).any(axis=0)
+    differs = (claimed != NONE).any(axis=0) & ~matches
+
+    # A chain also breaks or stops matching because of a fault further up, so try the line alone.
+    excused = below(records.parent, differs) | observed.on_foreign_chain
+    miskeyed = differs & ~excused
+    if all(scheme.resumable and not scheme.reach for scheme in schemes):
+        cut_off = ~observed.whole & (records.parent >= 0)
+        for line in np.flatnonzero(differs & excused | cut_off).tolist():
+            miskeyed[line] = not any(_follows(records, line, s, block_size) for s in schemes)
+
+    length = np.diff(records.bounds)
+    shortest = 1 if any(scheme.short_blocks for scheme in schemes) else block_size
+    miskeyed |= (length < shortest) | (length > block_size)
+    # Only a last block is short. Tokens that are cut elsewhere would still hash as one chain.
+    miskeyed |= (length < block_size) & marked(records.parent.clip(NONE), len(records))[:-1]
+    return Index(observed, np.where(matches, row, NONE), miskeyed)
+
+
+def _follows(records: Records, line: int, scheme: Scheme, block_size: int) -> bool:
+    parent = records.keys[records.parent[line]].tobytes()
+    try:
+        keys = scheme.keys(records.request([line]), block_size, parent)
+    except ValueError:
+        return False
+    return keys == [records.keys[line].tobytes()]

@@ -65,7 +65,7 @@ def _check_outputs(values: dict[str, Any], parameters: list[Any]) -> None:
     outputs = {option: Path(values[name]) for name, option in options.items() if values.get(name)}
     if not outputs:
         return
-    from kvaudit.migration.output import check_distinct, check_output
+    from kvaudit.files.output import check_distinct, check_output
 
     check_distinct({"standard output": None if "-o" in outputs else "/dev/stdout", **outputs})
     given = [values[p.name] for p in parameters if p.metavar in _PATHS and p.name not in options]

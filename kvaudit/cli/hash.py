@@ -45,6 +45,7 @@ def hash_command(
     ] = None,
 ) -> None:
     """Print each request's block keys, one JSON line a request."""
+    from kvaudit.engines.catalog import get_scheme
     from kvaudit.evidence.requests import (
         RequestLog,
         Tally,
@@ -52,9 +53,8 @@ def hash_command(
         model_doubts,
         require_matches,
     )
-    from kvaudit.evidence.requests.text.vllm_releases import FORWARDED_IDS, rules_of
+    from kvaudit.evidence.requests.text.protocol import FORWARDED_IDS, rules_of
     from kvaudit.report.terminal import printable
-    from kvaudit.schemes import get_scheme
 
     chosen = get_scheme(scheme)
     if chosen.warning:

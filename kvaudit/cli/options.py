@@ -13,7 +13,7 @@ import typer
 from kvaudit.core.errors import InputError
 
 if TYPE_CHECKING:
-    from kvaudit.api.options import AuditOptions
+    from kvaudit.pipeline.options import AuditOptions
 
 
 def option(panel: str, *flags: str, help: str, metavar: str | None = None) -> Any:

@@ -21,7 +21,7 @@ def advice_on_interrupt(target: Path) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        from kvaudit.migration.runs import runs_of
+        from kvaudit.migration.journal import runs_of
         from kvaudit.report.terminal import printable
 
         advice = f"{target} is not half-migrated. To go on, repeat the command."

@@ -15,7 +15,7 @@ import typer
 from kvaudit.cli.process import ending_signals
 
 if TYPE_CHECKING:
-    from kvaudit.api.recordings import RecordResult
+    from kvaudit.evidence.recorder.session import RecordResult
     from kvaudit.evidence.recorder.source import Tally
 
 
@@ -53,7 +53,7 @@ def record_command(
     ] = None,
 ) -> None:
     """Record a running engine's KV events, for scan to read."""
-    from kvaudit.api.recordings import record
+    from kvaudit.evidence.recorder.session import record
     from kvaudit.report.terminal import printable
 
     with _stop_signals() as received, _live_count() as show:

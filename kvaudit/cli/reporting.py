@@ -12,8 +12,8 @@ from rich.console import Console
 from kvaudit.cli.options import Format, ReportFlags
 from kvaudit.core.errors import OperationFailed
 from kvaudit.core.findings import Severity
-from kvaudit.core.result import ScanResult
-from kvaudit.migration.output import write_output
+from kvaudit.core.results import ScanResult
+from kvaudit.files.output import write_output
 from kvaudit.report import text
 from kvaudit.report.run import Result, Run, notes
 from kvaudit.report.terminal import printable

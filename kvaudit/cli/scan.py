@@ -20,7 +20,7 @@ from kvaudit.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from kvaudit.core.result import ScanResult
+    from kvaudit.core.results import ScanResult
 
 
 @with_groups

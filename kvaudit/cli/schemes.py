@@ -32,7 +32,7 @@ def schemes_command(
     output_format: Annotated[Format, typer.Option("--format", help="How to print.")] = Format.TEXT,
 ) -> None:
     """List the key schemes: their releases, their options, and what is unconfirmed."""
-    from kvaudit.schemes.catalog import ENGINES, get_engine
+    from kvaudit.engines.catalog import ENGINES, get_engine
 
     engines = [get_engine(name) for name in (ENGINES if engine is None else [engine])]
     if output_format is Format.JSON:

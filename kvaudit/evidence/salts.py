@@ -12,11 +12,11 @@ import msgspec
 from kvaudit.core.request import Location
 from kvaudit.core.scope import SECRET_FIELDS, Scope, Value
 from kvaudit.core.selection import ByTenant
+from kvaudit.engines.trtllm.hashes import SALT_IDS
 from kvaudit.files.errors import PARSE_ERRORS, Malformed, bad_document, bad_input, refused
 from kvaudit.files.fields import parse_scope
 from kvaudit.files.records import is_array, is_indented, objects
 from kvaudit.files.text import Piece, TextInput
-from kvaudit.schemes.trtllm_mixers import SALT_IDS
 
 _NUMBERS = re.compile(rb"\s*\[[\s0-9,]*\]\s*|\s*\[\s*(?:[0-9]+\s*,|\n).*", re.DOTALL)
 

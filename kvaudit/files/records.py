@@ -11,9 +11,9 @@ import msgspec
 
 from kvaudit.core.request import Location
 from kvaudit.files import limits
-from kvaudit.files.chunks import peek
 from kvaudit.files.errors import PARSE_ERRORS, CutShort, bad_input, refused
-from kvaudit.files.nesting import Nesting, steps
+from kvaudit.files.objects import Nesting, steps
+from kvaudit.files.source import peek
 from kvaudit.files.text import PIECE_BYTES, Piece, TextInput, line_pieces, too_long
 
 _HEAD_BYTES = 64 << 10

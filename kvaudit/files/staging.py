@@ -17,7 +17,7 @@ from typing import NamedTuple
 from kvaudit.core.changes import NewFile
 from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.files import disk
-from kvaudit.files.names import check_name
+from kvaudit.files.walk import check_name
 
 _LONGEST_STEM = 200  # Bytes. Leaves room for the suffix in a name of 255.
 

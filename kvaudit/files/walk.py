@@ -1,15 +1,32 @@
-"""The files of a cache's folder."""
+"""Lists and reads the files of a cache's folder, by names that cannot lead out of it."""
 
 from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kvaudit.core.changes import CONTROL, file_stamp
-from kvaudit.core.errors import OperationFailed
+from kvaudit.core.errors import InputError, OperationFailed
+
+
+def parent(name: str) -> str:
+    return name.rpartition("/")[0]
+
+
+def check_name(name: str, folder: Path) -> None:
+    padded = f"/{name}/"
+    is_plain = not ("/../" in padded or "/./" in padded or "//" in padded or "\0" in padded)
+    if not is_plain or f"/{CONTROL}/" in padded[:-1]:
+        raise InputError(f"{folder}: a file's name is not a plain path inside the folder")
+
+
+def not_a_folder(root: Path) -> OperationFailed:
+    """It names no folder but the root, since a name can hold a salt."""
+    return OperationFailed(f"{root}: a link or a file is where a folder belongs")
 
 
 class File(NamedTuple):
@@ -56,3 +73,18 @@ def _file(folder: str, item: os.DirEntry[str]) -> File | None:
     if stat.S_ISREG(status.st_mode):
         return File(folder + item.name, status.st_size, file_stamp(status), False)
     return File(folder + item.name, -1, file_stamp(status), os.path.isdir(item.path))
+
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_READERS = 4
+
+
+def in_threads(function: Callable[[T], R], items: Sequence[T]) -> Generator[R, None, None]:
+    """In order. Close it, and what has not begun never does."""
+    pool = ThreadPoolExecutor(_READERS)
+    try:
+        yield from pool.map(function, items)
+    finally:
+        pool.shutdown(cancel_futures=True)

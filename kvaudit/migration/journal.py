@@ -1,4 +1,10 @@
-"""The journal of an in-place run: all that it will do, written once, before it does any of it."""
+"""An in-place run's folder and its journal: all that it will do, written before it does any.
+
+The folder's name says how far the run got, and every file that it touches passes through the
+folder. So a run is two steps, lifting files out from their old names and lowering them to their new
+ones, and a rollback is the same two backwards. A step is durable before the next begins, and can be
+repeated from whatever the disk holds.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +12,9 @@ import json
 import os
 import stat
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -13,11 +22,82 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import xxhash
 
-from kvaudit.core.changes import file_stamp, same_stamp
+from kvaudit.core.changes import CONTROL, Phase, file_stamp, parse_run, same_stamp
 from kvaudit.core.errors import InputError
+from kvaudit.files import disk
 from kvaudit.files.errors import PARSE_ERRORS, Malformed, bad_input, unreadable
-from kvaudit.files.names import check_name
-from kvaudit.migration.runs import JOURNAL, ORIGIN, Run
+from kvaudit.files.walk import check_name, parent
+
+JOURNAL = "journal"
+ORIGIN = "origin"
+"""An empty file whose status the journal records, to tell whether the cache has been copied."""
+_HELD_PER_SHELF = 4096
+
+
+@dataclass(frozen=True)
+class Run:
+    root: Path
+    number: int
+    phase: Phase
+
+    @cached_property
+    def name(self) -> str:
+        return f"{CONTROL}/{self.number:04}.{self.phase.value}"
+
+    @property
+    def path(self) -> str:
+        return os.path.join(self.root, self.name)
+
+    def shelves(self, items: int) -> list[str]:
+        """The folders that hold its files."""
+        return [parent(self.held(first)) for first in range(0, items, _HELD_PER_SHELF)]
+
+    def held(self, item: int) -> str:
+        """A bare number, which no engine takes for one of its files."""
+        return f"{self.name}/{item // _HELD_PER_SHELF}/{item}"
+
+    def enter(self, phase: Phase) -> Run:
+        """Durable on return, even if an earlier process renamed the folder and died."""
+        entered = replace(self, phase=phase)
+        if entered != self:
+            disk.rename(self.path, entered.path)
+        disk.sync(os.path.join(self.root, CONTROL))
+        return entered
+
+
+def runs_of(root: Path) -> list[Run]:
+    """Oldest first."""
+    control = root / CONTROL
+    try:
+        if not stat.S_ISDIR(os.lstat(control).st_mode):
+            raise InputError(f"{control}: is not the folder that kvaudit keeps there; move it")
+        with os.scandir(control) as listing:
+            names = [(item.name, item.is_dir(follow_symlinks=False)) for item in listing]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    runs = []
+    for name, is_folder in names:
+        if parsed := parse_run(name):
+            runs.append(Run(root, *parsed))
+            if not is_folder or runs[-1].name != f"{CONTROL}/{name}":
+                raise InputError(f"{control / name}: is not a run that kvaudit wrote; move it")
+    if len({run.number for run in runs}) < len(runs):
+        raise InputError(f"{control}: two runs have one number, as if two copies had been merged")
+    return sorted(runs, key=lambda run: run.number)
+
+
+def clear_litter(root: Path) -> None:
+    """Removes what no rollback needs, and the control folder once it is empty."""
+    for run in runs_of(root):
+        if run.phase.is_litter:
+            disk.remove_tree(run.enter(run.phase).path)
+    control = os.path.join(root, CONTROL)
+    with suppress(FileNotFoundError):
+        disk.sync(control)
+        if not os.listdir(control):
+            disk.rmdir(control)
+            disk.sync(str(root))
+
 
 FORMAT, VERSION = "kvaudit-journal", 1
 _ROWS_PER_LINE = 1000

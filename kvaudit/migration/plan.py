@@ -7,14 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvaudit.audit.blocks import distinct_pairs
 from kvaudit.audit.claims import claims
 from kvaudit.audit.keys import marked
-from kvaudit.audit.scopes import distinct_pairs
 from kvaudit.audit.statuses import Facts, Judgement
-from kvaudit.core.columns import NONE, Ids, Mask, Table
+from kvaudit.core.columns import NONE, Ids, Mask, Table, at_or_below
 from kvaudit.core.entries import Action, Codes, Entries, Form, Status
 from kvaudit.core.scheme import Scheme
-from kvaudit.core.trees import at_or_below
 
 
 @dataclass(frozen=True, repr=False, eq=False)

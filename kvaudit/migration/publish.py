@@ -14,10 +14,10 @@ from typing import Literal, NamedTuple
 from kvaudit.core.changes import Changes, NewFile, file_stamp
 from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.files import disk
-from kvaudit.files.names import check_name, parent
+from kvaudit.files.output import is_within
 from kvaudit.files.staging import check_vacant, stage_path, staged
-from kvaudit.migration.interference import Interference, changed_in_use, compare
-from kvaudit.migration.output import is_within
+from kvaudit.files.walk import check_name, parent
+from kvaudit.migration.other_writers import Interference, changed_in_use, compare
 
 _Outcome = Literal["linked", "cloned", "copied", "changed"]
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, combinations, permutations
 
-from kvaudit.core.gate import Property
-from kvaudit.probes.fields import Record
+from kvaudit.core.results import Property
+from kvaudit.probes.fields import LONG_PROMPT, TOKENS, Kit, MustDiffer, Record
 from kvaudit.probes.lookalikes import (
     DIGEST_TEXTS,
     LONG_TEXTS,
@@ -17,7 +17,6 @@ from kvaudit.probes.lookalikes import (
     MULTIPLIERS,
     SHORT_DIGESTS,
 )
-from kvaudit.probes.probe import LONG_PROMPT, TOKENS, Kit, MustDiffer
 
 Edits = Iterable[tuple[int, int]]
 

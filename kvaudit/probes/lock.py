@@ -17,10 +17,10 @@ from kvaudit.core.request import Location
 from kvaudit.files.errors import PARSE_ERRORS, Malformed, bad_input
 from kvaudit.files.fields import parse_tokens
 from kvaudit.files.limits import MAX_BLOCK_SIZE
-from kvaudit.files.nesting import refuse_deep
+from kvaudit.files.objects import refuse_deep
 from kvaudit.files.text import TextInput
-from kvaudit.probes.cases import Case, by_kind, fields_of, fixed_cases
-from kvaudit.probes.probe import Kit
+from kvaudit.probes.fields import Kit
+from kvaudit.probes.stability import Case, by_kind, fields_of, fixed_cases
 from kvaudit.probes.subject import Subject
 
 FORMAT, VERSION = "kvaudit-lock", 1

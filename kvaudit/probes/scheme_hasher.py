@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from kvaudit.core.request import Request
 from kvaudit.core.scheme import Scheme
+from kvaudit.engines.catalog import get_scheme
 from kvaudit.probes.fields import Record
-from kvaudit.schemes import get_scheme
 
 _loaded: list[Scheme] = []
 

@@ -1,12 +1,14 @@
-"""What a run of probes has shown so far."""
+"""What a run of probes has shown so far, and the findings that a project has waived."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from kvaudit.core.findings import Finding
-from kvaudit.core.gate import PROPERTIES, Outcome, Property
+from kvaudit.core.errors import InputError
+from kvaudit.core.findings import RULES, Finding
+from kvaudit.core.results import PROPERTIES, Outcome, Property
 
 Cause = tuple[str, frozenset[str]]
 """A rule and the fields at fault. Each has one finding, however many probes show it."""
@@ -61,3 +63,21 @@ class Sheet:
             name: {each: cells[name, each] for each in PROPERTIES if (name, each) in cells}
             for name in self.rows
         }
+
+
+class Waiver(NamedTuple):
+    rule: str
+    field: str
+
+    @classmethod
+    def parse(cls, text: str) -> Waiver:
+        rule, colon, field = (part.strip() for part in text.partition(":"))
+        if rule not in RULES or (colon and not field):
+            raise InputError(f"--waive {text}: write RULE or RULE:FIELD. Rules: {', '.join(RULES)}")
+        return cls(rule, field)
+
+    def covers(self, finding: Finding) -> bool:
+        return finding.rule == self.rule and (not self.field or self.field in finding.fields)
+
+    def __str__(self) -> str:
+        return ":".join(filter(None, self))

@@ -9,9 +9,8 @@ from itertools import product
 from operator import sub, xor
 from random import Random
 
-from kvaudit.probes.fields import Record
+from kvaudit.probes.fields import TOKENS, Kit, MustDiffer, Record
 from kvaudit.probes.lookalikes import DRAWS
-from kvaudit.probes.probe import TOKENS, Kit, MustDiffer
 
 STRONG_BITS = 128
 ENOUGH_DRAWS = 300

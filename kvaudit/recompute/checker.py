@@ -12,8 +12,7 @@ import torch
 
 from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.core.pages import Chain, Mismatch, Page, PageLayout, Unchecked, Unsupported, Verdict
-from kvaudit.recompute.comparison import Comparison, compare
-from kvaudit.recompute.layouts import Trial, is_rearranged
+from kvaudit.recompute.comparison import Comparison, Trial, compare, is_rearranged
 from kvaudit.recompute.model import Reference
 
 Layouts = Mapping[int, Sequence[PageLayout]]

@@ -1,14 +1,74 @@
-"""One page, read in one layout, beside the model's KV."""
+"""Compares a page with the model's KV, and finds out which layout the pages are in."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from kvaudit.core.pages import Mismatch, PageLayout
-from kvaudit.recompute.distance import RELATED, decode, errors, excess
+from kvaudit.core.pages import ELEMENT_BYTES, Mismatch, PageLayout, Unsupported
 from kvaudit.recompute.model import Reference
+
+
+class Tolerance(NamedTuple):
+    page: float
+    """For the median token of a layer's K or V. It catches a small error in many tokens."""
+    token: float
+    """For the worst token, which rounding alone can take much further."""
+
+
+TOLERANCES = {
+    "float32": Tolerance(0.001, 0.01),
+    "float16": Tolerance(0.015, 0.15),
+    "bfloat16": Tolerance(0.06, 0.5),
+}
+"""`python -m benchmarks.margins` measures what lies on either side of these."""
+
+RELATED = 0.5
+"""An error below this does not come of reading the wrong bytes, and none above it of rounding."""
+
+_TIMES_OWN_ROUNDING = 2.5
+_AXES = "LKRHBND"
+_FAR = 1e3
+
+
+def decode(data: bytes, layout: PageLayout, end: int) -> torch.Tensor | None:
+    """[layers, 2, heads, tokens, head size], or None if the bytes are too many or too few."""
+    extents = layout.extents(end)
+    count = math.prod(extents.values())
+    if not layout.fits(count * ELEMENT_BYTES[layout.dtype], len(data)):
+        return None
+    axes = "".join(axis for axis in _AXES if axis not in layout.axes) + layout.axes
+    flat = torch.frombuffer(bytearray(data), dtype=getattr(torch, layout.dtype), count=count)
+    page = flat.view([extents[axis] for axis in axes]).permute([*map(axes.index, _AXES)])
+    return page.flatten(4, 5).flatten(2, 3)[..., : end - layout.start(end), :].float()
+
+
+def errors(stored: torch.Tensor, expected: torch.Tensor, usual_power: torch.Tensor) -> torch.Tensor:
+    """[layers, 2, tokens]: 0 for equal vectors, and about 1 for unrelated ones.
+
+    Each channel counts in units of its own size, so a few huge ones neither hide the rest nor
+    excuse them. That size is never below what is usual for the channel: an attention sink's V is
+    almost zero, and relative to itself it is all rounding.
+    """
+    power = torch.maximum(expected.square().mean(3, keepdim=True), usual_power)
+    squares = (stored - expected).square() / power.clamp(min=1e-20)
+    return squares.mean((2, 4)).sqrt().nan_to_num(_FAR, _FAR).clamp(max=_FAR)
+
+
+def excess(error: torch.Tensor, dtype: str, rounding: torch.Tensor | None = None) -> torch.Tensor:
+    """[layers, 2]: the error in units of the tolerance. Above 1 is wrong.
+
+    `rounding` is the error that the dtype was seen to cause in this very page.
+    """
+    own = _TIMES_OWN_ROUNDING * (torch.zeros_like(error) if rounding is None else rounding)
+    tolerance = TOLERANCES[dtype]
+    page = own.median(2).values.clamp(tolerance.page, RELATED)
+    token = own.amax(2).clamp(min=tolerance.token)
+    return torch.maximum(error.median(2).values / page, error.amax(2) / token)
 
 
 class Comparison(NamedTuple):
@@ -58,3 +118,67 @@ def compare(reference: Reference, data: bytes, layout: PageLayout, end: int) -> 
     # Some models and prompts amplify rounding. A second pass shows how much this one does.
     rounding = errors(part(reference.rounded_kv(start, end, layout.dtype)), expected, usual_power)
     return seen._replace(excess=excess(error, layout.dtype, rounding))
+
+
+@dataclass
+class _Record:
+    """How one layout has done."""
+
+    right: int = 0
+    closeness: float = 0
+    is_recognised: bool = False
+    is_misread: bool = False
+
+
+class Trial:
+    def __init__(self, candidates: Sequence[PageLayout]) -> None:
+        self._records = {layout: _Record() for layout in candidates}
+        self._has_fitted = False
+        self.obstacle = "their size is not that of this model's KV in 16 or 32 bits"
+        """Why no page could be compared, if none was."""
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether pages of the right size were seen, and no layout makes sense of them."""
+        best = self._records[self._ranked()[0]]
+        return self._has_fitted and not (best.right or (best.is_recognised and not best.is_misread))
+
+    def see(self, reference: Reference, data: bytes, end: int) -> None:
+        for layout, record in self._records.items():
+            if (seen := compare(reference, data, layout, end)) is not None:
+                self._has_fitted = True
+                record.right += seen.is_right
+                record.closeness += float((1 - seen.error.clamp(max=1)).mean())
+                record.is_recognised |= bool((seen.error.amax(2) < RELATED).any())
+                record.is_misread |= _is_misread(seen, layout)
+
+    def ranking(self) -> list[PageLayout]:
+        """The established layout, and then the others."""
+        if not self._has_fitted:
+            raise Unsupported(self.obstacle)
+        if self.is_lost:
+            raise Unsupported(
+                "no known layout makes them this model's KV: they are another model's, or in "
+                "another layout"
+            )
+        return self._ranked()
+
+    def _ranked(self) -> list[PageLayout]:
+        records = self._records
+        return sorted(records, key=lambda each: (-records[each].right, -records[each].closeness))
+
+
+def _is_misread(seen: Comparison, layout: PageLayout) -> bool:
+    """The last layer is computed from all before it. If it is in the page, those were right too."""
+    unrelated = seen.error.median(2).values > RELATED
+    has_gap = bool(unrelated[:-1].any() and not seen.differs[-1].all())
+    return has_gap or is_rearranged(seen, layout)
+
+
+def is_rearranged(seen: Comparison, layout: PageLayout) -> bool:
+    """Whether the last layer's V is not where the layout has it, and is somewhere in the page."""
+    last_value = (slice(-1, None), slice(1, 2), slice(1), slice(-1, None))
+    expected, power = seen.expected[last_value], seen.usual_power[last_value]
+    tolerance = TOLERANCES[layout.dtype].page
+    anywhere = errors(seen.stored.reshape(1, 1, 1, -1, layout.head_size), expected, power)
+    return bool(seen.error[-1, 1].median() > RELATED and torch.min(anywhere) < tolerance)

@@ -8,8 +8,7 @@ from typing import Any
 
 from kvaudit.core.entries import Action, Status
 from kvaudit.core.findings import Finding
-from kvaudit.core.gate import CheckResult
-from kvaudit.core.result import Recomputed, ScanResult
+from kvaudit.core.results import CheckResult, Recomputed, ScanResult
 from kvaudit.report.run import Result, Run
 
 SCHEMA = 1

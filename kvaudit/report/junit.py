@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from kvaudit.audit.labels import listing
 from kvaudit.core.findings import Finding
-from kvaudit.core.gate import CheckResult
+from kvaudit.core.results import CheckResult
 from kvaudit.report.run import Result, Run, command, details, notes, subject, untested, waived
 from kvaudit.report.terminal import printable
 

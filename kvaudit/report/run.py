@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kvaudit.core.findings import Example, Finding, Severity
-from kvaudit.core.gate import CheckResult
-from kvaudit.core.result import ScanResult
+from kvaudit.core.results import CheckResult, ScanResult
 
 Result = ScanResult | CheckResult
 

@@ -2,11 +2,10 @@
 
 from kvaudit.runtime.manager import KVCacheManager
 from kvaudit.runtime.model import TinyTransformer
-from kvaudit.runtime.pages import Usage
-from kvaudit.runtime.pool import PageShape
-from kvaudit.runtime.reuse_scope import ReuseScope
+from kvaudit.runtime.pool import PageShape, Usage
 from kvaudit.runtime.sequence import KVCache
 from kvaudit.runtime.serving import Completion, Model, generate, generate_uncached
+from kvaudit.runtime.tree import ReuseScope
 
 __all__ = [
     "Completion",

@@ -10,13 +10,11 @@ import torch
 
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
+from kvaudit.engines.catalog import get_scheme
 from kvaudit.runtime import persistence
-from kvaudit.runtime.keys import Keyer
-from kvaudit.runtime.pages import PageAllocator, Usage
-from kvaudit.runtime.pool import PagePool, PageShape
+from kvaudit.runtime.pool import PageAllocator, PagePool, PageShape, Usage
 from kvaudit.runtime.sequence import KVCache
-from kvaudit.runtime.tree import DEFAULT_PRIORITY, Match, RadixTree, Token
-from kvaudit.schemes import get_scheme
+from kvaudit.runtime.tree import DEFAULT_PRIORITY, Keyer, Match, RadixTree, Token
 
 
 class KVCacheManager:

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvaudit.core.errors import InputError
-from kvaudit.runtime.keys import logged
-from kvaudit.runtime.tree import Block, Node, Token
-from kvaudit.schemes import get_scheme
+from kvaudit.engines.catalog import get_scheme
+from kvaudit.runtime.tree import Block, Node, Token, logged
 from kvaudit.stores.snapshot import IndexLine, Snapshot, write_snapshot
 from kvaudit.stores.snapshot.manifest import INDEX
-from kvaudit.stores.snapshot.shard import DTYPES
+from kvaudit.stores.snapshot.shards import DTYPES
 
 if TYPE_CHECKING:
     from kvaudit.runtime.manager import KVCacheManager

@@ -1,11 +1,15 @@
-"""The one tensor that holds every page. It knows nothing of keys or owners."""
+"""The tensor that holds every page, and who has each: reference counts and eviction."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import count
 from typing import NamedTuple
 
 import torch
+
+from kvaudit.runtime.tree import Block, RadixTree
 
 
 class PageShape(NamedTuple):
@@ -57,3 +61,72 @@ class PagePool:
         positions = torch.arange(start, stop, device=self.tensor.device)
         pages = torch.tensor(table, dtype=torch.long, device=self.tensor.device)
         return pages[positions // self.block_size], positions % self.block_size
+
+
+class Usage(NamedTuple):
+    """Pages, which always add up to the pool."""
+
+    free: int
+    held: int
+    """In use by an open sequence."""
+    cached: int
+    """Reusable, and the first to go when pages run out."""
+
+
+class PageAllocator:
+    """A page is free once no sequence holds it and no block of the tree names it."""
+
+    def __init__(self, pool: PagePool, tree: RadixTree) -> None:
+        self._pool = pool
+        self._tree = tree
+        self._free = list(reversed(range(len(pool.tensor))))
+        self._holders: Counter[int] = Counter()
+        self._published: dict[int, Block] = {}
+        self._clock = count(1)  # Unlike a time, a count replays exactly.
+
+    @property
+    def usage(self) -> Usage:
+        cached = sum(page not in self._holders for page in self._published)
+        return Usage(len(self._free), len(self._holders), cached)
+
+    def allocate(self, wanted: int) -> list[int] | None:
+        """Holds `wanted` blank pages. If there are too few, returns None and evicts nothing."""
+        if wanted > len(self._pool.tensor) - len(self._holders):
+            return None
+        while len(self._free) < wanted:
+            # A sequence holds its whole path, so nothing below an idle block is held either.
+            idle = (block for page, block in self._published.items() if page not in self._holders)
+            self.drop(min(idle, key=lambda block: (block.priority, block.last_used)))
+        pages = [self._free.pop() for _ in range(wanted)]
+        # Else the unused slots of a short block would carry the last owner's KV into a snapshot.
+        self._pool.erase(pages)
+        self.hold(pages)
+        return pages
+
+    def hold(self, pages: Iterable[int]) -> None:
+        self._holders.update(pages)
+
+    def release(self, pages: Sequence[int]) -> None:
+        """Lets go of a path, last page first, so that a prefix outlives what follows it."""
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            del self._holders[page]
+            if page in self._published:
+                self._published[page].last_used = next(self._clock)
+            else:
+                self._free.append(page)
+
+    def publish(self, block: Block) -> None:
+        self._published[block.page] = block
+        self._forget(self._tree.insert(block))
+
+    def drop(self, block: Block) -> None:
+        self._forget(self._tree.remove(block))
+
+    def _forget(self, blocks: Iterable[Block]) -> None:
+        for block in blocks:
+            del self._published[block.page]
+            if block.page not in self._holders:
+                self._free.append(block.page)

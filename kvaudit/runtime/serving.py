@@ -9,11 +9,10 @@ from typing import Any, Protocol
 import torch
 
 from kvaudit.core.scope import Scope
-from kvaudit.runtime.keys import logged
 from kvaudit.runtime.manager import KVCacheManager
 from kvaudit.runtime.pool import PageShape
 from kvaudit.runtime.sequence import KVCache
-from kvaudit.runtime.tree import Token
+from kvaudit.runtime.tree import Token, logged
 
 
 class Model(Protocol):

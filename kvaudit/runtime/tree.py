@@ -1,10 +1,12 @@
-"""The radix tree of reusable blocks. It holds page numbers, never tensors."""
+"""The radix tree of reusable blocks, and the keys that it is built from."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from kvaudit.core.request import Request
+from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Namespace, Scope
 
 Token = int | bytes
@@ -124,3 +126,66 @@ class RadixTree:
 def _common_prefix(left: Sequence[Token], right: Sequence[Token]) -> int:
     differences = (i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)
     return next(differences, min(len(left), len(right)))
+
+
+LoggedToken = int | dict[str, str]
+
+
+def logged(tokens: Sequence[Token]) -> list[LoggedToken]:
+    """Tokens as a request log or a snapshot's index spells them."""
+    return [{"digest": token.hex()} if isinstance(token, bytes) else token for token in tokens]
+
+
+class Keyer:
+    def __init__(self, scheme: Scheme, block_size: int) -> None:
+        if not scheme.chained or scheme.reach:
+            raise ValueError(f"a key of {scheme} does not stand for a prefix, so it fits no tree")
+        self.scheme = scheme
+        self.block_size = block_size
+
+    def root(self, scope: Scope) -> bytes:
+        """Where a scheme has no roots, its keys alone keep namespaces apart."""
+        return self.scheme.reuse_root(scope) or self.scheme.suffix(scope).encode()
+
+    def reuses_partly(self, scope: Scope) -> bool:
+        return self.scheme.short_blocks and self.scheme.reuse_root(scope) is not None
+
+    def chain(self, scope: Scope, tokens: Sequence[Token]) -> list[bytes]:
+        return self.scheme.keys(_request(scope, tokens), self.block_size)
+
+    def child(self, scope: Scope, parent: Node, tokens: Sequence[Token]) -> bytes:
+        """The key of one block of `tokens` that follows `parent`."""
+        if isinstance(parent, Block) and self.scheme.resumable:
+            return self.scheme.keys(_request(scope, tokens), self.block_size, parent.key)[0]
+        while isinstance(parent, Block):
+            tokens, parent = (*parent.tokens, *tokens), parent.parent
+        return self.chain(scope, tokens)[-1]
+
+
+def _request(scope: Scope, tokens: Sequence[Token]) -> Request:
+    try:
+        return Request.of({"tokens": logged(tokens), **scope.as_record()})
+    except OverflowError:
+        raise ValueError("a token must be an integer from 0 to 2^64-1") from None
+
+
+_FIELDS = ("lora_id", "salt")
+
+
+class ReuseScope(Scope):
+    """`ReuseScope(lora_id=None, salt=None)`, by position or by name.
+
+    It keeps its fields in the order they were spelled, because the `untagged` scheme hashes them
+    in that order. Compare `.namespace` to ask whether two scopes mean the same.
+    """
+
+    def __init__(self, *values: int | str | None, **named: int | str | None) -> None:
+        fields = dict(zip(_FIELDS, values, strict=False)) | named
+        if len(fields) != len(values) + len(named) or not fields.keys() <= set(_FIELDS):
+            raise TypeError("ReuseScope takes lora_id and salt, each at most once")
+        given = tuple((name, value) for name, value in fields.items() if value is not None)
+        for name, value in given:
+            is_id = type(value) is int and 0 <= value < 2**64
+            if not is_id and not (name == "salt" and isinstance(value, str)):
+                raise ValueError(f"{name} must be an integer from 0 to 2^64-1")
+        super().__init__(given)

@@ -1,14 +1,55 @@
-"""The rows in which an engine's module describes its generations to the catalog."""
+"""The rows in which an engine describes its generations, and its release numbers."""
 
 from __future__ import annotations
 
+import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvaudit.core.scheme import Kind, MissingField, Scheme
 from kvaudit.core.scope import ADAPTER_FIELDS, Scope, Value
+
+_VERSION = re.compile(
+    r"v?(?P<major>\d{1,6})\.(?P<minor>\d{1,6})(?:\.(?P<patch>\d{1,6}))?(?:\.?rc(?P<rc>\d{1,6}))?"
+    r"(?:\.post\d+)?(?P<dev>\.dev\d*)?(?:\+[\w.-]+)?",
+    re.IGNORECASE,
+)
+
+
+class Release(NamedTuple):
+    major: int
+    minor: int
+    patch: int | None
+    candidate: int | None
+    development: bool
+
+    @classmethod
+    def parse(cls, text: str) -> Release:
+        match = _VERSION.fullmatch(text)
+        if match is None:
+            raise ValueError(f"{text!r} is not a release number such as 0.30.0 or 1.3.0rc15")
+        patch, candidate = (None if n is None else int(n) for n in match.group("patch", "rc"))
+        return cls(int(match["major"]), int(match["minor"]), patch, candidate, bool(match["dev"]))
+
+    @property
+    def number(self) -> tuple[int, int, int]:
+        return self.major, self.minor, self.patch or 0
+
+    def reaches(self, first: str) -> bool:
+        """Whether it has what `first` brought. A release's candidates already have its changes."""
+        other = Release.parse(first)
+        return self._order >= (*other.number, other.candidate or 0)
+
+    def follows(self, last: str) -> bool:
+        return self._order > Release.parse(last)._order
+
+    @property
+    def _order(self) -> tuple[float, ...]:
+        return (*self.number, math.inf if self.candidate is None else self.candidate)
+
 
 PROCESS_ROOT = os.urandom(32)
 """Stands in for a root that each of the engine's processes draws anew."""

@@ -15,8 +15,7 @@ from kvaudit.core.columns import Mask
 from kvaudit.core.entries import Form
 from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Scheme
-from kvaudit.stores.contents import Sizes, archive_is_whole, peek
-from kvaudit.stores.layout import Layout, Site
+from kvaudit.stores.layout import Layout, Site, Sizes, archive_is_whole, peek
 from kvaudit.stores.target import Destination, Upgrade
 
 _LAYER = re.compile(r"(.*/|)([0-9a-f]{32})/([^/]+\.safetensors)", re.DOTALL)

@@ -18,10 +18,8 @@ from kvaudit.core.changes import Changes, Move, NewFile
 from kvaudit.core.columns import Table, key_bytes
 from kvaudit.core.entries import Entries, Form
 from kvaudit.core.progress import Stage, tracked
-from kvaudit.files.threads import in_threads
-from kvaudit.files.walk import File
-from kvaudit.stores.contents import Content, page_content, peek
-from kvaudit.stores.layout import Layout
+from kvaudit.files.walk import File, in_threads
+from kvaudit.stores.layout import Content, Layout, page_content, peek
 from kvaudit.stores.named import WIDEST_KEY, Named, Sorter
 from kvaudit.stores.target import Depth, Destination, Renaming
 

@@ -1,21 +1,154 @@
-"""One engine's way of naming files."""
+"""The base class for an engine's way of naming files, and the checks of size that they share."""
 
 from __future__ import annotations
 
+import errno
+import os
+import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvaudit.core.columns import Mask, Table
 from kvaudit.core.entries import Entries, Form
-from kvaudit.core.errors import InputError
+from kvaudit.core.errors import InputError, OperationFailed
+from kvaudit.core.pages import ELEMENT_BYTES, Geometry, PageLayout, Unsupported
 from kvaudit.core.scheme import Scheme
-from kvaudit.stores.contents import Sizes, whole_sizes
 from kvaudit.stores.target import Destination, Upgrade
+
+Sizes = NDArray[np.int64]
+"""By entry. -1 for anything but a regular file."""
+
+Content = Literal["data", "zeros", "empty", "unreadable"]
+
+T = TypeVar("T")
+
+_READ_BYTES = 128 << 10
+_GLANCE_BYTES = 512
+
+
+def whole_sizes(classes: np.ndarray, sizes: Sizes) -> Sizes:
+    """By entry: the size of a whole file of its class."""
+    whole = np.zeros(len(sizes), np.int64)
+    for rows in rows_by_class(classes):
+        whole[rows] = largest_agreed(sizes[rows][sizes[rows] > 0])
+    return whole
+
+
+def rows_by_class(classes: np.ndarray) -> list[np.ndarray]:
+    order = np.argsort(classes, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(classes[order])) + 1) if len(order) else []
+
+
+def largest_agreed(sizes: np.ndarray) -> int:
+    """The largest size that two files have, else the largest, else 0.
+
+    A full disk can cut most files at one length, but no fault makes several of them longer.
+    """
+    distinct, counts = np.unique(sizes, return_counts=True)
+    agreed = distinct[counts > 1]
+    return int((agreed if len(agreed) else distinct).max(initial=0))
+
+
+def peek(root: Path | None, name: str, look: Callable[[BinaryIO], T]) -> T | None:
+    """What `look` makes of a file. None if it is out of reach, or was evicted since the listing."""
+    if root is None:
+        return None
+    try:
+        with open(os.path.join(root, name), "rb", buffering=0, opener=_without_waiting) as file:
+            return look(file)
+    except FileNotFoundError:
+        return None
+    except OSError as error:  # its file name may hold a salt
+        raise OperationFailed(f"cannot read a file in {root}: {error.strerror}") from None
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW)
+
+
+def page_content(file: BinaryIO, start: int, *, to_the_end: bool) -> Content:
+    """What a file holds from `start` on. Unless `to_the_end`, it stops at the first data."""
+    descriptor, has_data = file.fileno(), False
+    position, step = os.lseek(descriptor, start, os.SEEK_SET), _GLANCE_BYTES
+    try:
+        while chunk := os.read(descriptor, _READ_BYTES if to_the_end else step):
+            position, step = position + len(chunk), _READ_BYTES
+            has_data = has_data or chunk != bytes(len(chunk))
+            if has_data and not to_the_end:
+                return "data"
+    except OSError as error:
+        if error.errno not in (errno.EIO, errno.EBADMSG):
+            raise
+        return "unreadable"
+    if position != os.fstat(descriptor).st_size:
+        return "unreadable"
+    return "data" if has_data else "zeros" if position else "empty"
+
+
+def archive_is_whole(file: BinaryIO) -> bool | None:
+    """`torch.save` writes a zip archive, which ends in its directory. None for any other file."""
+    return zipfile.is_zipfile(file) if file.read(4) == b"PK\3\4" else None
+
+
+@dataclass(frozen=True)
+class PageKind:
+    model: str
+    orders: tuple[str, ...]
+    """As `PageLayout.axes`, the likeliest first."""
+    dtype: str | None = None
+    rank: int = 0
+    ranks: int = 1
+    """Of tensor parallelism."""
+    may_join_ranks: bool = False
+    layers: tuple[int, ...] | None = None
+    blocks: int | None = 1
+    """None if a page holds its whole prefix."""
+    slots: int | None = None
+    """Tokens in a block, unless that is the keys' block size."""
+    compact: bool = False
+    padded: bool = False
+    payload: Callable[[bytes], bytes] = bytes
+    """A file without its header."""
+
+    def layouts(self, geometry: Geometry, block_size: int) -> list[PageLayout]:
+        if self.dtype and self.dtype not in ELEMENT_BYTES:
+            raise Unsupported("their dtype is 8-bit or unknown, and has no measured tolerance")
+        layers = self.layers or tuple(range(geometry.layers))
+        if max(layers) >= geometry.layers:
+            raise Unsupported(f"they hold layer {max(layers)}, which the model does not have")
+        if max(self.ranks, geometry.heads) % min(self.ranks, geometry.heads):
+            raise Unsupported(f"{self.ranks} ranks cannot share {geometry.heads} KV heads")
+        holders = [range(self.rank, self.rank + 1)]
+        holders += [range(self.ranks)] if self.may_join_ranks and self.ranks > 1 else []
+        dtypes = [self.dtype] if self.dtype else ELEMENT_BYTES
+        return [
+            PageLayout(
+                axes=f"R{axes}",
+                dtype=dtype,
+                layers=layers,
+                heads=tuple(head for rank in held for head in self._heads(rank, geometry.heads)),
+                head_size=geometry.head_size,
+                slots=self.slots or block_size,
+                blocks=self.blocks,
+                ranks=len(held),
+                compact=self.compact,
+                padded=self.padded,
+            )
+            for axes, dtype, held in product(self.orders, dtypes, holders)
+        ]
+
+    def _heads(self, rank: int, heads: int) -> range:
+        """With more ranks than heads, neighbours hold the same one."""
+        first = rank * heads // self.ranks
+        return range(first, first + max(heads // self.ranks, 1))
+
 
 TEMPORARY = "Leftover temporary files, which no engine reads"
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import islice
 
+from kvaudit.engines.lmcache.mp_store import L2Layout
+from kvaudit.engines.lmcache.store import InProcessLayout
+from kvaudit.engines.sglang.store import SglangLayout
+from kvaudit.engines.trtllm.store import MooncakeLayout
+from kvaudit.engines.vllm.store import VllmLayout
 from kvaudit.stores.examples import TrtllmConnectorLayout, VllmConnectorLayout
 from kvaudit.stores.layout import Layout
-from kvaudit.stores.lmcache import InProcessLayout, L2Layout
-from kvaudit.stores.sglang import SglangLayout
-from kvaudit.stores.trtllm_mooncake import MooncakeLayout
-from kvaudit.stores.vllm import VllmLayout
 
 LAYOUTS: tuple[Layout, ...] = (
     VllmLayout(),

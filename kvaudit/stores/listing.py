@@ -1,32 +1,100 @@
-"""A store that we cannot reach, as its names: one a line, as `find` or `ls` prints them."""
+"""A store as a list of its names, one a line, as `find` or `ls` prints them."""
 
 from __future__ import annotations
 
 import re
 from array import array
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, compress, islice, pairwise
 from pathlib import Path
 
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from kvaudit.core.changes import CONTROL
+from kvaudit.core.changes import CONTROL, HALFWAY, parse_run
 from kvaudit.core.columns import NONE, Mask, Table, Words
+from kvaudit.core.entries import Entries, Form
 from kvaudit.core.errors import InputError
 from kvaudit.core.numbering import Numbering
-from kvaudit.core.phases import HALFWAY, parse_run
 from kvaudit.core.progress import Stage, tracked
-from kvaudit.files.chunks import peek
 from kvaudit.files.records import strings
+from kvaudit.files.source import peek
 from kvaudit.files.text import Piece, TextInput, line_pieces
-from kvaudit.stores.capitals import AnyCaseSorter, lowered
-from kvaudit.stores.layout import Layout
+from kvaudit.stores.layout import Layout, Site
 from kvaudit.stores.layouts import LAYOUTS, layout_of
-from kvaudit.stores.listing_columns import HAS_COLUMNS, has_a_name_in_a_column, name_lines
+from kvaudit.stores.listing_lines import (
+    HAS_COLUMNS,
+    Lines,
+    Template,
+    has_a_name_in_a_column,
+    lowered,
+    name_lines,
+)
 from kvaudit.stores.named import WIDEST_KEY, Named, Sorter
-from kvaudit.stores.templates import Lines, Template
+
+
+class _Spellings:
+    """The names of some rows, with no object for each."""
+
+    def __init__(self) -> None:
+        self._rows, self._bounds, self._text = array("q"), array("q", [0]), bytearray()
+
+    def add(self, row: int, name: str) -> None:
+        self._rows.append(row)
+        self._text += name.encode(errors="surrogateescape")
+        self._bounds.append(len(self._text))
+
+    def get(self, row: int) -> str | None:
+        at = bisect_left(self._rows, row)
+        if at == len(self._rows) or self._rows[at] != row:
+            return None
+        return self._text[self._bounds[at] : self._bounds[at + 1]].decode(errors="surrogateescape")
+
+
+@dataclass(repr=False, eq=False)
+class _Listed(Entries):
+    spellings: _Spellings = field(default_factory=_Spellings)
+    rows: np.ndarray | None = None
+    """Where each entry was among the names, if some were repeats."""
+
+    def name_as_given(self, entry: int) -> str:
+        row = entry if self.rows is None else int(self.rows[entry])
+        return self.spellings.get(row) or self.name(entry)
+
+
+class AnyCaseSorter(Sorter):
+    def __init__(self, layout: Layout, known: Sequence[Layout], only: str | None) -> None:
+        super().__init__(layout, known, only)
+        self._spellings = _Spellings()
+
+    def _parse(self, name: str) -> tuple[Form, bytes] | None:
+        if parsed := super()._parse(name):
+            return parsed
+        if parsed := super()._parse(lowered(name)):
+            self._spellings.add(len(self._form), name)
+        return parsed
+
+    def site(self, root: Path | None) -> Site:
+        entries = super().site(root).entries
+        rows = _first_mentions(entries)
+        kept = slice(None) if rows is None else rows
+        columns = entries.keys[kept], entries.form[kept], entries.forms, entries.damaged[kept]
+        return Site(_Listed(*columns, self._spellings, rows), root)
+
+
+def _first_mentions(entries: Entries) -> np.ndarray | None:
+    """None if no name repeats, which a sort of one word a name nearly always shows."""
+    words = entries.keys.view(np.uint64)
+    brief = np.sort(words[:, 0] + entries.form.astype(np.uint64))
+    if (brief[1:] != brief[:-1]).all():
+        return None
+    names = Numbering(words=words.shape[1] + 1)
+    numbers = names.number(np.column_stack((words, entries.form.astype(np.uint64))))
+    return np.asarray(np.unique(numbers, return_index=True)[1])
+
 
 _SIZES_UNSEEN = "Only the names in a listing are read, so damaged files are not found."
 _RUN = re.compile(rf"(?:^|/){re.escape(CONTROL)}(?:/([^/]*)|$)")

@@ -14,7 +14,7 @@ from kvaudit.core.columns import Ids, KeyBytes, Mask
 from kvaudit.core.entries import Entries, Form
 from kvaudit.core.errors import InputError
 from kvaudit.core.records import Records
-from kvaudit.core.result import TargetKind
+from kvaudit.core.results import TargetKind
 from kvaudit.core.scheme import Kind, Scheme
 from kvaudit.core.scope import Scope
 

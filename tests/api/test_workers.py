@@ -15,11 +15,12 @@ import numpy as np
 import pytest
 
 import kvaudit
-from kvaudit.api import migrate, workers
+from kvaudit.api import migrate
 from kvaudit.audit.hashing import Hasher
 from kvaudit.core.progress import LISTENER
+from kvaudit.engines.catalog import ENGINES, candidates
 from kvaudit.evidence.requests import RequestLog, log
-from kvaudit.schemes import ENGINES, candidates
+from kvaudit.pipeline import workers
 from tests.audit.caches import audit, write_lines
 from tests.captures import MIGRATIONS, store_and_log
 
@@ -30,7 +31,7 @@ STORE, _, LOG = store_and_log("vllm-0.30-store")
 def many_batches(monkeypatch):
     monkeypatch.setattr("kvaudit.files.records._HEAD_BYTES", 256)
     monkeypatch.setattr(log, "_BATCH_BYTES", 1)
-    monkeypatch.setattr("kvaudit.files.chunks.CHUNK_BYTES", 256)
+    monkeypatch.setattr("kvaudit.files.source.CHUNK_BYTES", 256)
     monkeypatch.setattr(workers, "WORTH_A_POOL", 1)
 
 

@@ -5,9 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from kvaudit.core.columns import NONE
+from kvaudit.core.columns import NONE, at_or_below, below
 from kvaudit.core.numbering import Numbering
-from kvaudit.core.trees import at_or_below, below
 
 
 def words(values):

@@ -6,7 +6,7 @@ from copy import deepcopy
 import msgpack
 import pytest
 
-from kvaudit.evidence.events import is_event_file, read_events
+from kvaudit.evidence.events.reader import is_event_file, read_events
 from tests.audit.announcers import write_sglang_store, write_trtllm
 from tests.audit.caches import BLOCK, audit, keys, migrate, request, write_store
 from tests.captures import CAPTURES

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import kvaudit
-from kvaudit.core.pictures import Branch, Member, Tree
-from kvaudit.core.trees import subtree_sums, tops
+from kvaudit.core.columns import subtree_sums, tops
+from kvaudit.core.results import Branch, Member, Tree
 from tests.audit.caches import SQL_ADAPTER, SQL_SALT, keys, request
 from tests.captures import CAPTURES, FIXTURES
 from tests.report.pages import OLD, namesakes, scan_of

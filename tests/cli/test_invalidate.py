@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import kvaudit as api
-from kvaudit.schemes.trtllm_mixers import SALT_IDS
+from kvaudit.engines.trtllm.hashes import SALT_IDS
 from tests.audit import caches
 from tests.audit.announcers import write_sglang, write_sglang_store, write_vllm
 from tests.audit.caches import SQL_ADAPTER, SQL_SALT, keys, request, write_lines, write_store

@@ -78,7 +78,7 @@ def test_a_lost_report_of_a_dry_run_claims_nothing(kvaudit):
 
 
 WITH_WORKERS = """
-from kvaudit.api import workers
+from kvaudit.pipeline import workers
 from kvaudit.cli import main
 
 workers.WORTH_A_POOL = 1

@@ -3,8 +3,8 @@
 import pytest
 
 from kvaudit import api
-from kvaudit.api.installed import installed_subject
 from kvaudit.core.errors import InputError
+from kvaudit.pipeline.installed import installed_subject
 from tests.engines.launch import python_with
 
 pytestmark = pytest.mark.engines

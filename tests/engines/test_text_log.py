@@ -6,7 +6,7 @@ import pytest
 
 from kvaudit import get_scheme
 from kvaudit.evidence.requests import RequestLog, Tally, Tokenizer
-from kvaudit.evidence.requests.text.vllm_releases import rules_of
+from kvaudit.evidence.requests.text.protocol import rules_of
 from tests.engines.launch import run_python
 from tests.evidence.text_logs import (
     SYSTEM,

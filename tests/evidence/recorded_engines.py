@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import msgpack
 import zmq
 
-from kvaudit.api.recordings import record
 from kvaudit.core.errors import InputError
+from kvaudit.evidence.recorder.session import record
 from kvaudit.evidence.recording import RecordingReader
 from tests.captures import CAPTURES
 

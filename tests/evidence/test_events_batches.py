@@ -7,13 +7,12 @@ import pytest
 
 from kvaudit.core.columns import NONE
 from kvaudit.core.errors import InputError
-from kvaudit.core.records import LOST
+from kvaudit.core.records import LOST, Releases
 from kvaudit.core.request import Media
 from kvaudit.core.scope import ADAPTER_FIELDS
-from kvaudit.core.streams import Releases
-from kvaudit.evidence.events import read_events
+from kvaudit.engines.catalog import get_scheme
+from kvaudit.evidence.events.reader import read_events
 from kvaudit.evidence.recording import Message, pack_end, pack_header, pack_message
-from kvaudit.schemes import get_scheme
 from tests.captures import FIXTURES, read_lines
 
 ACME = {"lora_name": "acme", "lora_id": 1}

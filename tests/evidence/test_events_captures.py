@@ -7,9 +7,9 @@ import pytest
 
 from kvaudit.core.columns import NONE
 from kvaudit.core.request import Request
-from kvaudit.evidence.events import is_event_file, read_events
-from kvaudit.schemes import get_scheme
-from kvaudit.schemes.releases import Release
+from kvaudit.engines.catalog import get_scheme
+from kvaudit.evidence.events.reader import is_event_file, read_events
+from kvaudit.schemes.table import Release
 from tests.captures import CAPTURES, read_lines, truth
 
 VLLM, SGLANG = (

@@ -13,9 +13,10 @@ import pytest
 import zstandard
 
 from kvaudit.core.errors import InputError
-from kvaudit.evidence.events import is_event_file, read_events
+from kvaudit.evidence.events.reader import is_event_file, read_events
 from kvaudit.evidence.recording import Message, pack_end, pack_header, pack_message
-from kvaudit.files import limits, nesting
+from kvaudit.files import limits
+from kvaudit.files import objects as nesting
 from kvaudit.files.text import TextInput
 from tests.captures import CAPTURES
 

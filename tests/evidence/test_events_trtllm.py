@@ -7,7 +7,7 @@ import pytest
 from kvaudit.core.columns import NONE
 from kvaudit.core.request import Media
 from kvaudit.core.scope import ADAPTER_FIELDS
-from kvaudit.evidence.events import read_events
+from kvaudit.evidence.events.reader import read_events
 
 V2 = {"hash_algo": "v2_sha256_64", "layer_group_id": 0}
 

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from kvaudit.evidence.recorder.ordering import Ordering
 from kvaudit.evidence.recorder.source import Tally
+from kvaudit.evidence.recorder.subscriber import Ordering
 
 
 class Recorder:

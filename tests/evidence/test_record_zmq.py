@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from kvaudit.core.errors import NotEnoughEvidence
-from kvaudit.evidence.recorder import replay
+from kvaudit.evidence.recorder import subscriber as replay
 from kvaudit.evidence.recorder.source import Tally
 from tests.evidence.recorded_engines import (
     Publisher,

@@ -5,9 +5,9 @@ import json
 import pytest
 
 import kvaudit as api
-from kvaudit.api.workers import Workers
 from kvaudit.evidence.requests import RequestLog, Tokenizer
-from kvaudit.evidence.requests.text import rereading
+from kvaudit.evidence.requests.text import key_order as rereading
+from kvaudit.pipeline.workers import Workers
 from tests.captures import store_and_log
 from tests.evidence.text_logs import calling, chat, tool, user, write_log, write_tokenizer
 

@@ -6,7 +6,7 @@ import pytest
 
 import kvaudit as api
 from kvaudit.evidence.requests import RequestLog, Tokenizer
-from kvaudit.evidence.requests.text.vllm_releases import rules_of, rules_since
+from kvaudit.evidence.requests.text.protocol import rules_of, rules_since
 from tests.evidence.text_logs import write_log, write_tokenizer
 from tests.stores.support import vectors
 

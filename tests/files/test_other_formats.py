@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from kvaudit.files.other_formats import line_format
+from kvaudit.files.compression import line_format
 from tests.captures import read_lines, store_and_log
 
 STORE, _, LOG = store_and_log("vllm-0.30-store")

@@ -9,7 +9,9 @@ import zipfile
 import pytest
 
 from kvaudit.core.errors import InputError
-from kvaudit.files import chunks, compression, nesting
+from kvaudit.files import compression
+from kvaudit.files import objects as nesting
+from kvaudit.files import source as chunks
 from kvaudit.files.records import record_pieces, strings
 from kvaudit.files.text import TextInput
 from tests.files.forms import ARRANGED, SAVED, jsonl

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from kvaudit import InputError
+from kvaudit.engines.vllm.live_pool import Pages
 from kvaudit.integrations.vllm import snapshot, watch
-from kvaudit.integrations.vllm.pages import Pages
 from kvaudit.stores.snapshot import writer
 from tests.integrations.scans import pages_of
 from tests.integrations.stand_in import SPLITS

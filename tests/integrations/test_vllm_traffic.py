@@ -5,9 +5,8 @@ from itertools import count, starmap
 from typing import NamedTuple
 
 from kvaudit import get_scheme, write_snapshot
+from kvaudit.engines.vllm.history import History, LeftOut, choose_lines, index_line
 from kvaudit.evidence.events.wire import Removed, Stored
-from kvaudit.integrations.vllm.history import History, LeftOut
-from kvaudit.integrations.vllm.index import choose_lines, index_line
 from tests.captures import CAPTURES, read_lines, truth
 from tests.integrations.scans import keys_by_status
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from kvaudit import write_snapshot
-from kvaudit.migration.runs import runs_of
+from kvaudit.migration.journal import runs_of
 from tests.captures import CAPTURES, FIXTURES, MIGRATIONS, read_lines
 from tests.migration.folders import before_each_write, contents, fill
 from tests.migration.power import picture

@@ -7,10 +7,10 @@ from functools import partial
 
 import pytest
 
-from kvaudit.api.delivery import Where, delivery
-from kvaudit.api.options import Options
 from kvaudit.files.walk import walk
-from kvaudit.migration import interference
+from kvaudit.migration import other_writers as interference
+from kvaudit.pipeline.apply import Where, delivery
+from kvaudit.pipeline.options import Options
 from tests.migration import caches
 from tests.migration.caches import interrupted_in, visible
 from tests.migration.folders import before_each_write, contents, fill

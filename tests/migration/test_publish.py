@@ -11,7 +11,7 @@ from kvaudit.core.changes import Changes, Move, NewFile
 from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.files import disk
 from kvaudit.files.staging import publish_files
-from kvaudit.migration.interference import Interference
+from kvaudit.migration.other_writers import Interference
 from kvaudit.migration.publish import Published, check_destination, publish_changes
 from tests.migration.folders import attributes, changes_to, contents, fill, refuse, state
 

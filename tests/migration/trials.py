@@ -6,10 +6,10 @@ from contextlib import suppress
 import pytest
 
 from kvaudit.api import purge, rollback
-from kvaudit.api.delivery import Delivery, Where, delivery
-from kvaudit.api.options import Options
 from kvaudit.cli import main
 from kvaudit.core.errors import InputError
+from kvaudit.pipeline.apply import Delivery, Where, delivery
+from kvaudit.pipeline.options import Options
 from tests.migration import caches
 from tests.migration.folders import changes_to, fill
 from tests.migration.power import Machine, Moment, picture

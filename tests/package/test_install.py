@@ -15,7 +15,7 @@ import pytest
 import zstandard
 from packaging.requirements import Requirement
 
-from kvaudit.api.workers import WORTH_A_POOL
+from kvaudit.pipeline.workers import WORTH_A_POOL
 from tests.captures import CAPTURES, FIXTURES, MIGRATIONS, store_and_log
 
 pytestmark = pytest.mark.package

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from kvaudit.api.installed import ENGINES, installed_subject
 from kvaudit.core.errors import InputError
+from kvaudit.pipeline.installed import ENGINES, installed_subject
 
 # The shape of vLLM's API, around keys that no release has.
 FAKE_VLLM = {

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from kvaudit import check
-from kvaudit.api.installed import installed_subject
 from kvaudit.core.errors import InputError
+from kvaudit.pipeline.installed import installed_subject
 from tests.captures import FIXTURES, read_lines
 
 V2 = "runtime/kv_cache_manager_v2/__init__.py"

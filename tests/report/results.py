@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from kvaudit.core.findings import Example, Finding
-from kvaudit.core.gate import PROPERTIES, CheckResult
 from kvaudit.core.request import Location
-from kvaudit.core.result import ScanResult
+from kvaudit.core.results import PROPERTIES, CheckResult, ScanResult
 
 AWKWARD = "a\x00\x1b[2J\r\n\udc80\ufffe]]></b>&\"'[bold]{0}[x](y) é漢#?%"
 

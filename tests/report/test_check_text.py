@@ -4,7 +4,7 @@ import json
 import pytest
 from rich.console import Console
 
-from kvaudit.core.gate import PROPERTIES
+from kvaudit.core.results import PROPERTIES
 from kvaudit.report.text import render
 from tests.report.results import HIGH, MEDIUM, PAIR, awkward_results, checked
 

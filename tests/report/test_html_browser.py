@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import kvaudit
-from kvaudit.core.gate import PROPERTIES
+from kvaudit.core.results import PROPERTIES
 from tests.captures import FIXTURES, store_and_log
 from tests.report.pages import HOSTILE, lookalikes, namesakes, page_of, scan_of
 from tests.report.results import HIGH, awkward_results, checked

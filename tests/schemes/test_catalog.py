@@ -4,7 +4,7 @@ import pytest
 
 from kvaudit.core.errors import InputError
 from kvaudit.core.request import Request
-from kvaudit.schemes import ENGINES, candidates, get_scheme, lineage, newest
+from kvaudit.engines.catalog import ENGINES, candidates, get_scheme, lineage, newest
 
 ROOT = "ab" * 32
 

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from kvaudit.cli.hash import hash_command
 from kvaudit.cli.schemes import schemes_command
 from kvaudit.core.errors import InputError
-from kvaudit.schemes import ENGINES, candidates
+from kvaudit.engines.catalog import ENGINES, candidates
 
 ROOT = Path(__file__).parents[2]
 NAMES = {scheme.name for engine in ENGINES for scheme in candidates(engine)}

@@ -10,7 +10,7 @@ import pytest
 from xxhash import xxh3_128
 
 from kvaudit.core.request import Request
-from kvaudit.schemes import get_scheme
+from kvaudit.engines.catalog import get_scheme
 
 EDGES = [0, 23, 24, 255, 256, 65535, 65536, 2**31 - 1]
 STRINGS = ["a", "é", "租", "mm", "lora", "acme", "x" * 255, "x" * 256]

@@ -13,7 +13,7 @@ import pytest
 
 from kvaudit.core.request import Request
 from kvaudit.core.scope import Scope
-from kvaudit.schemes import get_scheme
+from kvaudit.engines.catalog import get_scheme
 
 UNSTABLE = [
     "lmcache-0.3.4:python=3.11",

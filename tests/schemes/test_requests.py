@@ -9,7 +9,7 @@ import pytest
 
 from kvaudit.core.request import Request
 from kvaudit.core.scheme import MissingField
-from kvaudit.schemes import ENGINES, candidates, get_scheme
+from kvaudit.engines.catalog import ENGINES, candidates, get_scheme
 
 DIGEST = {"digest": "ab" * 32}
 

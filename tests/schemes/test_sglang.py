@@ -8,7 +8,7 @@ from kvaudit import check
 from kvaudit.core.errors import InputError
 from kvaudit.core.request import Request
 from kvaudit.core.scheme import MissingField
-from kvaudit.schemes import get_scheme
+from kvaudit.engines.catalog import get_scheme
 
 # What the engine gave the adapter "sql" at /adapters/sql.
 SQL_ID = "3006da5b9e145d7fa441bb6ff555b0b0"

@@ -8,7 +8,11 @@ from pathlib import Path
 import pytest
 
 from kvaudit.core.request import Request
-from kvaudit.schemes import ENGINES, candidates, cpython, get_scheme, sglang, trtllm, tuple_chain
+from kvaudit.engines.catalog import ENGINES, candidates, get_scheme
+from kvaudit.engines.sglang import keys as sglang
+from kvaudit.engines.trtllm import keys as trtllm
+from kvaudit.schemes import chains as tuple_chain
+from kvaudit.schemes import encodings as cpython
 
 VECTORS = Path(__file__).parents[2] / "fixtures" / "vectors"
 KEYS = (

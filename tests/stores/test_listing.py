@@ -7,8 +7,8 @@ from random import Random
 
 import pytest
 
+from kvaudit.engines.vllm.store import VllmLayout
 from kvaudit.stores.listing import read_listing
-from kvaudit.stores.vllm import VllmLayout
 from tests.captures import CAPTURES, store_and_log
 from tests.stores.support import names_in, plan
 

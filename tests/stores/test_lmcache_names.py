@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from kvaudit.schemes import get_scheme
+from kvaudit.engines.catalog import get_scheme
 from kvaudit.stores.layouts import layout_of
 from tests.captures import store_and_log
 from tests.stores.support import copy_of, having, names_in, plan, vectors, write_store

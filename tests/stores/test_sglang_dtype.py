@@ -2,9 +2,9 @@
 
 import pytest
 
+from kvaudit.engines.sglang.store import SglangLayout
 from kvaudit.stores.layout import Rank
 from kvaudit.stores.named import Sorter
-from kvaudit.stores.sglang import SglangLayout
 from tests.captures import CAPTURES, MIGRATIONS, store_and_log
 from tests.stores.support import having, names_in, plan, vectors, write_store
 

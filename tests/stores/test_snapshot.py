@@ -16,7 +16,8 @@ from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.core.records import LOST
 from kvaudit.core.request import Media
 from kvaudit.migration.publish import publish_changes
-from kvaudit.stores.snapshot import Snapshot, is_snapshot, shard, write_snapshot
+from kvaudit.stores.snapshot import Snapshot, is_snapshot, write_snapshot
+from kvaudit.stores.snapshot import shards as shard
 
 POOL = np.random.default_rng(0).normal(size=(9, 2, 2, 3, 4, 5)).astype(np.float16)
 OPTIONS = {"scheme": "untagged", "block_size": 4}

@@ -1,18 +1,102 @@
-"""Cuts a stream of bytes into msgpack values or JSON objects, without decoding them."""
+"""Cuts an event file into messages: msgpack batches, JSON events, or a recording of either."""
 
 from __future__ import annotations
 
 import codecs
 import re
 from collections.abc import Iterable, Iterator
+from enum import Enum
+from typing import Literal, NamedTuple
 
 import msgpack
 
 from kvaudit.core.errors import InputError
-from kvaudit.evidence.events.remarks import Remarks
+from kvaudit.core.progress import Stage, tracked
+from kvaudit.core.request import Location
+from kvaudit.evidence.recording import Message, RecordingReader, is_recording
 from kvaudit.files import limits
-from kvaudit.files.chunks import CHUNK_BYTES
-from kvaudit.files.nesting import Nesting, steps
+from kvaudit.files.errors import CutShort
+from kvaudit.files.objects import Nesting, steps
+from kvaudit.files.source import CHUNK_BYTES
+from kvaudit.files.text import TextInput
+
+
+class Gap(Enum):
+    """Why events may be missing."""
+
+    JOINED_LATE = "Messages sent before the stream was joined"
+    SKIPPED = "Messages missing from the numbering"
+    UNFIT = "Events that fit no known form and were left out"
+    LOST_PARENT = "Blocks whose parent no event describes"
+    NEVER_STORED = "Removals of a hash that was not seen stored"
+
+
+class Note(Enum):
+    RESTART = "Engine restarts, each of which empties its pool"
+    OFFLOADED = "Blocks announced by an offload tier, which do not count as live"
+    UNDESCRIBED = "Blocks announced without tokens of their own"
+    INEXPRESSIBLE = "Blocks that hash something which events do not show in full"
+
+
+class Remarks:
+    def __init__(self, file: str) -> None:
+        self.file = file
+        self._counts: dict[Gap | Note, int] = {}
+        self._first: dict[Gap | Note, int] = {}
+        self._cut = False
+
+    def count(self, kind: Gap | Note, line: int, times: int = 1) -> None:
+        if times:
+            self._counts[kind] = self._counts.get(kind, 0) + times
+            self._first[kind] = min(line, self._first.get(kind, line))
+
+    def cut(self) -> None:
+        self._cut = True
+
+    @property
+    def gaps(self) -> tuple[str, ...]:
+        cut = [f"{self.file} is cut short, so its last events may be missing."] * self._cut
+        return (*self._sentences(Gap), *cut)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self._sentences(Note)
+
+    def _sentences(self, kinds: type[Gap] | type[Note]) -> tuple[str, ...]:
+        return tuple(
+            f"{kind.value}: {self._counts[kind]:,}, first at "
+            f"{Location(self.file, self._first[kind])}."
+            for kind in kinds
+            if kind in self._counts
+        )
+
+
+class Step(NamedTuple):
+    """What happened just before a message."""
+
+    restarted: bool = False
+    missed: bool = False
+
+
+class Sequences:
+    """Follows each sender's message numbers, which start from 0 with every engine process."""
+
+    def __init__(self, remarks: Remarks) -> None:
+        self._remarks = remarks
+        self._next: dict[object, int] = {}
+
+    def step(self, sender: object, number: int, line: int) -> Step:
+        expected = self._next.get(sender)
+        self._next[sender] = number + 1
+        if expected is None:
+            self._remarks.count(Gap.JOINED_LATE, line, number)
+            return Step()
+        restarted = number < expected
+        missed = number if restarted else number - expected
+        self._remarks.count(Note.RESTART, line, restarted)
+        self._remarks.count(Gap.SKIPPED, line, missed)
+        return Step(restarted, missed > 0)
+
 
 _BETWEEN_OBJECTS = b"[], \t\r\n" + codecs.BOM_UTF8
 _EVENT_LINE = re.compile(rb'\n\[?\{"event_id"')
@@ -87,3 +171,69 @@ def _object_edges(chunks: Iterable[bytes]) -> Iterator[tuple[bytes, list[int]]]:
 def _refuse_endless(held: bytearray, file: str, number: int) -> None:
     if len(held) > limits.MAX_MESSAGE_BYTES:
         raise InputError(f"{file}:{number}: longer than {limits.MAX_MESSAGE_BYTES >> 20} MiB")
+
+
+Encoding = Literal["msgpack", "json"]
+
+_HEAD_BYTES = 4 << 10
+# A short array of a timestamp and an array. No UTF-8 text starts so.
+_BATCH = re.compile(
+    rb"[\x92-\x9f](?:[\x00-\x7f]|\xcc.|\xcd.{2}|[\xca\xce].{4}|[\xcb\xcf].{8})[\x90-\x9f\xdc\xdd]",
+    re.DOTALL,
+)
+_JSON = re.compile(rb'[\[\],\s]*(?:\{\s*"|[\[\]]\s*\Z)')
+
+
+class Container:
+    """`encoding` is None for a file that is none of them."""
+
+    def __init__(self, text: TextInput) -> None:
+        self.label, self._text = text.label, text
+        self._read = text.chunks
+        self.head = head = self._head()
+        self.is_recording = is_recording(head)
+        self.encoding: Encoding | None = None
+        if self.is_recording:
+            transport = RecordingReader([head], self.label).transport
+            self.encoding = "msgpack" if transport == "zmq" else "json"
+        elif _BATCH.match(head):
+            self.encoding = "msgpack"
+        else:
+            self._read = text.text  # Only what is not binary may be transcoded.
+            self.head = self._head()
+            self.encoding = "json" if _JSON.match(self.head) else None
+
+    def messages(self, remarks: Remarks) -> Iterator[Message]:
+        """Each msgpack batch, or each JSON event."""
+        stage = Stage("Reading events", "bytes", self._text.size)
+        chunks = tracked(self._chunks(remarks), stage, len)
+        if not self.is_recording:
+            split = msgpack_values if self.encoding == "msgpack" else json_objects
+            yield from (Message(0, None, payload) for payload in split(chunks, remarks))
+            return
+        recording = RecordingReader(chunks, self.label)
+        for message in recording.messages():
+            if self.encoding == "msgpack":
+                yield message
+            else:
+                events = json_objects([message.payload], remarks)
+                yield from (Message(message.source, None, event) for event in events)
+        if recording.cut:
+            remarks.cut()
+
+    def _head(self) -> bytes:
+        """The start, long enough to reach past the empty answers of an idle server."""
+        parts, length, total = [], 0, 0
+        for chunk in self._chunks(Remarks(self.label)):
+            parts.append(chunk)
+            length += len(chunk if length else chunk.lstrip(b"[], \t\r\n"))
+            total += len(chunk)
+            if length >= _HEAD_BYTES or total > limits.MAX_DOCUMENT_BYTES:
+                break
+        return b"".join(parts)
+
+    def _chunks(self, remarks: Remarks) -> Iterable[bytes]:
+        try:
+            yield from self._read()
+        except CutShort:  # A compressor that was killed leaves a file that is good up to the cut.
+            remarks.cut()

@@ -10,12 +10,10 @@ from typing import ClassVar
 
 import msgspec
 
-from kvaudit.core.streams import EventStream, Releases
-from kvaudit.evidence.events.ledger import Block, Ledger, commonest, hash_bytes
-from kvaudit.evidence.events.pool import Pool
-from kvaudit.evidence.events.remarks import Note
-from kvaudit.evidence.events.spelling import Dialect, Survey
-from kvaudit.evidence.events.wire import Batch, Cleared, Stored, in_own_pool
+from kvaudit.core.records import EventStream, Releases
+from kvaudit.evidence.events.framing import Note
+from kvaudit.evidence.events.history import Block, Ledger, Pool, commonest, hash_bytes
+from kvaudit.evidence.events.wire import Batch, Cleared, Dialect, Stored, Survey, in_own_pool
 
 
 class Announced(msgspec.Struct, gc=False):

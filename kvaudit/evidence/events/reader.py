@@ -10,17 +10,14 @@ from pathlib import Path
 from types import MappingProxyType
 
 from kvaudit.core.errors import InputError
-from kvaudit.core.streams import EventStream
-from kvaudit.evidence.events.container import Container
-from kvaudit.evidence.events.ledger import Ledger
+from kvaudit.core.records import EventStream
+from kvaudit.engines.sglang.events import SglangReader
+from kvaudit.engines.trtllm.events import TrtllmReader, TrtllmZmqReader, is_event
+from kvaudit.engines.vllm.events import VllmReader
+from kvaudit.evidence.events.framing import Container, Remarks
+from kvaudit.evidence.events.history import Ledger
 from kvaudit.evidence.events.published import Reader
-from kvaudit.evidence.events.remarks import Remarks
-from kvaudit.evidence.events.sglang import SglangReader
-from kvaudit.evidence.events.spelling import Survey
-from kvaudit.evidence.events.trtllm import TrtllmReader, is_event
-from kvaudit.evidence.events.trtllm_zmq import TrtllmZmqReader
-from kvaudit.evidence.events.vllm import VllmReader
-from kvaudit.evidence.events.wire import batches
+from kvaudit.evidence.events.wire import Survey, batches
 from kvaudit.files.text import TextInput
 
 _READERS: dict[str, type[Reader]] = {

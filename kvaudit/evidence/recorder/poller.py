@@ -9,8 +9,7 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection, Incomple
 from threading import Event
 
 from kvaudit.core.errors import InputError
-from kvaudit.evidence.recorder.endpoints import EVENTS_PATH, Url
-from kvaudit.evidence.recorder.source import Tally, Write
+from kvaudit.evidence.recorder.source import EVENTS_PATH, Tally, Url, Write
 from kvaudit.evidence.recording import MAX_PAYLOAD_BYTES
 
 _CONNECT_SECONDS = 5.0

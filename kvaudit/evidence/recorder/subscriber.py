@@ -1,15 +1,220 @@
-"""Subscribes to the ZeroMQ publisher of vLLM, SGLang or TensorRT-LLM."""
+"""Subscribes to an engine's ZeroMQ publisher, and fetches lost batches from its replay socket.
+
+Sequence numbers start again when the engine does. A payload holds its time, so a number that is
+met twice is a duplicate if the payloads are equal, and otherwise belongs to another run.
+"""
 
 from __future__ import annotations
 
+import os
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from itertools import pairwise
 from threading import Event
+from typing import NamedTuple
 
 import zmq
+from xxhash import xxh3_128_intdigest as digest
 
-from kvaudit.evidence.recorder.ordering import Ordering
-from kvaudit.evidence.recorder.replay import Replay
-from kvaudit.evidence.recorder.sockets import Batch, Socket, attach, batch_of, new_socket
+from kvaudit.core.errors import InputError
 from kvaudit.evidence.recorder.source import Tally, Write
+from kvaudit.evidence.recording import MAX_PAYLOAD_BYTES
+
+Socket = zmq.Socket[bytes]
+
+END_OF_REPLAY = b"\xff" * 8
+
+
+class Batch(NamedTuple):
+    sequence: int
+    payload: bytes
+
+
+def batch_of(sequence: bytes, payload: bytes) -> Batch | None:
+    if len(sequence) != 8 or sequence == END_OF_REPLAY or not 0 < len(payload) <= MAX_PAYLOAD_BYTES:
+        return None
+    return Batch(int.from_bytes(sequence, "big"), payload)
+
+
+def new_socket(context: zmq.Context[Socket], kind: int) -> Socket:
+    socket = context.socket(kind)
+    socket.setsockopt(zmq.RCVHWM, 0)  # At a limit, the publisher would drop what we are slow for.
+    socket.setsockopt(zmq.LINGER, 0)
+    # We never send, so nothing else would show that the engine's host has gone.
+    socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
+    socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 30)
+    socket.setsockopt(zmq.TCP_KEEPALIVE_INTVL, 10)
+    return socket
+
+
+def attach(socket: Socket, address: str, *, bind: bool = False) -> None:
+    # ZeroMQ would delete whatever is there, be it the engine's own socket.
+    if bind and address.startswith("ipc://") and os.path.lexists(address.removeprefix("ipc://")):
+        raise InputError(f"cannot bind {address}: it exists; omit --bind, or remove it if stale")
+    socket.setsockopt(zmq.IPV6, address.startswith("tcp://["))
+    try:
+        (socket.bind if bind else socket.connect)(address)
+    except zmq.ZMQError as error:
+        action = "bind" if bind else "connect to"
+        hint = "; --bind needs a free port at an IP address of this machine" if bind else ""
+        cause = zmq.strerror(error.errno or 0)
+        raise InputError(f"cannot {action} {address}: {cause}{hint}") from None
+
+
+Fetch = Callable[[int], Mapping[int, bytes]]
+"""The payloads that the engine still keeps, from a sequence number on."""
+
+_REMEMBERED = 1 << 16
+
+
+class Ordering:
+    def __init__(self, write: Write, fetch: Fetch, tally: Tally) -> None:
+        self._write, self._fetch, self._tally = write, fetch, tally
+        self._last = -1
+        self._last_live = 0
+        self._digests: OrderedDict[int, int] = OrderedDict()
+        self.reconnected = False
+        """Set by the caller: the next number may belong to a new run, even if it fits."""
+        self.contradicted = False
+        """Whether a replayed batch has differed from the live one with its number."""
+
+    def take(self, sequence: int, payload: bytes) -> None:
+        """Writes a live batch, after whatever can be had of those before it."""
+        starts_over = sequence == 0 < self._last_live
+        self._last_live = sequence
+        if self._digests.get(sequence) == digest(payload) and not starts_over:
+            return
+        if sequence <= self._last:
+            self._restart()
+        if sequence > self._last + 1 or (self.reconnected and self._last >= 0):
+            self._fill_up_to(sequence, payload)
+        self.reconnected = False
+        self._keep(sequence, payload)
+
+    def catch_up(self, still_wanted: Callable[[], bool] = lambda: True) -> None:
+        """Writes what the engine has published since the last batch, with no live one to go by."""
+        if self.contradicted:
+            return
+        kept = self._fetch(max(self._last, 0))
+        if self.reconnected and self._last >= 0 and not self._continues(kept):
+            kept = self._fetch(0)
+        if not kept or not still_wanted():
+            return
+        if min(kept) <= self._last and not self._continues(kept):
+            if not self.reconnected:
+                return  # Another rank's, or those of a run that we have yet to hear of.
+            self._restart()
+            self._last_live = 0
+        self._keep_replayed(kept, max(kept) + 1)
+
+    def _fill_up_to(self, sequence: int, payload: bytes) -> None:
+        # Both batches at the edges of the gap are fetched too: they show whose run fills it.
+        kept = self._fetch(max(self._last, 0))
+        if sequence not in kept and not self._continues(kept):
+            return
+        if kept.get(sequence, payload) != payload:
+            self.contradicted = True
+            return
+        if self._last in kept and not self._continues(kept):
+            self._restart()
+            kept = {**self._fetch(0), **kept}
+        self._keep_replayed(kept, sequence)
+
+    def _continues(self, kept: Mapping[int, bytes]) -> bool:
+        return self._last in kept and digest(kept[self._last]) == self._digests[self._last]
+
+    def _restart(self) -> None:
+        self._tally.restarts += 1
+        self._last = -1
+        self._digests.clear()
+
+    def _keep_replayed(self, kept: Mapping[int, bytes], end: int) -> None:
+        for sequence in sorted(kept):
+            if self._last < sequence < end:
+                self._keep(sequence, kept[sequence])
+                self._tally.replayed += 1
+
+    def _keep(self, sequence: int, payload: bytes) -> None:
+        self._write(sequence, payload)
+        self._tally.batches += 1
+        self._tally.missing += sequence - self._last - 1
+        self._last = sequence
+        self._digests[sequence] = digest(payload)
+        if len(self._digests) > _REMEMBERED:
+            self._digests.popitem(last=False)
+
+
+SILENCE_SECONDS = 2.0
+_FETCH_SECONDS = 60.0
+_REST_SECONDS = 5.0  # After a silence, so that a run of gaps does not wait for each.
+
+
+class Replay:
+    def __init__(
+        self, context: zmq.Context[Socket], address: str, topic: bytes, tally: Tally
+    ) -> None:
+        self.address = address
+        self.silent = False
+        """Whether the last request got no answer."""
+        self._context, self._topic, self._tally = context, topic, tally
+        self._resting_until = self._deadline = 0.0
+        with new_socket(context, zmq.DEALER) as socket:
+            attach(socket, address)  # To refuse a bad address before anything is recorded.
+
+    def fetch(self, first: int) -> dict[int, bytes]:
+        """The payloads from `first` on, by sequence number, as far as they can be had."""
+        found: dict[int, bytes] = {}
+        if time.monotonic() < self._resting_until:
+            return found
+        self._deadline = time.monotonic() + _FETCH_SECONDS
+        # The engine's socket drops replies, its end mark too, when a thousand are waiting.
+        while True:
+            before = len(found)
+            ended = self._ask(first, found)
+            numbers = sorted(found)
+            hole = next((a + 1 for a, b in pairwise(numbers) if b > a + 1), None)
+            if len(found) == before or (ended and hole is None):
+                break
+            first = hole or numbers[-1] + 1
+        self.silent = not (ended or found)
+        if self.silent:
+            self._resting_until = time.monotonic() + _REST_SECONDS
+        return found
+
+    def wake(self) -> None:
+        self._resting_until = 0.0
+
+    def interrupt(self) -> None:
+        self._deadline = 0.0
+
+    def _ask(self, first: int, found: dict[int, bytes]) -> bool:
+        """Whether the end mark came. A new socket each time keeps late replies out of the next."""
+        with new_socket(self._context, zmq.DEALER) as socket:
+            attach(socket, self.address)
+            if not socket.poll(_milliseconds(SILENCE_SECONDS), zmq.POLLOUT):
+                return False
+            socket.send_multipart([b"", first.to_bytes(8, "big")])
+            while time.monotonic() < self._deadline and socket.poll(_milliseconds(SILENCE_SECONDS)):
+                match socket.recv_multipart():
+                    case [b"", *_, number, b""] if number == END_OF_REPLAY:
+                        return True
+                    # vLLM sends the topic from 0.26 on, and TensorRT-LLM always.
+                    case [b"", *topic, number, payload] if len(topic) <= 1 and (
+                        batch := batch_of(number, payload)
+                    ):
+                        if batch.sequence >= first and all(
+                            t.startswith(self._topic) for t in topic
+                        ):
+                            found[batch.sequence] = payload
+                    case _:
+                        self._tally.unknown += 1
+        return False
+
+
+def _milliseconds(seconds: float) -> int:
+    return round(seconds * 1000)
+
 
 _QUIET_MILLISECONDS = 50
 

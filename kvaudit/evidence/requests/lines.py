@@ -9,18 +9,17 @@ import msgspec
 
 from kvaudit.core.request import Location, Request
 from kvaudit.core.scope import Scope
-from kvaudit.evidence.requests.mapping import FieldMap
 from kvaudit.evidence.requests.producer import SIGN as PRODUCER_SIGN
 from kvaudit.evidence.requests.producer import is_named_by_model, read_producer, with_producer
-from kvaudit.evidence.requests.record import NoTokens, parse_record
-from kvaudit.evidence.requests.strangers import FAMILIES, Stranger, strangers
+from kvaudit.evidence.requests.record import FieldMap, NoTokens, parse_record
 from kvaudit.evidence.requests.tally import MOST_NAMES, FileTally, NearMiss, Tally
 from kvaudit.evidence.requests.text.body import looks_like_body
-from kvaudit.evidence.requests.text.tokenizer import Tokenizer
+from kvaudit.evidence.requests.text.renderer import Tokenizer
+from kvaudit.evidence.requests.unread_fields import FAMILIES, Stranger, strangers
+from kvaudit.files.compression import line_format
 from kvaudit.files.errors import PARSE_ERRORS, Malformed, cause_of, refused
 from kvaudit.files.fields import CANONICAL
 from kvaudit.files.objects import LOST_CHARACTER, outline, refuse_huge, refuse_unclear, standardised
-from kvaudit.files.other_formats import line_format
 
 _LOWER_CASE = bytes(range(256)).lower()
 _LINES_SURVEYED = 16

@@ -13,14 +13,14 @@ from typing import NamedTuple, TypeVar
 from kvaudit.core.errors import InputError
 from kvaudit.core.request import Request
 from kvaudit.evidence.requests.lines import Reading
-from kvaudit.evidence.requests.mapping import FieldMap
+from kvaudit.evidence.requests.record import FieldMap
 from kvaudit.evidence.requests.tally import FileTally, Tally
+from kvaudit.evidence.requests.text.key_order import KeyOrder, key_order
 from kvaudit.evidence.requests.text.parser import parser_for
-from kvaudit.evidence.requests.text.rereading import KeyOrder, key_order
-from kvaudit.evidence.requests.text.tokenizer import Tokenizer
+from kvaudit.evidence.requests.text.renderer import Tokenizer
 from kvaudit.files.errors import CutShort
-from kvaudit.files.folders import files_in
 from kvaudit.files.records import record_pieces
+from kvaudit.files.source import files_in
 from kvaudit.files.text import Piece, TextInput
 
 T = TypeVar("T")

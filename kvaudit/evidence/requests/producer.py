@@ -12,10 +12,9 @@ from xxhash import xxh3_128_hexdigest
 
 from kvaudit.core.request import NO_PRODUCER, Producer, Request
 from kvaudit.core.scope import Scope
-from kvaudit.evidence.requests.mapping import FieldMap
-from kvaudit.evidence.requests.strangers import CLIENT_TEXT
-from kvaudit.files.nested import Steps, descendants, first_byte
-from kvaudit.files.objects import members
+from kvaudit.evidence.requests.record import FieldMap
+from kvaudit.evidence.requests.unread_fields import CLIENT_TEXT
+from kvaudit.files.objects import Steps, descendants, first_byte, members
 
 SIGN = re.compile(rb"model|weight_version|_embeds")
 """Every line that has one of these fields matches."""

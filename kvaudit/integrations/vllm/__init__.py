@@ -1,6 +1,6 @@
 """A snapshot of the cache of an in-process vLLM `LLM`. See docs/exporting.md."""
 
-from kvaudit.integrations.vllm.export import Export, snapshot, watch
-from kvaudit.integrations.vllm.history import LeftOut
+from kvaudit.engines.vllm.export import Export, snapshot, watch
+from kvaudit.engines.vllm.history import LeftOut
 
 __all__ = ["Export", "LeftOut", "snapshot", "watch"]

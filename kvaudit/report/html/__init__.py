@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kvaudit.core.gate import CheckResult
+from kvaudit.core.results import CheckResult
 from kvaudit.report.html import check, scan
 from kvaudit.report.html.page import page
 from kvaudit.report.run import Result, Run, command, subject

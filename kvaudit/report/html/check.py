@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from xml.etree.ElementTree import Element
 
-from kvaudit.core.gate import PROPERTIES, CheckResult, Outcome, Property
+from kvaudit.core.results import PROPERTIES, CheckResult, Outcome, Property
 from kvaudit.report.html.findings import findings
 from kvaudit.report.html.markup import name, tag
 from kvaudit.report.html.page import Section, listed, next_steps

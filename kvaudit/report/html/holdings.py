@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from xml.etree.ElementTree import Element
 
-from kvaudit.core.pictures import Holding
-from kvaudit.core.result import ScanResult
+from kvaudit.core.results import Holding, ScanResult
 from kvaudit.report.html import marks
 from kvaudit.report.html.markup import name, tag
 from kvaudit.report.words.scan import MEANINGS

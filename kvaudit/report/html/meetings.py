@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from xml.etree.ElementTree import Element
 
-from kvaudit.core.pictures import Meeting
-from kvaudit.core.result import ScanResult, SchemeSummary
+from kvaudit.core.results import Meeting, ScanResult, SchemeSummary
 from kvaudit.report.html import marks
 from kvaudit.report.html.markup import clipped, name, tag
 from kvaudit.report.html.page import Section, figures

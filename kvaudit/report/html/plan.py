@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from xml.etree.ElementTree import Element
 
-from kvaudit.core.result import ScanResult
+from kvaudit.core.results import ScanResult
 from kvaudit.report.html import marks
 from kvaudit.report.html.holdings import holdings
 from kvaudit.report.html.markup import clipped, tag

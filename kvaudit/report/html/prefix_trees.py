@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
 from kvaudit.core.entries import UNSAFE
-from kvaudit.core.pictures import Branch, Rest, Tree
-from kvaudit.core.result import ScanResult
+from kvaudit.core.results import Branch, Rest, ScanResult, Tree
 from kvaudit.report.html import marks
 from kvaudit.report.html.markup import Content, name, tag
 from kvaudit.report.html.page import Section, figures

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kvaudit.core.result import ScanResult
+from kvaudit.core.results import ScanResult
 from kvaudit.report.html.findings import findings
 from kvaudit.report.html.meetings import meetings, schemes
 from kvaudit.report.html.page import Section, listed, next_steps

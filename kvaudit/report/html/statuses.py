@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kvaudit.core.result import ScanResult
+from kvaudit.core.results import ScanResult
 from kvaudit.report.html import marks
 from kvaudit.report.html.holdings import holdings
 from kvaudit.report.html.markup import tag

@@ -13,8 +13,8 @@ from urllib.parse import quote
 
 from kvaudit.audit.labels import NOUNS
 from kvaudit.core.findings import Finding
-from kvaudit.core.gate import CheckResult
 from kvaudit.core.request import Location
+from kvaudit.core.results import CheckResult
 from kvaudit.core.scope import SECRET_FIELDS
 from kvaudit.report.run import Result, command
 from kvaudit.stores.snapshot.manifest import MANIFEST

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from kvaudit.core.gate import CheckResult
+from kvaudit.core.results import CheckResult
 from kvaudit.report.run import Result, Run
 from kvaudit.report.text.check import render_check
 from kvaudit.report.text.scan import render_scan

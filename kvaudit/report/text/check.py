@@ -11,7 +11,7 @@ from rich.text import Text
 
 from kvaudit.audit.labels import listing
 from kvaudit.core.findings import Finding
-from kvaudit.core.gate import PROPERTIES, CheckResult, Outcome
+from kvaudit.core.results import PROPERTIES, CheckResult, Outcome
 from kvaudit.report.run import comparison, notes, pair
 from kvaudit.report.terminal import (
     plain,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.table import Table
 
-from kvaudit.core.result import ScanResult
+from kvaudit.core.results import ScanResult
 from kvaudit.report.terminal import (
     plain,
     show,

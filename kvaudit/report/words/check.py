@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from kvaudit.audit.labels import listing
 from kvaudit.core.errors import InputError
 from kvaudit.core.findings import Finding
-from kvaudit.core.gate import CheckResult, Outcome
+from kvaudit.core.results import CheckResult, Outcome
 from kvaudit.core.scope import Scope
+from kvaudit.engines.catalog import get_scheme
 from kvaudit.report.terminal import counted
 from kvaudit.report.words import Headline, Step
-from kvaudit.schemes import get_scheme
 
 MARKS: dict[Outcome | None, str] = {
     "pass": "ok",

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
 
-from kvaudit.core.result import ScanResult
+from kvaudit.core.results import ScanResult
 from kvaudit.report.terminal import counted
 from kvaudit.report.words import Headline, Step
 

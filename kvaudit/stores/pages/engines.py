@@ -8,13 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from kvaudit.core.entries import Form
+from kvaudit.engines.lmcache import mp_store as l2
+from kvaudit.engines.lmcache import names
+from kvaudit.engines.lmcache.store import without_header
+from kvaudit.engines.sglang import store as sglang
+from kvaudit.engines.vllm import store as vllm
+from kvaudit.engines.vllm.store import StoreConfig
 from kvaudit.files.limits import MAX_BLOCK_SIZE
-from kvaudit.stores import examples, sglang, vllm
-from kvaudit.stores.layout import Site
-from kvaudit.stores.lmcache import l2, names
-from kvaudit.stores.lmcache.headers import without_header
-from kvaudit.stores.pages.kinds import PageKind
-from kvaudit.stores.vllm_config import StoreConfig
+from kvaudit.stores import examples
+from kvaudit.stores.layout import PageKind, Site
 
 _VLLM_BLOCKS = ("HKND", "HNKD", "NHKD", "KNHD", "KHND")
 """One layer's block: on a CPU, on a GPU with K and V side by side, and with the two apart."""

@@ -9,12 +9,11 @@ import numpy as np
 from kvaudit.core.columns import Ids, Table
 from kvaudit.core.errors import InputError
 from kvaudit.core.pages import ELEMENT_BYTES, Geometry, PageLayout, Unsupported
-from kvaudit.stores.contents import peek
 from kvaudit.stores.folder import Folder
-from kvaudit.stores.indexed import Indexed
+from kvaudit.stores.layout import PageKind, peek
 from kvaudit.stores.pages.engines import kinds_of
-from kvaudit.stores.pages.kinds import PageKind
-from kvaudit.stores.snapshot.shard import DTYPES
+from kvaudit.stores.snapshot.shards import DTYPES
+from kvaudit.stores.snapshot.target import Indexed
 from kvaudit.stores.target import Target
 
 

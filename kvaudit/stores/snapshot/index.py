@@ -28,8 +28,7 @@ from kvaudit.files.fields import (
 from kvaudit.files.objects import refuse_huge, refuse_unclear
 from kvaudit.files.records import record_pieces
 from kvaudit.files.text import TextInput
-from kvaudit.stores.snapshot.folder import Folder
-from kvaudit.stores.snapshot.manifest import INDEX
+from kvaudit.stores.snapshot.manifest import INDEX, Folder
 
 DIGEST_BYTES = 16
 Digests = NDArray[np.uint8]

@@ -8,13 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from kvaudit.evidence.requests.mapping import FieldMap
-from kvaudit.evidence.requests.record import SPELLINGS
-from kvaudit.evidence.requests.strangers import Stranger, strangers
+from kvaudit.evidence.requests.record import SPELLINGS, FieldMap
+from kvaudit.evidence.requests.unread_fields import Stranger, strangers
 from kvaudit.files.errors import PARSE_ERRORS, Malformed
 from kvaudit.files.fields import CANONICAL
-from kvaudit.files.nesting import refuse_deep
-from kvaudit.files.objects import members, refuse_repeats
+from kvaudit.files.objects import members, refuse_deep, refuse_repeats
 
 Json = dict[str, Any]
 

@@ -1,1 +1,0 @@
-"""From the audit's columns to the little that a report can draw."""

@@ -1,0 +1,147 @@
+"""The chunk hashes, roots and options that LMCache's two key systems have in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from hashlib import sha256
+from struct import Struct
+
+from blake3 import blake3
+
+from kvaudit.core.request import Tokens
+from kvaudit.schemes import encodings as cpython
+from kvaudit.schemes.chains import ALGORITHMS, uint32_runs, whole_blocks
+from kvaudit.schemes.table import PROCESS_ROOT, Option
+
+TITLE = "LMCache"
+DIGESTS = ("sha256_cbor", "sha256")
+"""The algorithms that LMCache borrows from vLLM."""
+
+Extra = tuple[()] | None
+"""What follows the tokens in a chunk's tuple."""
+
+_VLLM_DEFAULT_SEED = "vllm-none-hash"
+_INT64 = Struct(">q")
+_NONE_BY_ADDRESS = int.from_bytes(PROCESS_ROOT[:7], "big")
+
+SEED = Option(
+    "seed",
+    f"the PYTHONHASHSEED of the vLLM beside LMCache, or {_VLLM_DEFAULT_SEED} where vLLM 0.29 or "
+    "later runs without one",
+    pattern=rf"[0-9]{{1,10}}|random|{_VLLM_DEFAULT_SEED}",
+)
+ROOT = Option(
+    "root",
+    "the root itself, as 16 or 64 hex digits",
+    pattern=r"[0-9a-f]{16}|[0-9a-f]{64}",
+    per_process=True,
+    replaces="seed",
+)
+PYTHON = Option(
+    "python",
+    "the engine's Python, such as 3.11; algo=builtin differs before 3.12",
+    default="3.12",
+    pattern=r"3\.([89]|[1-9][0-9])",
+)
+
+GUESSES: tuple[Mapping[str, str], ...] = tuple(
+    {"algo": algo, "seed": seed} for algo in DIGESTS for seed in ("0", _VLLM_DEFAULT_SEED)
+)
+
+
+class ChunkHash(ABC):
+    """A way from a parent and tokens to keys, with the root that it starts from."""
+
+    key_size = 32
+    root: bytes
+    unstable: str | None = None
+
+    @abstractmethod
+    def chain(self, key: bytes, tokens: Tokens, chunk_size: int) -> list[bytes]:
+        """The keys of the whole chunks that follow `key`."""
+
+
+class HexSha256(ChunkHash):
+    root = b""
+
+    def chain(self, key: bytes, tokens: Tokens, chunk_size: int) -> list[bytes]:
+        runs = uint32_runs(tokens, chunk_size, "<u4", TITLE)
+        return [key := sha256(key.hex().encode() + run).digest() for run in runs]
+
+
+class Blake3(ChunkHash):
+    """No seed reaches its root."""
+
+    def __init__(self, settings: Mapping[str, str]) -> None:
+        self.root = _given_root(settings) or blake3(bytes(12)).digest()
+
+    def chain(self, key: bytes, tokens: Tokens, chunk_size: int) -> list[bytes]:
+        runs = uint32_runs(tokens, chunk_size, ">u4", TITLE)
+        return [key := blake3(key + run).digest() for run in runs]
+
+
+class Digest(ChunkHash):
+    """One of vLLM's algorithms. If `cut`, each digest becomes the integer of its first 8 bytes."""
+
+    def __init__(self, settings: Mapping[str, str], extra: Extra, *, cut: bool = False) -> None:
+        whole = ALGORITHMS[settings["algo"]]
+        self._algorithm = replace(whole, key_size=8, integer=True) if cut else whole
+        self._extra, self.key_size = extra, self._algorithm.key_size
+        root = _given_root(settings)
+        if "seed" in settings:
+            root = whole.hash(settings["seed"])
+        elif not root:
+            self.unstable = (
+                "without PYTHONHASHSEED, vLLM up to 0.28 draws a random root in every process; add "
+                "seed=VALUE if the engine ran with that variable set, or "
+                f"seed={_VLLM_DEFAULT_SEED} if it ran on a later vLLM without it"
+            )
+        self.root = (root or PROCESS_ROOT)[: self.key_size]
+
+    def chain(self, key: bytes, tokens: Tokens, chunk_size: int) -> list[bytes]:
+        return self._algorithm.chain(key, tokens, chunk_size, self._extra, {})
+
+
+class Builtin(ChunkHash):
+    """CPython's hash of `(parent, tokens, *extras)`.
+
+    Where there is no vLLM to take a root from, it is the hash of `own_root`.
+    """
+
+    key_size = 8
+
+    def __init__(
+        self, settings: Mapping[str, str], *extras: Extra, own_root: tuple[object, ...] = ()
+    ) -> None:
+        python = tuple(map(int, settings.get("python", "3.12").split(".")))
+        none = cpython.NONE if python >= (3, 12) else _NONE_BY_ADDRESS
+        self._extras = tuple(none if extra is None else extra for extra in extras)
+        seed = settings.get("seed")
+        if seed is None:
+            root = cpython.tuple_hash((*own_root, *self._extras)) if own_root else 0
+            self.root = _given_root(settings) or _INT64.pack(root)
+        elif seed.isdigit():
+            self.root = _INT64.pack(cpython.string_hash(seed, int(seed), python))
+        else:
+            self.root = PROCESS_ROOT[:8]
+            self.unstable = (
+                "without a number in PYTHONHASHSEED, algo=builtin has another root in every "
+                "process; give root=HEX in place of seed if you know the root"
+            )
+        if None in extras and none != cpython.NONE:
+            self.unstable = (
+                "before Python 3.12 the hash of None differs between processes, and algo=builtin "
+                "hashes it in every chunk; no option can pin that"
+            )
+
+    def chain(self, key: bytes, tokens: Tokens, chunk_size: int) -> list[bytes]:
+        value = int.from_bytes(key, "big", signed=len(key) == self.key_size)
+        hasher, pack, extras = cpython.tuple_hash, _INT64.pack, self._extras
+        chunks = whole_blocks(tokens, chunk_size).tolist()
+        return [pack(value := hasher((value, tuple(chunk), *extras))) for chunk in chunks]
+
+
+def _given_root(settings: Mapping[str, str]) -> bytes:
+    return bytes.fromhex(settings.get("root", ""))

@@ -1,0 +1,133 @@
+"""LMCache inside the engine's process: a hash of tokens alone, with the tags spelled beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from kvaudit.core.request import Request
+from kvaudit.core.scope import Scope
+from kvaudit.engines.lmcache.hashes import (
+    DIGESTS,
+    GUESSES,
+    PYTHON,
+    ROOT,
+    SEED,
+    TITLE,
+    Builtin,
+    ChunkHash,
+    Digest,
+    Extra,
+    HexSha256,
+)
+from kvaudit.schemes.chains import text_tokens
+from kvaudit.schemes.table import BuiltIn, Caveat, Engine, Generation, Option, Setup
+
+Settings = Mapping[str, str]
+
+
+class InProcess(BuiltIn):
+    fields = "lora_name,salt,tags"
+    behind = "vllm"
+
+    def __init__(self, chunk_hash: Callable[[Settings], ChunkHash], setup: Setup) -> None:
+        super().__init__(setup)
+        self._hash = chunk_hash(self.settings)
+        self.key_size, self.unstable = self._hash.key_size, self._hash.unstable
+        self.short_blocks = self.settings["unfull"] == "true"
+
+    def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
+        tokens, root = text_tokens(request, TITLE), parent or self._hash.root
+        keys = self._hash.chain(root, tokens, block_size)
+        rest = tokens[len(keys) * block_size :]
+        if self.short_blocks and len(rest) and not request.media:
+            keys += self._hash.chain(keys[-1] if keys else root, rest, len(rest))
+        return keys
+
+
+class Tagged(InProcess):
+    respell: Callable[[str], str] = str
+    """What a store's file names make of a suffix."""
+
+    def suffix(self, scope: Scope) -> str:
+        """In the request's order, and with nothing escaped."""
+        return self.respell("".join(f"@{name}%{value}" for name, value in scope.tags))
+
+
+def _hex(settings: Settings) -> ChunkHash:
+    return HexSha256()
+
+
+def _triple(settings: Settings, extra: Extra, cut: bool = False) -> ChunkHash:
+    if settings["algo"] in DIGESTS:
+        return Digest(settings, extra, cut=cut)
+    return Builtin(settings, extra)
+
+
+_algo = partial(Option, "algo", "the engine's pre_caching_hash_algorithm", essential=True)
+_UNFULL = Option(
+    "unfull",
+    "the engine's save_unfull_chunk, which was on by default up to 0.3.10",
+    default="false",
+    choices=("false", "true"),
+)
+_row = partial(
+    Generation,
+    line="in-process",
+    options=(_algo("builtin", ("builtin", *DIGESTS)), SEED, ROOT, PYTHON, _UNFULL),
+)
+_GUESSES = ({}, {"seed": "0"}, {"seed": "0", "python": "3.10"}, *GUESSES)
+
+ENGINE = Engine(
+    name="lmcache",
+    title="LMCache, in-process",
+    newest_release="0.5.7",
+    generations=(
+        _row(
+            "lmcache-0.3.1",
+            partial(InProcess, _hex),
+            "SHA-256 of the parent in hex, and the tokens.",
+            "0.3.1, 0.3.2",
+            since="0.3.1",
+            options=(_UNFULL,),
+        ),
+        _row(
+            "lmcache-0.3.3",
+            partial(InProcess, Builtin),
+            "Python's hash of parent and tokens.",
+            "0.3.3",
+            since="0.3.3",
+            options=(_algo("builtin", ("builtin",)), ROOT, _UNFULL),
+        ),
+        _row(
+            "lmcache-0.3.4",
+            partial(Tagged, partial(_triple, extra=None)),
+            "Tags are spelled beside the hash, and every key changes.",
+            "0.3.4 to 0.3.15",
+            since="0.3.4",
+        ),
+        _row(
+            "lmcache-0.4.1",
+            partial(Tagged, partial(_triple, extra=())),
+            "An empty tuple takes the place of None. Every key changes.",
+            "0.4.1 to 0.4.5",
+            since="0.4.1",
+        ),
+        _row(
+            "lmcache-0.4.6",
+            partial(Tagged, partial(_triple, extra=(), cut=True)),
+            "Digests are cut to 64 bits. As in every generation, adapter and salt are left out.",
+            "0.4.6 to 0.5.7",
+            since="0.4.6",
+        ),
+    ),
+    caveats=(Caveat("0.4.0", "0.4.1", "this release was not examined"),),
+    guesses=tuple({**guess, "unfull": unfull} for unfull in _UNFULL.choices for guess in _GUESSES),
+    unconfirmed=(
+        "Releases 0.3.8 and 0.4.0 were not examined.",
+        "Without a seed, algo=builtin is taken to run with no vLLM beside it. With vLLM and no "
+        "PYTHONHASHSEED its root is random: write seed=random.",
+        "Blocks from the first media input on get no key. vLLM's xxhash algorithms, and the "
+        "integer ones of vLLM up to 0.10.1, are not covered.",
+    ),
+)

@@ -1,0 +1,134 @@
+"""The multiprocess server's L2 files: `<model>@0x<rank>[@<group>]@<hash>[@<salt>].data`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from kvaudit.core.columns import Mask
+from kvaudit.core.entries import Form
+from kvaudit.core.scheme import Scheme
+from kvaudit.engines.lmcache import names
+from kvaudit.stores.layout import Layout, Rank, Site, Sizes, leaving_behind, rows_by_class
+from kvaudit.stores.target import Destination, Upgrade
+
+_SALTLESS = "lmcache-mp-0.4.2"
+_RAW_PAGE_UNIT = 64
+_GROUPLESS = (_SALTLESS, "lmcache-mp-0.4.4")
+
+# A group is short and a hash is not, which tells a salted 0.4.4 name from an unsalted 0.4.7 one.
+_FILE = re.compile(
+    r"([^@]+@0x[0-9a-f]{8,})(@[0-9a-f]{1,8}|)@([0-9a-f]{64}|[0-9a-f]{16})(@[^@]+|)\.data"
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Object(Form):
+    worker: str = ""
+    """Folder, model and rank."""
+    group: str = ""
+
+    def name(self, key: bytes) -> str:
+        return f"{self.worker}{self.group}@{key.hex()}{self.suffix}.data"
+
+    def allows(self, scheme: Scheme) -> bool:
+        if self.suffix and scheme.name == _SALTLESS:
+            return False
+        return super().allows(scheme) and bool(self.group) != (scheme.name in _GROUPLESS)
+
+    def under(self, scheme: Scheme, suffix: str) -> Object:
+        group = "" if scheme.name in _GROUPLESS else self.group or "@0"
+        return Object(scheme.key_size, suffix, self.worker, group)
+
+
+_form = lru_cache(maxsize=4096)(Object)
+
+
+class L2Layout(Layout):
+    title = "LMCache's multiprocess L2 store"
+    engines = ("lmcache-mp",)
+
+    def parse(self, name: str) -> tuple[Form, bytes] | None:
+        folder, slash, file = name.rpartition("/")
+        match = _FILE.fullmatch(file)
+        if match is None:
+            return None
+        worker, group, digits, salt = match.groups()
+        return _form(len(digits) // 2, salt, folder + slash + worker, group), bytes.fromhex(digits)
+
+    def size_class(self, form: Form) -> object:
+        return replace(form, key_size=0, suffix="")
+
+    def unfinished(self, name: str) -> str | None:
+        return names.unfinished(name)
+
+    def never_spelled(self, site: Site) -> tuple[str, ...]:
+        """LMCache's TensorRT-LLM connector sends no salt. It came after names gained a group."""
+        is_bare = all(isinstance(f, Object) and f.group and not f.suffix for f in site.forms)
+        return ("salt",) if is_bare else ()
+
+    def rules_out(self, site: Site, scheme: Scheme) -> bool:
+        """If any name holds a salt, the connector sends salts."""
+        return scheme.options.get("connector") == "saltless" and any(f.suffix for f in site.forms)
+
+    def model(self, form: Form) -> str:
+        return _model_and_rank(form)[0].replace(names.SEPARATOR, "/")
+
+    def rank(self, site: Site, form: Form) -> Rank:
+        ranks, rank = divmod(int(_model_and_rank(form)[1], 16) >> 16, 256)
+        return Rank(rank, ranks)
+
+    def damaged(self, site: Site, sizes: Sizes) -> Mask:
+        wrong: Mask = super().damaged(site, sizes) & ~self._compressed(site, sizes)
+        return wrong
+
+    def size_notes(self, site: Site, sizes: Sizes) -> Iterator[str]:
+        if self._compressed(site, sizes).any():
+            yield _COMPRESSED
+
+    def _compressed(self, site: Site, sizes: Sizes) -> Mask:
+        """The files of each class whose sizes nearly all differ, as a serde makes them."""
+        compressed = np.zeros(len(sizes), np.bool_)
+        hashes = site.entries.keys.view(np.uint64)[:, 0]
+        for members in rows_by_class(self.classes(site)):
+            rows = members[sizes[members] > 0]
+            # Two tenants' copies of one chunk compress alike, so each hash counts once.
+            distinct = rows[np.unique(hashes[rows], return_index=True)[1]]
+            found, counts = np.unique(sizes[distinct], return_counts=True)
+            if len(rows) and 4 * counts.max() <= len(distinct):
+                # Files that agree on a round largest size are raw pages, among many cut ones.
+                compressed[rows] = counts[-1] == 1 or found[-1] % _RAW_PAGE_UNIT != 0
+        return compressed
+
+    def destination(self, site: Site, upgrade: Upgrade) -> Destination:
+        objects = [form for form in site.forms if isinstance(form, Object)]
+        split = {each.worker for each in objects if each.group not in ("", "@0")}
+        grouped = upgrade.new.name not in _GROUPLESS
+        crossing = [each for each in objects if bool(each.group) != grouped]
+        obstacles: dict[Form, str] = {each: _SPLIT for each in crossing if each.worker in split}
+        warnings = (_ONE_GROUP,) if grouped and len(crossing) > len(obstacles) else ()
+        plain = super().destination(site, upgrade)
+        return leaving_behind(obstacles, site, replace(plain, warnings=warnings))
+
+
+def _model_and_rank(form: Form) -> list[str]:
+    assert isinstance(form, Object)
+    return form.worker.rpartition("/")[2].split("@")
+
+
+_COMPRESSED = (
+    "File sizes nearly all differ, as they do when a serde compresses the chunks. So kvaudit "
+    "cannot tell a file that was cut short from a whole one."
+)
+_ONE_GROUP = (
+    "Files from before LMCache 0.4.7 are named as object group 0. That is right for a model whose "
+    "layers all have one kind of KV; start a hybrid model on an empty folder."
+)
+_SPLIT = (
+    "From 0.4.7 LMCache splits this model's chunks into several object groups, so they cannot be "
+    "renamed across that release."
+)

@@ -1,0 +1,269 @@
+"""What events add up to: the blocks that were ever stored, and those that each rank still has."""
+
+from __future__ import annotations
+
+from array import array
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import chain
+
+import msgspec
+import numpy as np
+from msgspec.structs import astuple
+from xxhash import xxh3_128_intdigest
+
+from kvaudit.core.columns import NONE, Table, at_or_below, key_bytes
+from kvaudit.core.errors import InputError
+from kvaudit.core.records import (
+    LOST,
+    Contradiction,
+    EventStream,
+    Mismatch,
+    Records,
+    RecordsBuilder,
+    Releases,
+)
+from kvaudit.core.request import Media
+from kvaudit.core.scope import Scope, Value
+from kvaudit.evidence.events.framing import Gap, Note, Remarks
+
+
+class Pool:
+    """A hash can be here twice, so stores and removals are counted."""
+
+    def __init__(self) -> None:
+        self.groups: defaultdict[object, dict[bytes, int]] = defaultdict(dict)
+        self.latest: dict[bytes, int] = {}
+        """The row of each hash's latest store. It outlives the block: later events may name it."""
+        self._since_loss: set[bytes] | None = None
+
+    def store(self, group: object, key: bytes) -> bool:
+        """Says whether this is for certain one more block under a hash that is here already.
+
+        It is not if the group only catches up with another one.
+        """
+        counts = self.groups[group]
+        before = counts.get(key, 0)
+        is_another = before > 0 and all(g.get(key, 0) <= before for g in self.groups.values())
+        counts[key] = before + 1
+        if self._since_loss is not None:
+            is_another &= key in self._since_loss
+            self._since_loss.add(key)
+        return is_another
+
+    def remove(self, group: object, key: bytes) -> bool:
+        """Says whether the hash was here."""
+        counts = self.groups[group]
+        before = counts.pop(key, 0)
+        if before > 1:
+            counts[key] = before - 1
+        if self._since_loss is not None:
+            self._since_loss.discard(key)
+        return before > 0
+
+    def lose_track(self) -> None:
+        """Events were lost, and they may have removed any block."""
+        self._since_loss = set()
+
+    def clear(self) -> None:
+        self.groups.clear()
+        self._since_loss = None
+
+
+_SIZES_TRIED = 8
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def hash_bytes(value: int | bytes) -> bytes:
+    return value if isinstance(value, bytes) else value.to_bytes(8, "big", signed=value < 0)
+
+
+@lru_cache(maxsize=1 << 16)
+def event_scope(
+    unknown: frozenset[str],
+    lora_name: str | None = None,
+    lora_path: str | None = None,
+    lora_id: int | None = None,
+    salt: Value | None = None,
+) -> Scope:
+    fields = {"lora_name": lora_name, "lora_path": lora_path, "lora_id": lora_id, "salt": salt}
+    return Scope(tuple((name, v) for name, v in fields.items() if v is not None), unknown)
+
+
+class Block(msgspec.Struct, gc=False):
+    """One announced block, on its way to a row."""
+
+    key: bytes
+    parent: bytes | None
+    tokens: Sequence[int]
+    scope: Scope
+    media: tuple[Media, ...] = ()
+    digests: Mapping[int, bytes] | None = None
+    hides_more: bool = False
+    """Whether its key also covers something that a record cannot express."""
+    size: int = 0
+    """Its event's block size, for an engine that gives blocks of several sizes one hash."""
+
+    def __repr__(self) -> str:
+        return f"Block({self.key.hex()})"
+
+
+class Ledger:
+    def __init__(self, remarks: Remarks) -> None:
+        self.remarks = remarks
+        self._pools: defaultdict[tuple[int, int], Pool] = defaultdict(Pool)
+        self._records = RecordsBuilder(remarks.file)
+        self._scopes: Table[Scope] = Table()
+        self._scope_of_row: list[Scope] = []
+        self._last_scope = (Scope(), self._scopes.id(Scope()))
+        self._row_of_content: dict[int, int] = {}
+        self._restated: dict[int, int] = {}
+        self._undescribed: dict[bytes, int] = {}
+        self._width: int | None = None
+        self._size_of_row = array("i")
+        self._mismatches: list[Mismatch] = []
+
+    def pool(self, source: int, rank: int | None) -> Pool:
+        return self._pools[source, rank or 0]
+
+    def pools(self, source: int) -> list[Pool]:
+        return [pool for (owner, _), pool in self._pools.items() if owner == source]
+
+    def mention(self, line: int, keys: Sequence[bytes]) -> None:
+        """Notes blocks that came without their tokens. Another event may yet describe them."""
+        for key in keys:
+            self._undescribed.setdefault(key, line)
+
+    def miscount(self, line: int, keys: Sequence[bytes]) -> None:
+        """Notes an event whose tokens do not fill the blocks of these hashes."""
+        self._mismatches.append(Mismatch(Contradiction.TOKEN_COUNT, line, tuple(keys)))
+
+    def remove(self, line: int, pool: Pool, group: object, keys: Sequence[bytes]) -> None:
+        self.check_width(line, keys)
+        missing = sum(not pool.remove(group, key) for key in keys)
+        self.remarks.count(Gap.NEVER_STORED, line, missing)
+
+    def check_width(self, line: int, keys: Sequence[bytes]) -> None:
+        for key in keys:
+            self._width = self._width or len(key)
+            if len(key) != self._width:
+                raise InputError(
+                    f"{self.remarks.file}:{line}: hashes of {len(key)} bytes follow hashes of "
+                    f"{self._width}. Put each run of the engine in a file of its own"
+                )
+
+    def scope(self, pool: Pool, key: bytes) -> Scope | None:
+        """Whom the hash was last stored for, if any record says."""
+        row = self._row(pool, key)
+        return None if row is None else self._scope_of_row[row]
+
+    def contradiction(self, pool: Pool, block: Block) -> Contradiction | None:
+        """How the block differs from the record of its hash. A chained hash allows none."""
+        if block.parent == block.key:
+            return Contradiction.TWO_PARENTS
+        row = self._row(pool, block.key)
+        if row is None:
+            return None
+        (known, digests), tokens = self._records.content(row), list(block.tokens)
+        size, parent = self._size_of_row[row], self._records.parent_key(row)
+        if block.size == size:
+            parents_fit = block.parent == parent
+        else:  # A large block has the hash of its last small block, which is never a first block.
+            parents_fit = (block.parent if block.size < size else parent) is not None
+            common = min(len(known), len(tokens))
+            known, tokens = known[-common:], tokens[-common:]
+        if (known, digests) != (tokens, block.digests or {}):
+            return Contradiction.TWO_CONTENTS
+        return None if parents_fit else Contradiction.TWO_PARENTS
+
+    def record(
+        self,
+        line: int,
+        pool: Pool,
+        block: Block,
+        *,
+        another_node: bool = False,
+        must_agree: bool = True,
+    ) -> None:
+        """Adds a record unless it repeats one. `another_node` is never a repeat."""
+        if not (kind := must_agree and self.contradiction(pool, block)):
+            pool.latest[block.key] = self._add(line, pool, block, another_node)
+            return
+        earlier, row = self._row(pool, block.key), self._add(line, pool, block, False)
+        # Later blocks stay on the chain that was announced first.
+        kept = pool.latest[block.key] = row if earlier is None else earlier
+        self._mismatches.append(Mismatch(kind, max(line, self._records.line(kept)), (block.key,)))
+
+    def _add(self, line: int, pool: Pool, block: Block, another_node: bool) -> int:
+        key, parent_key, tokens, scope, media, digests, hides_more, size = astuple(block)
+        above = None if parent_key is None else self._row(pool, parent_key)
+        parent = parent_key if above is None else above
+        if scope is not self._last_scope[0]:
+            self._last_scope = (scope, self._scopes.id(scope))
+        number = self._last_scope[1]
+        content = xxh3_128_intdigest(_encode((key, parent, number, tokens, media, digests)))
+        row = self._row_of_content.get(content)
+        if row is None or another_node:
+            row = self._records.add(line, key, parent, tokens, scope, media, digests)
+            self._row_of_content[content] = row
+            self._scope_of_row.append(scope)
+            self._size_of_row.append(size)
+            if hides_more:
+                self.remarks.count(Note.INEXPRESSIBLE, line)
+            if another_node:
+                self._restated[row] = pool.latest.get(key, NONE)
+        return row
+
+    def _row(self, pool: Pool, key: bytes) -> int | None:
+        # Ranks share no memory, so another's store is only the next best description.
+        row = pool.latest.get(key)
+        if row is None and len(self._pools) > 1:
+            return max(
+                (p.latest[key] for p in self._pools.values() if key in p.latest), default=None
+            )
+        return row
+
+    def close(self, senders: Mapping[str, Releases]) -> EventStream:
+        width = self._width or 8
+        records = _without_cycles(self._records.build())
+        records = replace(records, keys=records.keys.reshape(len(records), width))
+        orphans = records.line[records.parent == LOST]
+        if len(orphans):
+            self.remarks.count(Gap.LOST_PARENT, int(orphans.min()), len(orphans))
+        for key, line in self._undescribed.items():
+            if not any(key in pool.latest for pool in self._pools.values()):
+                self.remarks.count(Note.UNDESCRIBED, line)
+        restated = np.full(len(records), NONE, np.int32)
+        restated[list(self._restated)] = list(self._restated.values())
+        groups = (counts for pool in self._pools.values() for counts in pool.groups.values())
+        live = key_bytes(dict.fromkeys(chain.from_iterable(groups)), width)
+        stream = EventStream(
+            senders, records, live, restated, gaps=self.remarks.gaps, notes=self.remarks.notes
+        )
+        return with_mismatches(stream, self._mismatches)
+
+
+def with_mismatches(stream: EventStream, more: Sequence[Mismatch]) -> EventStream:
+    """Adds the mismatches, and marks every record of their hashes as disputed."""
+    if not more:
+        return stream
+    mismatches = (*stream.mismatches, *more)
+    keys = {key for mismatch in mismatches for key in mismatch.keys}
+    disputed = np.fromiter((key.tobytes() in keys for key in stream.records.keys), np.bool_)
+    records = replace(stream.records, disputed=disputed)
+    return replace(stream, records=records, mismatches=mismatches)
+
+
+def commonest(counts: Mapping[int, int]) -> tuple[int, ...]:
+    """The few block sizes that are worth trying. Of two that are as common, the larger is first."""
+    return tuple(sorted(counts, key=lambda size: (-counts[size], -size))[:_SIZES_TRIED])
+
+
+def _without_cycles(records: Records) -> Records:
+    """A parent that came later can be the block's own descendant, if hashes are not chained."""
+    parent = records.parent
+    circular = ~at_or_below(parent, parent < 0) & (parent >= np.arange(len(parent)))
+    return replace(records, parent=np.where(circular, np.int32(LOST), parent))

@@ -1,0 +1,152 @@
+"""What the order of JSON keys cost, shown by rendering a request again in another's order."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from kvaudit.core.request import Location, common_length
+from kvaudit.core.scope import Scope
+from kvaudit.evidence.requests.lines import Reading
+from kvaudit.evidence.requests.tally import TextTally
+from kvaudit.evidence.requests.text import protocol
+from kvaudit.evidence.requests.text.parser import BodyParser, line_digest, pairs
+from kvaudit.evidence.requests.text.protocol import ChatRequest, Unrenderable
+from kvaudit.evidence.requests.text.renderer import Chat, Renderer
+from kvaudit.files.text import Piece
+
+Path = tuple[str | int, ...]
+
+_PATHS_TRIED = 32
+_SCHEMA_KEY = re.compile(r"[A-Za-z_$][\w$-]{0,63}", re.ASCII)
+_SCHEMA_DATA = ("const", "default", "enum", "example", "examples")
+_MESSAGE_KEYS = ("content", "tool_calls", "function", "arguments")
+
+
+class Spelled(NamedTuple):
+    request: ChatRequest
+    scope: Scope
+    location: Location
+
+
+class Reordering(NamedTuple):
+    scope: Scope
+    locations: tuple[Location, Location]
+    paths: tuple[str, ...]
+    """Of the objects whose order reached the tokens. Safe to print."""
+    recomputed: int
+    """Tokens that the later request would have shared with the earlier one, in the same order."""
+
+
+def compare(renderer: Renderer, earlier: Spelled, later: Spelled) -> Reordering | None:
+    """None unless the order alone cost tokens."""
+    if earlier.scope.namespace != later.scope.namespace:
+        return None
+    rules = renderer.rules[0]
+    model, chat = renderer.chat(earlier.request, rules), renderer.chat(later.request, rules)
+
+    def text(spared: Path | None = None) -> str:
+        return renderer.text(Chat(*_in_order_of(model, chat, (), spared)))
+
+    try:
+        spelled, aligned = renderer.text(chat), text()
+        if spelled == aligned:
+            return None
+        first = renderer.tokens(renderer.text(model), earlier.request, rules)
+        before, after = (
+            common_length(first, renderer.tokens(t, later.request, rules))
+            for t in (spelled, aligned)
+        )
+        if after <= before:
+            return None
+        tried = list(islice(_reordered(model, chat, ()), _PATHS_TRIED))
+        paths = [path for path in tried if text(path) != aligned] or tried[:1]
+    except Unrenderable:
+        return None
+    shown = tuple(dict.fromkeys(map(_shown, paths)))
+    return Reordering(later.scope, (earlier.location, later.location), shown, after - before)
+
+
+def _counterparts(model: Any, value: Any) -> list[Any]:
+    """The keys or indexes that both have, in the model's order."""
+    if isinstance(model, dict) and isinstance(value, dict) and model.keys() == value.keys():
+        return list(model)
+    if isinstance(model, list | Chat) and isinstance(value, list | Chat):
+        return list(range(min(len(model), len(value))))
+    return []
+
+
+def _reordered(model: Any, value: Any, path: Path) -> Iterator[Path]:
+    steps = _counterparts(model, value)
+    if steps and isinstance(value, dict) and steps != list(value):
+        yield path
+    for step in steps:
+        yield from _reordered(model[step], value[step], (*path, step))
+
+
+def _in_order_of(model: Any, value: Any, path: Path, spared: Path | None) -> Any:
+    steps = _counterparts(model, value)
+    if not steps:
+        return value
+    made = {step: _in_order_of(model[step], value[step], (*path, step), spared) for step in steps}
+    if not isinstance(value, dict):
+        return [*made.values(), *value[len(made) :]]
+    return {key: made[key] for key in value} if path == spared else made
+
+
+def _shown(path: Path) -> str:
+    """A path in a `Chat`, as the body spells it. It ends where keys become a client's data."""
+    part, *steps = path
+    if Chat._fields[int(part)] == "messages":
+        ends = [n for n, step in enumerate(steps) if isinstance(step, str)]
+        ends = [n for n in ends if steps[n] not in _MESSAGE_KEYS or "arguments" in steps[:n]]
+        steps = ["messages", *steps[: min(ends, default=len(steps))]]
+    elif steps[0] == "documents":
+        steps = steps[:2]
+    elif steps[0] == "tools":
+        ends = [
+            n for n, s in enumerate(steps) if s in _SCHEMA_DATA and steps[n - 1] != "properties"
+        ]
+        steps = steps[: min(ends, default=len(steps)) + 1]
+    else:
+        steps = ["chat_template_kwargs", steps[0]]  # a variable that the template names
+    return "".join(
+        f"[{step}]" if isinstance(step, int) else f".{step if _SCHEMA_KEY.fullmatch(step) else '*'}"
+        for step in steps
+    )[1:]
+
+
+MOST_PAIRS = 256
+
+
+class KeyOrder(NamedTuple):
+    found: tuple[Reordering, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def key_order(pieces: Iterable[Piece], reading: Reading, tally: TextTally) -> KeyOrder:
+    if reading.tokenizer is None or not tally.spellings:
+        return KeyOrder()
+    lines, kinds_left = pairs(tally.spellings, MOST_PAIRS)
+    wanted = {digest for pair in lines for digest in pair}
+    read: dict[int, Spelled] = {}
+    for piece in pieces if wanted else ():
+        parser = BodyParser(piece.file, reading, reading.tokenizer)
+        for number, line in piece.lines():
+            if (digest := line_digest(line)) in wanted:
+                wanted.remove(digest)
+                location = Location(piece.file, number)
+                found = parser.body(line, location)
+                if found and isinstance(request := protocol.parse(found[0]), protocol.ChatRequest):
+                    read[digest] = Spelled(request, found[1].scope, location)
+        if not wanted:
+            break
+    renderer = Renderer(reading.tokenizer)
+    compared = (compare(renderer, read[a], read[b]) for a, b in lines if a in read and b in read)
+    note = (
+        f"Only the first {MOST_PAIRS} ways in which requests differ in JSON key order were "
+        f"examined, of {MOST_PAIRS + kinds_left:,}."
+    )
+    return KeyOrder(tuple(filter(None, compared)), (note,) if kinds_left else ())

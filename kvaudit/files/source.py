@@ -1,0 +1,153 @@
+"""The stored bytes of a file or a pipe, and the files in a folder of inputs."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain, count
+from pathlib import Path
+
+import zstandard
+
+from kvaudit.files import limits
+from kvaudit.files.errors import refused, unreadable
+
+STDIN = "-"
+CHUNK_BYTES = 256 << 10
+
+
+def peek(chunks: Iterable[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
+    """At least the first `size` bytes, if there are that many, and all the chunks again."""
+    rest, head = iter(chunks), b""
+    try:
+        for chunk in rest:
+            head += chunk
+            if len(head) >= size:
+                break
+    except Exception as error:  # it belongs after the bytes that came before it
+        rest = _failing(error)
+    return head, chain([head], rest)
+
+
+def _failing(error: Exception) -> Iterator[bytes]:
+    yield from ()
+    raise error
+
+
+class Source:
+    """Can be read any number of times.
+
+    What a pipe delivered is kept in memory, compressed: it holds prompts, so never on disk.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self.label = "<stdin>" if path == STDIN else path
+        self.size: int | None = None
+        """None for a pipe."""
+        self._kept: list[bytes] = []
+        self._unread = self._read()
+        if path == STDIN:
+            return
+        try:
+            status = os.stat(path)
+            if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
+                open(path, "rb").close()
+                self.size = status.st_size
+            elif not (stat.S_ISFIFO(status.st_mode) or os.path.samefile(path, os.devnull)):
+                raise refused(path, "is a device or a socket, and a file or a pipe is needed")
+        except OSError as error:
+            raise unreadable(path, error) from None
+
+    def chunks(self) -> Iterator[bytes]:
+        return self._replay() if self.size is None else self._read()
+
+    def _replay(self) -> Iterator[bytes]:
+        packer, unpacker = zstandard.ZstdCompressor(level=1), zstandard.ZstdDecompressor()
+        for number in count():
+            if number < len(self._kept):
+                yield unpacker.decompress(self._kept[number])
+            elif chunk := next(self._unread, b""):
+                self._kept.append(packer.compress(chunk))
+                yield chunk
+            else:
+                return
+
+    def _read(self) -> Iterator[bytes]:
+        try:
+            if self._path == STDIN:
+                yield from iter(partial(sys.stdin.buffer.read, CHUNK_BYTES), b"")
+                return
+            with open(self._path, "rb", opener=_without_waiting) as file:
+                is_pipe = stat.S_ISFIFO(os.fstat(file.fileno()).st_mode)
+                if is_pipe and (first := self._await_writer(file.fileno())):
+                    yield first
+                os.set_blocking(file.fileno(), True)
+                yield from iter(partial(file.read, CHUNK_BYTES), b"")
+        except OSError as error:
+            self._unread = _failing(unreadable(self.label, error))  # or a second reading just ends
+            raise unreadable(self.label, error) from None
+
+    def _await_writer(self, descriptor: int) -> bytes:
+        """A pipe without a writer reads as empty; one whose writer is silent would block."""
+        deadline = time.monotonic() + limits.PIPE_WAIT_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                if first := os.read(descriptor, CHUNK_BYTES):
+                    return first
+            except BlockingIOError:
+                return b""
+            time.sleep(0.01)
+        error = refused(self.label, "is a pipe, and nothing writes to it")
+        self._unread = _failing(error)
+        raise error
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
+_CLUTTER = re.compile(
+    r"\.DS_Store|\._.*|__MACOSX|Thumbs\.db|desktop\.ini|\.git|\.git(?:ignore|keep|attributes)"
+    r"|\.ipynb_checkpoints|lost\+found|_SUCCESS|\..*\.crc",
+    re.IGNORECASE,
+)
+
+
+def files_in(paths: Iterable[str | Path]) -> list[str]:
+    """In the order given, and by name within a folder. Each file once, under whatever names."""
+    seen: set[object] = set()
+    return [file for path in paths for file in _expand(os.fspath(path), seen)]
+
+
+def _expand(given: str, seen: set[object]) -> Iterator[str]:
+    if given == STDIN:
+        yield from {given} - seen
+        seen.add(given)
+        return
+    pending, is_empty = [given], True
+    while pending:
+        path = pending.pop()
+        try:
+            status = os.stat(path)
+            is_folder = stat.S_ISDIR(status.st_mode)
+            # Some network filesystems give every file the number 0.
+            identity = (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
+            is_new = identity not in seen
+            names = sorted(os.listdir(path)) if is_folder and is_new else []
+        except OSError as error:
+            raise unreadable(path, error) from None
+        seen.add(identity)
+        is_empty &= is_folder and is_new
+        pending += (os.path.join(path, n) for n in reversed(names) if not _CLUTTER.fullmatch(n))
+        if path != given and not (is_folder or stat.S_ISREG(status.st_mode)):
+            raise refused(path, "is a pipe, a device or a socket, in a folder of logs")
+        if is_new and not is_folder:
+            yield path
+    if is_empty:
+        raise refused(given, "the folder holds no file")

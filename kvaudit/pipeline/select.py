@@ -1,0 +1,256 @@
+"""From a survey and a selection to the entries that must go."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from kvaudit.audit import engine_pool
+from kvaudit.audit.blocks import Blocks
+from kvaudit.audit.keys import marked
+from kvaudit.audit.labels import listing
+from kvaudit.audit.reach import keys_of, may_be_claimed, may_have_copied, with_descendants
+from kvaudit.audit.statuses import Facts
+from kvaudit.core.columns import NONE, Mask, Words
+from kvaudit.core.entries import UNSAFE, Entries, Status
+from kvaudit.core.errors import InputError, NotEnoughEvidence
+from kvaudit.core.request import Location
+from kvaudit.core.scope import Scope
+from kvaudit.core.selection import ByTenant, Selector
+from kvaudit.engines.catalog import candidates
+from kvaudit.pipeline.evidence import Evidence
+from kvaudit.pipeline.explanation import Explanation
+from kvaudit.pipeline.judge import Survey
+from kvaudit.stores.target import Target
+
+_PROMPTS = "the prompts"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Removal:
+    removed: Mask
+    unfinished: Mask
+    """Which of the target's unfinished writes are removed."""
+    unattributed: int
+    """Entries that stay, and may be the selected ones' for all that the evidence shows."""
+    notes: list[str]
+    unmatched: Sequence[str] = ()
+    """The selectors that neither the evidence nor a stored name shows."""
+
+    @property
+    def doubts(self) -> Iterator[str]:
+        if self.unattributed:
+            yield (
+                f"Entries that no evidence attributes, and that stay: {self.unattributed:,}. "
+                "Add their requests, or remove them too with --unknown."
+            )
+        if self.unmatched:
+            yield (
+                f"No request and no stored name matches {listing(self.unmatched, most=10)}, so "
+                "nothing was selected there. Check the spelling, and that the log is complete."
+            )
+
+
+def select(found: Survey, selectors: Sequence[Selector], *, unknown: bool) -> Removal:
+    """Raises NotEnoughEvidence where no entry can be told from any other."""
+    explanation, target = found.explanation, found.target
+    if found.evidence.has_prompt_files and not found.evidence.prompt_tally.requests:
+        raise InputError("--prompts holds no request, so it selects nothing")
+    named = [_named_for(target, target.entries, selector) for selector in selectors]
+    removed = np.any([np.zeros(len(found.status), np.bool_), *named], axis=0)
+    if explanation is None:
+        if len(removed) and (unknown or not removed.any()):
+            raise NotEnoughEvidence("\n".join(["nothing was invalidated.", *found.doubts]))
+        logged = list(found.evidence.logged)
+        unmatched = [
+            str(each)
+            for each, by_name in zip(selectors, named, strict=True)
+            if not (by_name.any() or any(each.matching(logged)))
+        ]
+        unfinished = np.ones(len(found.unfinished_key), np.bool_)
+        notes = list(_unfinished_note(unfinished))
+        return Removal(removed, unfinished, int(np.count_nonzero(~removed)), notes, unmatched)
+
+    facts, schemes = explanation.facts, explanation.generations
+    count = facts.blocks.key_count
+    chosen: dict[str, Mask] = {}
+    unmatched = []
+    for each, by_name in zip(selectors, named, strict=True):
+        keys, is_known = _selected(explanation, each)
+        if is_known or by_name.any() or _named_for(target, target.unfinished, each).any():
+            chosen[str(each)] = keys | marked(facts.key[by_name], count)
+        else:
+            unmatched.append(str(each))
+    notes = []
+    if found.evidence.prompts:
+        rows, unseen = _prompt_blocks(explanation, found.evidence)
+        chosen[_PROMPTS] = keys_of(facts, schemes, rows)
+        notes += _other_namespaces(explanation, rows, chosen[_PROMPTS])
+        unmatched += (f"the prompt at {location}" for location in unseen)
+
+    unattributed = _unattributed(explanation, selectors)
+    lost = target.missing() | (unattributed & unknown)
+    keys = np.any([marked(facts.key[lost], count), *chosen.values()], axis=0)
+    keys = with_descendants(facts, schemes, keys | _through_pool(explanation, selectors, keys))
+    removed = keys[facts.key]
+    # No engine reads an unfinished write, so one goes unless it is known to be another's.
+    unfinished = (keys | (explanation.judgement.claims.owner == NONE))[found.unfinished_key]
+
+    if absent := [name for name, keys in chosen.items() if not keys[facts.key].any()]:
+        notes.append(f"No entry is known to belong to {listing(absent)}.")
+    if missing := np.count_nonzero(target.missing()):
+        notes.append(f"Entries that have no page, and go too with their descendants: {missing:,}.")
+    notes += (*_unfinished_note(unfinished), *_what_stays(explanation, ~removed))
+    staying = int(np.count_nonzero(unattributed & ~removed))
+    return Removal(removed, unfinished, staying, notes, unmatched)
+
+
+def out_of_reach(target: Target) -> Iterator[str]:
+    """Why selected KV may remain, whatever the selectors are."""
+    if not len(target.entries) and not target.unfinished:
+        yield f"No entry was found in {target.path}. Check the path, and any --only."
+    if target.kind == "listing" and target.temporary_files:
+        yield (
+            f"Temporary files in the listing, which may hold the same KV and are not in the plan: "
+            f"{target.temporary_files:,}. No engine reads them: delete them, and list again."
+        )
+
+
+def _unfinished_note(unfinished: Mask) -> Iterator[str]:
+    if count := np.count_nonzero(unfinished):
+        yield f"Temporary files that may hold the same KV, and go too: {count:,}."
+
+
+def _prompt_blocks(explanation: Explanation, evidence: Evidence) -> tuple[Mask, list[Location]]:
+    """The prompts' blocks in every spelling of their namespaces, and the unseen prompts."""
+    facts, blocks = explanation.facts, explanation.facts.blocks
+    block = _block_numbers(blocks)
+    own = np.concatenate([prompt.rows for prompt in evidence.prompts])
+    rows = np.isin(block, block[own])
+    # Where a key reaches past its block, equal blocks differ in the tokens after them.
+    if explanation.old.reach:
+        is_respelled = ~np.isin(blocks.scope, blocks.scope[own])
+        rows = marked(own, len(blocks))[:-1] | (rows & is_respelled)
+    is_seen = np.ones(len(blocks), np.bool_)
+    is_seen[evidence.rows_of_prompts_alone] = False
+    held = marked(np.concatenate([facts.key, *(k for _, k in facts.recorded)]), blocks.key_count)
+    for scheme in explanation.generations:
+        is_seen |= held[blocks.keys[scheme]]
+    seen = set(block[rows & is_seen].tolist())
+    unseen = (p for p in evidence.prompts if seen.isdisjoint(block[p.rows].tolist()))
+    return rows, [prompt.location for prompt in unseen if prompt.location]
+
+
+def _block_numbers(blocks: Blocks) -> Words:
+    """By row: equal for the same tokens in the same namespace."""
+    return blocks.content + blocks.scopes.namespace[blocks.scope].astype(np.uint64)
+
+
+def _through_pool(explanation: Explanation, selectors: Sequence[Selector], keys: Mask) -> Mask:
+    """The keys of chunks that the engine in front may have computed from the selected KV."""
+    blocks, schemes = explanation.facts.blocks, explanation.generations
+    if blocks.pool is None:
+        return keys
+    pool = blocks.pool.blocks
+    theirs = engine_pool.pool_rows_of(blocks, schemes, keys)
+    for selector in selectors:  # a request of less than a chunk leaves blocks in the pool alone
+        theirs |= np.array(selector.matching(pool.scopes.values), np.bool_)[pool.scope]
+    suspect = engine_pool.suspect_blocks(blocks, schemes, explanation.judgement.claims.shared)
+    return engine_pool.built_on(
+        blocks, schemes, engine_pool.same_pool_key(blocks.pool, theirs) & suspect
+    )
+
+
+def _all_scopes(facts: Facts) -> list[Sequence[Scope]]:
+    """The blocks' scopes, and then those of each of `facts.recorded`."""
+    return [facts.blocks.scopes.values, *(each.records.scopes for each, _ in facts.recorded)]
+
+
+def _ask(question: Callable[[Sequence[Scope]], list[bool]], facts: Facts) -> list[Mask]:
+    """An answer for each of `_all_scopes`. They go together, so that a word means one thing."""
+    parts = _all_scopes(facts)
+    answers = np.array(question(list(chain.from_iterable(parts))), np.bool_)
+    return np.split(answers, np.cumsum(list(map(len, parts)))[:-1])
+
+
+def _selected(explanation: Explanation, selector: Selector) -> tuple[Mask, bool]:
+    """The keys whose pages may hold the selector's KV, and whether the evidence shows it at all."""
+    facts, schemes = explanation.facts, explanation.generations
+    scopes, *recorded = _ask(selector.matching, facts)
+    rows = scopes[facts.blocks.scope]
+    keys = keys_of(facts, schemes, rows)
+    keys |= may_have_copied(facts, explanation.judgement, schemes, scopes)
+    # A record says whose it is, even off a broken chain.
+    for (observed, key), matches in zip(facts.recorded, recorded, strict=True):
+        keys |= marked(key[matches[observed.records.scope]], facts.blocks.key_count)
+    return keys, any(each.any() for each in (scopes, *recorded))
+
+
+def _unattributed(explanation: Explanation, selectors: Sequence[Selector]) -> Mask:
+    facts, judgement, schemes = explanation.facts, explanation.judgement, explanation.generations
+    unsure: Mask = judgement.status == Status.UNKNOWN
+    if facts.index is not None:
+        return unsure
+    keys = np.zeros(facts.blocks.key_count + 1, np.bool_)
+    for selector in selectors:
+        scopes, *recorded = _ask(selector.hiding, facts)
+        by_events = any(hides.any() for hides in recorded)
+        keys |= may_be_claimed(facts, judgement.claims, schemes, scopes, by_events=by_events)
+    if keys.any():
+        unsure |= with_descendants(facts, schemes, keys)[facts.key]
+    unsure |= judgement.claims.owner[facts.key] == NONE
+    return unsure
+
+
+def _what_stays(explanation: Explanation, stays: Mask) -> Iterator[str]:
+    unsafe = np.isin(explanation.judgement.status, UNSAFE)
+    if count := np.count_nonzero(unsafe & stays):
+        yield f"Unsafe entries that were not selected: {count:,}. `kvaudit scan` says why."
+    merging = (scheme for scheme, trial in explanation.trials.items() if trial.can_merge())
+    if stays.any() and not explanation.facts.records_writers and (scheme := next(merging, None)):
+        yield (
+            f"{scheme.name} can give two namespaces one key, so a request that is missing from "
+            "the evidence may have written an entry that stays."
+        )
+
+
+def _named_for(target: Target, entries: Entries | None, selector: Selector) -> Mask:
+    """Entries whose names spell the tenant, as LMCache's do. These need no evidence."""
+    if entries is None:
+        return np.zeros(0, np.bool_)
+    spellings = selector.spellings if isinstance(selector, ByTenant) else ()
+    wanted = list(_suffixes(target, spellings)) if any(f.suffix for f in entries.forms) else []
+    spells = [
+        any(all(f"{part}@" in f"{form.suffix}@" for part in parts) for parts in wanted)
+        for form in entries.forms
+    ]
+    return np.array(spells, np.bool_)[entries.form]
+
+
+def _suffixes(target: Target, scopes: Sequence[Scope]) -> Iterator[list[str]]:
+    """For each scope that names can spell in full, the suffix of its salt or of each tag."""
+    for engine in target.engines:
+        scheme = target.view(candidates(engine)[0])
+        # A suffix spells one field. A selector with more means only some of its entries.
+        for scope in (each for each in scopes if len(each.fields) == 1):
+            parts = [Scope((("tags", (tag,)),)) for tag in scope.tags] or [scope]
+            with suppress(ValueError):
+                if all(suffixes := list(map(scheme.suffix, parts))):
+                    yield suffixes
+
+
+def _other_namespaces(explanation: Explanation, rows: Mask, keys: Mask) -> Iterator[str]:
+    facts, blocks = explanation.facts, explanation.facts.blocks
+    # Where a key reaches past its block, the prompt's own namespace has equal blocks too.
+    block = _block_numbers(blocks)
+    alike = np.isin(blocks.content, blocks.content[rows]) & ~np.isin(block, block[rows])
+    elsewhere = keys_of(facts, explanation.generations, alike) & ~keys
+    if count := np.count_nonzero(elsewhere[facts.key]):
+        yield (
+            f"Entries that hold the same tokens for other namespaces: {count:,}. To remove them, "
+            "give each prompt with those salts and adapters too."
+        )
