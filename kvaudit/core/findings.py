@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from kvaudit.core.request import Location
 
@@ -74,6 +74,16 @@ class Finding:
 
     def reaches(self, threshold: Severity) -> bool:
         return SEVERITIES.index(self.severity) >= SEVERITIES.index(threshold)
+
+
+class Notice(NamedTuple):
+    """Something that a report says besides its findings."""
+
+    code: str
+    """A stable name for its kind, such as `low-coverage`. The text may change between releases."""
+    text: str
+    is_doubt: bool = False
+    """Whether it keeps the cache from being called clean, or migrated."""
 
 
 class Judged:

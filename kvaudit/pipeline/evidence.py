@@ -197,7 +197,7 @@ class Evidence:
                     rows = np.append(prompt.rows, finder.claim([request], matches))
                     self.prompts[number] = prompt._replace(rows=rows)
         # An engine's events can show a salt that the store behind it never got.
-        for stream in self.streams if self._target.kind in ("store", "listing") else ():
+        for stream in self.streams if hasher.schemes[0].behind else ():
             records = stream.records
             if wanted := stored.wanted(as_sent, records.scopes, stated):
                 chains = map(records.request, records.paths(records.whole))

@@ -1,18 +1,23 @@
-"""What `scan`, `verify`, `migrate` and `invalidate` are all told."""
+"""The options of each command on a cache, declared once for Python and the command line.
+
+The command line reads this module to print its help, so it imports nothing heavy.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from kvaudit.core.errors import InputError
 from kvaudit.files.limits import MAX_BLOCK_SIZE
 
 PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
 
 
 class AuditOptions(TypedDict, total=False):
@@ -105,5 +110,177 @@ class Options:
             raise InputError("--min-coverage is a share of the entries, between 0 and 1")
 
 
-def paths(given: PathLike | Sequence[PathLike]) -> list[Path]:
-    return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
+class Flag(NamedTuple):
+    """How the command line spells an option. Without a `metavar` it is a switch."""
+
+    names: tuple[str, ...]
+    metavar: str | None
+    panel: str
+    help: str
+
+
+def _option(panel: str, spelling: str, help: str, default: Any = None) -> Any:
+    """`spelling` is as in a manual: `--requests FILE`. A tuple or a mapping can be repeated."""
+    names = tuple(word for word in spelling.split() if word.startswith("-"))
+    metavar = next((word for word in spelling.split() if word not in names), None)
+    metadata = {"flag": Flag(names, metavar, panel, help)}
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+_evidence, _schemes, _result, _model, _remove, _output, _speed = (
+    partial(_option, panel)
+    for panel in ("Evidence", "Schemes", "Result", "Model", "What to remove", "Output", "Speed")
+)
+
+
+@dataclass(frozen=True)
+class ScanOptions:
+    """The options of `scan`, which `verify`, `migrate` and `invalidate` take too."""
+
+    target: PathLike
+    _: KW_ONLY
+    requests: Paths = _evidence(
+        "--requests FILE", "A request log, a folder of logs, or - for standard input.", ()
+    )
+    fields: Mapping[str, str] = _evidence(
+        "--field FIELD=PATH", "Where the log keeps a field, such as tokens=body.input_ids.", {}
+    )
+    skip_bad_lines: bool = _evidence(
+        "--skip-bad-lines", "Count a log's bad lines and go on. The result is never clean.", False
+    )
+    events: Paths = _evidence("--events FILE", "An engine's KV events, or a recording of them.", ())
+    adapter_paths: Mapping[str, str] = _evidence(
+        "--adapter-path NAME=PATH",
+        "An adapter's path, as the engine was given it, if the log lacks it.",
+        {},
+    )
+    tokenizer: PathLike | None = _evidence(
+        "--tokenizer NAME_OR_DIR", "Read OpenAI request bodies with this model's tokenizer."
+    )
+    chat_template: PathLike | None = _evidence(
+        "--chat-template FILE", "The server's chat template, if it is not the tokenizer's own."
+    )
+    only: str | None = _evidence("--only TEXT", "Audit only the names that contain TEXT.")
+    min_coverage: float = _evidence(
+        "--min-coverage SHARE", "The share of the entries that the evidence must explain.", 0.95
+    )
+    from_scheme: str | None = _schemes(
+        "--from SCHEME", "The oldest release that wrote here, such as vllm@0.30. Default: detected."
+    )
+    to_scheme: str | None = _schemes(
+        "--to SCHEME", "The release to compare it with. Default: the newest."
+    )
+    engine: str | None = _schemes(
+        "--engine SCHEME",
+        "For LMCache: the oldest vLLM in front of it, or none if vLLM's prefix cache was off. "
+        "Default: any release.",
+    )
+    block_size: int | None = _schemes("--block-size N", "Tokens in a block. Default: detected.")
+    entries: PathLike | None = _output("--entries FILE", "Write one JSON line for each entry.")
+    reveal: bool = _output("--reveal", "Print salts in the report.", False)
+    jobs: int | None = _speed("--jobs -j N", "Processes that hash. Default: one for each core.")
+    scheduler: str | None = _speed(
+        "--scheduler ADDRESS", "Hash on this Dask cluster. The log is sent to it."
+    )
+    executor: Executor | None = None
+    """Any executor to hash on. It is left open."""
+    pictures: bool = False
+    """Also gather what the HTML report draws, as `--format html` does."""
+
+    def __post_init__(self) -> None:
+        if self.block_size is not None and not 1 <= self.block_size <= MAX_BLOCK_SIZE:
+            raise InputError(f"--block-size must be between 1 and {MAX_BLOCK_SIZE:,}")
+        if self.jobs is not None and self.jobs < 1:
+            raise InputError("--jobs must be 1 or more")
+        if self.scheduler and self.executor:
+            raise InputError("give a scheduler or an executor, not both")
+        if not 0 <= self.min_coverage <= 1:
+            raise InputError("--min-coverage is a share of the entries, between 0 and 1")
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The files and folders that the command reads, apart from its target."""
+        return paths(self.requests, self.events, self.chat_template, self.tokenizer)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(ScanOptions):
+    model: PathLike | None = _model(
+        "--model NAME_OR_DIR",
+        "Compare pages with what this model computes. --adapter-path gives its adapters.",
+    )
+    device: str = _model("--device DEVICE", "Where the model runs, such as cuda:0.", "cpu")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.model is None and self.device != "cpu":
+            raise InputError("--device needs --model")
+
+    @property
+    def inputs(self) -> list[Path]:
+        adapters = list(self.adapter_paths.values()) if self.model else None
+        return [*super().inputs, *paths(self.model, adapters)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WriteOptions(ScanOptions):
+    out: PathLike | None = _result("--out DIR", "Write a new cache here.")
+    in_place: bool = _result("--in-place", "Change the cache itself. You can roll it back.", False)
+    dry_run: bool = _result("--dry-run", "Show the plan, and check that it can be applied.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyOptions(ModelOptions):
+    sample: int | None = _model("--sample N", "Compare only N entries, drawn at random.")
+
+    def __post_init__(self) -> None:
+        if self.sample is not None and self.model is None:
+            raise InputError("--sample needs --model")
+        if self.sample is not None and self.sample < 1:
+            raise InputError("--sample must be 1 or more")
+        super().__post_init__()
+
+
+@dataclass(frozen=True, kw_only=True)
+class MigrateOptions(ModelOptions, WriteOptions):
+    to_scheme: str = field(
+        metadata=_schemes("--to SCHEME", "The new release, such as vllm@0.31.").metadata
+    )
+    trust_log: bool = _evidence(
+        "--trust-log", "The evidence holds every request since the cache was empty.", False
+    )
+    like: PathLike | None = _result(
+        "--like CONFIG_JSON", "Name the folder as in a store that the new vLLM has started."
+    )
+    new_adapter_paths: Mapping[str, str] = _result(
+        "--new-adapter-path NAME=PATH",
+        "Where the new release loads an adapter from, if that has changed.",
+        {},
+    )
+    same_layout: bool = _result(
+        "--same-layout", "The new SGLang is set to the old release's page layout.", False
+    )
+
+    @property
+    def inputs(self) -> list[Path]:
+        return [*super().inputs, *paths(self.like)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class InvalidateOptions(WriteOptions):
+    adapters: str | Sequence[str] = _remove("--adapter NAME", "An adapter's name, path or id.", ())
+    salt_files: Paths = _remove("--salt-file FILE", "Tenants, one salt on each line.", ())
+    prompts: Paths = _remove("--prompts FILE", "Requests, written as in a log.", ())
+    unknown: bool = _remove("--unknown", "Every entry that the evidence does not explain.", False)
+
+    @property
+    def inputs(self) -> list[Path]:
+        return [*super().inputs, *paths(self.salt_files, self.prompts)]
+
+
+def paths(*given: Paths | None) -> list[Path]:
+    """Each of `given` is a path, a sequence of paths, or None."""
+    lists = ([each] if isinstance(each, str | os.PathLike) else each or () for each in given)
+    return [Path(path) for each in lists for path in each]

@@ -47,7 +47,7 @@ def suffix(spec, **record):
 def test_only_unstable_schemes_give_other_keys_in_another_process():
     program = (
         "import json, sys; from kvaudit.core.request import Request;"
-        "from kvaudit.schemes import get_scheme; request = Request.of({'tokens': [1, 2]});"
+        "from kvaudit import get_scheme; request = Request.of({'tokens': [1, 2]});"
         "print(json.dumps({s: get_scheme(s).keys(request, 2)[0].hex() for s in sys.argv[1:]}))"
     )
     command = [sys.executable, "-c", program, *UNSTABLE, *STABLE]

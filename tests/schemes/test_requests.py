@@ -146,7 +146,7 @@ def test_an_empty_request_has_no_keys():
 
 def test_a_random_root_holds_for_one_process():
     program = (
-        "from kvaudit.core.request import Request; from kvaudit.schemes import get_scheme;"
+        "from kvaudit.core.request import Request; from kvaudit import get_scheme;"
         "print(get_scheme('vllm-0.19').keys(Request.of({'tokens': [1, 2, 3, 4]}), 4)[0].hex())"
     )
     elsewhere = bytes.fromhex(subprocess.check_output([sys.executable, "-c", program], text=True))

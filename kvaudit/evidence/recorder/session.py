@@ -18,7 +18,6 @@ from kvaudit.core.errors import InputError, NotEnoughEvidence, OperationFailed
 from kvaudit.evidence.recorder.poller import Poller
 from kvaudit.evidence.recorder.source import Source, Tally, parse_url, socket_address, transport_of
 from kvaudit.evidence.recording import Message, Transport, pack_end, pack_header, pack_message
-from kvaudit.pipeline.options import PathLike
 
 
 class RecordingFile:
@@ -134,7 +133,7 @@ class RecordResult:
 
 def record(
     endpoints: str | Sequence[str],
-    path: PathLike,
+    path: str | os.PathLike[str],
     *,
     bind: bool = False,
     topic: str = "",

@@ -16,7 +16,7 @@ from xxhash import xxh3_128_hexdigest
 
 from kvaudit.core.errors import InputError, missing_extra
 from kvaudit.core.request import Tokens, token_array
-from kvaudit.evidence.requests.text import template as conversation
+from kvaudit.evidence.requests.text import conversation
 from kvaudit.evidence.requests.text.body import Json
 from kvaudit.evidence.requests.text.protocol import (
     EVERY_RELEASE,
