@@ -11,7 +11,7 @@ import msgspec
 from kvaudit.evidence.requests.text.body import Json
 from kvaudit.evidence.requests.text.protocol import ChatRequest, Message, Rules, Tool, Unrenderable
 from kvaudit.files.errors import Malformed
-from kvaudit.files.nesting import refuse_deep
+from kvaudit.files.objects import refuse_deep
 
 _TEXT_KEYS = {
     "text": "text",
