@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvaudit.core.columns import Ids, KeyBytes, Mask
-from kvaudit.core.scheme import Scheme
+from kvaudit.core.records import Releases
+from kvaudit.core.scheme import Kind, Scheme
 
 Codes = NDArray[np.int8]
 
@@ -58,7 +60,7 @@ class Form:
         return Form(scheme.key_size, suffix)
 
 
-@dataclass(repr=False, eq=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Entries:
     keys: KeyBytes
     form: Ids
@@ -79,10 +81,38 @@ class Entries:
         """A listing may spell a name otherwise than the engine does."""
         return self.name(entry)
 
-    def forget_keys(self) -> None:
+    def without_keys(self) -> Entries:
         """Frees a third of a scan's memory. Names then show their form and no more."""
-        if all(form.key_size > 8 for form in self.forms):  # an integer's spelling depends on it
-            self.keys = np.broadcast_to(np.uint8(0), self.keys.shape)
+        if any(form.key_size <= 8 for form in self.forms):  # an integer's spelling depends on it
+            return self
+        return replace(self, keys=np.broadcast_to(np.uint8(0), self.keys.shape))
+
+    def also_damaged(self, damaged: Mask) -> Entries:
+        return replace(self, damaged=self.damaged | damaged)
 
     def allowed_by(self, scheme: Scheme) -> Mask:
         return np.array([form.allows(scheme) for form in self.forms], np.bool_)[self.form]
+
+
+class SchemeHints(NamedTuple):
+    """All that detection may know of a target, besides its entries."""
+
+    engines: tuple[str, ...] = ()
+    """The engines that can have written it. Empty if any can."""
+    key_kind: Kind = "storage"
+    short_keys: bool = False
+    """Whether it shows only the last 8 bytes of each key."""
+    scheme: str | None = None
+    """The scheme that it records, as a snapshot's manifest does."""
+    block_size: int | None = None
+    """The block size that it records."""
+    usual_block_size: int | None = None
+    """The likeliest block size, if it shows several."""
+    one_writer: Releases | None = None
+    """If a single process wrote it, as with an event stream: the releases that it may have run."""
+    evicted_keys: KeyBytes | None = None
+    """Keys that it once held."""
+    has_merged_blocks: bool = False
+    """Whether it shows two blocks under one key."""
+    never_spelled: tuple[str, ...] = ()
+    """Scope fields that its names would spell, and that none of them does."""

@@ -27,7 +27,6 @@ from kvaudit.engines.catalog import (
 from kvaudit.pipeline.evidence import Evidence
 from kvaudit.pipeline.options import Options
 from kvaudit.schemes.views import in_full, shortened
-from kvaudit.stores.events import Pool
 from kvaudit.stores.target import Target
 
 _SAMPLE = 48
@@ -87,7 +86,7 @@ class Chooser:
         self.recorded = self._recorded_scheme()
         self.stated = self._parse(options.from_scheme, "--from", self.recorded) or self.recorded
         self.block_size = self._block_size()
-        if self.stated and self.stated.release and isinstance(target, Pool):
+        if self.stated and self.stated.release and target.stream is not None:
             self.stated = self._as_announced(self.stated)
         self.asked = self._parse(options.to_scheme, "--to", self.stated)
 
@@ -106,10 +105,10 @@ class Chooser:
     def presume(self) -> Choice | None:
         """A generation that is known to have written here, though its root was drawn at random."""
         target, old = self._target, self.stated
-        if old is None and isinstance(target, Pool):
+        if old is None and target.stream is not None:
             ((engine, releases),) = target.stream.senders.items()
-            old = only_generation(engine, target.key_kind, releases)
-        size = self.block_size or (target.stream.block_size if isinstance(target, Pool) else None)
+            old = only_generation(engine, target.hints.key_kind, releases)
+        size = self.block_size or (target.stream.block_size if target.stream is not None else None)
         if not (old and old.unstable and size) or self.recorded:
             return None
         new = self.asked or newest(old)
@@ -124,8 +123,10 @@ class Chooser:
 
     def detect(self, block_size: int | None) -> Fit | None:
         target = self._target
-        engines = target.engines or ([self.recorded.engine] if self.recorded else [])
-        known = [scheme for engine in engines for scheme in candidates(engine, target.key_kind)]
+        engines = target.hints.engines or ([self.recorded.engine] if self.recorded else [])
+        known = [
+            scheme for engine in engines for scheme in candidates(engine, target.hints.key_kind)
+        ]
         reaches = {stream.reach for stream in self._evidence.streams}
         known += [scheme for reach in sorted(reaches) for scheme in with_lookahead(known, reach)]
         possible = [scheme for scheme in known if not target.rules_out(scheme)]
@@ -137,7 +138,7 @@ class Chooser:
         streams = self._evidence.streams
         announced = (size for stream in streams for size in stream.block_sizes)
         sizes = [block_size] if block_size else list(dict.fromkeys([*announced, *BLOCK_SIZES]))
-        merged = isinstance(self._target, Pool) and bool((streams[0].restated != NONE).any())
+        merged = self._target.stream is not None and bool((streams[0].restated != NONE).any())
         for sample, depth in self._samples() if len(self._stored) else ():
             if fit := best_fit(self._stored, sample, allowed, sizes, depth, merged=merged):
                 return fit
@@ -175,7 +176,7 @@ class Chooser:
             line = line[: max(end, start if self.stated else 0) + 1]
         if self.recorded:
             line = line[line.index(old) :]
-        if isinstance(self._target, Pool):  # releases that spell events otherwise did not send it
+        if self._target.stream is not None:  # releases that spell events otherwise did not send it
             (form,) = self._target.entries.forms
             line = [s for s in line if s == old or form.allows(*self._viewed([s]))]
         line = self._viewed([*(new if s == new else s for s in line), *([new] * (new not in line))])
@@ -184,13 +185,13 @@ class Chooser:
 
     def _viewed(self, schemes: Sequence[Scheme]) -> list[Scheme]:
         viewed = map(self._target.view, schemes)
-        return [shortened(scheme) if self._target.short_keys else scheme for scheme in viewed]
+        return [shortened(scheme) if self._target.hints.short_keys else scheme for scheme in viewed]
 
     def _recorded_scheme(self) -> Scheme | None:
-        if self._target.scheme is None:
+        if self._target.hints.scheme is None:
             return None
         try:
-            return get_scheme(self._target.scheme)
+            return get_scheme(self._target.hints.scheme)
         except InputError as error:
             raise InputError(f"{self._target.path / 'manifest.json'}: {error}") from None
 
@@ -198,10 +199,10 @@ class Chooser:
         if spec is None:
             return None
         try:
-            scheme = get_scheme(spec, inherit=inherit, kind=self._target.key_kind)
+            scheme = get_scheme(spec, inherit=inherit, kind=self._target.hints.key_kind)
         except InputError as error:
             raise InputError(f"{flag}: {error}") from None
-        engines = self._target.engines
+        engines = self._target.hints.engines
         if engines and scheme.engine not in engines and len(self._target.entries):
             raise InputError(
                 f"{flag} {scheme.name} is for {scheme.engine}, and {self._target.path} was "
@@ -210,7 +211,7 @@ class Chooser:
         return scheme
 
     def _block_size(self) -> int | None:
-        given, recorded = self._options.block_size, self._target.block_size
+        given, recorded = self._options.block_size, self._target.hints.block_size
         if given and recorded and given != recorded:
             raise InputError(f"--block-size is {given}, and {self._target.path} says {recorded}")
         return given or recorded

@@ -75,7 +75,7 @@ class Evidence:
         self._adapter_paths = options.adapter_paths
         # An operator who names the connector has said what it sends.
         self._never_sent = (
-            () if "connector" in (options.from_scheme or "") else target.never_spelled
+            () if "connector" in (options.from_scheme or "") else target.hints.never_spelled
         )
         self.tokenizer, self.has_prompt_files = logs.tokenizer, bool(paths(options.prompts))
         self.streams = streams_for(target, options)

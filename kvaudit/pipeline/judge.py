@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from kvaudit.audit.keys import number_entries
 from kvaudit.audit.statuses import Facts, judge, judge_unexplained
 from kvaudit.core.columns import NONE, Ids
 from kvaudit.core.entries import Codes
+from kvaudit.core.findings import Notice
 from kvaudit.core.numbering import PRINT_WORDS, Numbering
 from kvaudit.core.scheme import Scheme
 from kvaudit.engines.catalog import lineage
@@ -36,7 +37,6 @@ from kvaudit.pipeline.open import readings
 from kvaudit.pipeline.options import Options
 from kvaudit.pipeline.workers import Workers
 from kvaudit.schemes.views import MovedAdapters
-from kvaudit.stores.events import Pool
 from kvaudit.stores.target import Depth, Target
 
 
@@ -70,9 +70,14 @@ def survey(path: Path, options: Options, depth: Depth, *, name_entries: bool) ->
     with Workers(options.jobs, options.executor, options.scheduler) as workers, before.blamed():
         workers.expect(logs.requests.size)
         for target in readings(path, options):
-            target.read(depth)
+            target = target.with_pages_read(depth)
             doubts, notes = standing_of(path, target.nested)  # a run may have begun meanwhile
-            target.doubts[:0], target.notes[:0] = dict.fromkeys(before.doubts + doubts), notes
+            first = [
+                Notice("half-migrated", text, True)
+                for text in dict.fromkeys(before.doubts + doubts)
+            ]
+            first += [Notice("quarantine", text) for text in notes]
+            target = replace(target, notices=(*first, *target.notices))
             found = _survey(target, Evidence(target, options, logs, workers), options, name_entries)
             if found.explanation:
                 return found
@@ -81,12 +86,11 @@ def survey(path: Path, options: Options, depth: Depth, *, name_entries: bool) ->
 
 
 def _survey(target: Target, evidence: Evidence, options: Options, name_entries: bool) -> Survey:
-    found = Survey(target, evidence, notes=[*target.notes], doubts=[*target.doubts])
+    found = Survey(target, evidence)
+    found.remark(Remark(each.text, each.is_doubt) for each in target.notices)
     keys, key = _stored_keys(target, evidence)
     found.unfinished_key = number_entries(target.unfinished, keys) if target.unfinished else key[:0]
     stored = len(keys)
-    if target.kind == "listing" and not name_entries:
-        target.entries.forget_keys()
     chooser = Chooser(target, options, evidence, keys)
     found.notes += [f"{s.warning}." for s in (chooser.stated, chooser.asked) if s and s.warning]
     if choice := chooser.choose():
@@ -112,7 +116,7 @@ def _survey(target: Target, evidence: Evidence, options: Options, name_entries: 
         evidence.read_through()
 
     found.remark(shortcomings.log_remarks(evidence))
-    found.remark(shortcomings.stream_remarks(evidence, is_target=isinstance(target, Pool)))
+    found.remark(shortcomings.stream_remarks(evidence, is_target=target.stream is not None))
     if options.model is None:  # with a model, --adapter-path also says where the weights are
         found.remark(unused_paths(options.adapter_paths, evidence.logged))
     if found.explanation:
@@ -134,7 +138,7 @@ def _stored_keys(target: Target, evidence: Evidence) -> tuple[Numbering, Ids]:
     keys = Numbering(PRINT_WORDS if evidence.streams else 2)
     keys.reserve(len(target.entries) * 21 // 10)  # an old key and a new one each, and some evicted
     key = number_entries(target.entries, keys)
-    if isinstance(target, Pool):
+    if target.stream is not None:
         keys.number_keys(target.stream.records.keys)
     return keys, key
 
@@ -158,7 +162,7 @@ def _index_schemes(chooser: Chooser, choice: Choice) -> list[Scheme]:
 def _explain(
     found: Survey, choice: Choice, facts: Facts, moved: MovedAdapters | None
 ) -> Explanation | None:
-    evicted = facts.streams[0].key if isinstance(found.target, Pool) else facts.key[:0]
+    evicted = facts.streams[0].key if found.target.stream is not None else facts.key[:0]
     shown = generations_shown(facts, choice.line, evicted)
     if choice.stated and (facts.index is not None or not len(facts.entries)):
         old = choice.stated
@@ -183,7 +187,7 @@ def _explain(
 
     older = [scheme for scheme in shown.fitting if scheme not in generations]
     # A store outlives its writers. A pool ends with the one process that filled it.
-    if older and not (choice.stated or isinstance(found.target, Pool)):
+    if older and not (choice.stated or found.target.stream is not None):
         changed = np.count_nonzero(judge(facts, choice.since(older[0])).status != judgement.status)
         if changed:
             found.remark(shortcomings.older_sender(found.evidence, choice.line, old))

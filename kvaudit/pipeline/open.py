@@ -20,7 +20,7 @@ from kvaudit.files.text import TextInput
 from kvaudit.files.walk import walk
 from kvaudit.pipeline.options import Options, paths
 from kvaudit.schemes.views import SHORT
-from kvaudit.stores.events import Pool, pool_of
+from kvaudit.stores.events import pool_of
 from kvaudit.stores.folder import read_folder
 from kvaudit.stores.layouts import LAYOUTS, layout_of
 from kvaudit.stores.listing import read_listing
@@ -42,8 +42,7 @@ def open_folder(path: Path, only: str | None = None) -> Target:
     layout = layout_of((file.name for file in first), only) or LAYOUTS[0]
     del first  # or it would hold on to every file
     folder = read_folder(path, Sorter(layout, LAYOUTS, only), files)
-    folder.nested = nested
-    return folder
+    return replace(folder, nested=nested)
 
 
 def readings(path: Path, options: Options) -> Iterator[Target]:
@@ -68,8 +67,8 @@ def readings(path: Path, options: Options) -> Iterator[Target]:
 
 def streams_for(target: Target, options: Options) -> list[EventStream]:
     """The target's own stream, if it is one, and then those of `--events`."""
-    own = [target.stream] if isinstance(target, Pool) else []
-    engine = next(iter(target.engines), None)
+    own = [target.stream] if target.stream is not None else []
+    engine = next(iter(target.hints.engines), None)
     files = (file for file in dict.fromkeys(paths(options.events)) if file != target.path)
     read = (read_events(f, engine=engine, adapter_paths=options.adapter_paths) for f in files)
     return own + [_seen_from(target, stream) for stream in read]
@@ -87,12 +86,14 @@ def _seen_from(target: Target, stream: EventStream) -> EventStream:
     """vLLM's events are evidence for LMCache's store too, but they know nothing of its tags."""
     records = stream.records
     hidden = set[str]()
-    if not stream.senders.keys() & set(target.engines):
-        hidden = set().union(*map(_fields, target.engines)) - _fields(next(iter(stream.senders)))
+    if not stream.senders.keys() & set(target.hints.engines):
+        hidden = set().union(*map(_fields, target.hints.engines)) - _fields(
+            next(iter(stream.senders))
+        )
     scopes = [Scope(scope.fields, scope.unknown | hidden) for scope in records.scopes]
-    keys = records.keys[:, -SHORT:] if target.short_keys else records.keys
+    keys = records.keys[:, -SHORT:] if target.hints.short_keys else records.keys
     restated = stream.restated
-    if target.key_kind == "storage" and _stores_twins_apart(stream):
+    if target.hints.key_kind == "storage" and _stores_twins_apart(stream):
         restated = np.full_like(restated, NONE)
     return replace(stream, records=replace(records, scopes=scopes, keys=keys), restated=restated)
 

@@ -113,10 +113,10 @@ def out_of_reach(target: Target) -> Iterator[str]:
     """Why selected KV may remain, whatever the selectors are."""
     if not len(target.entries) and not target.unfinished:
         yield f"No entry was found in {target.path}. Check the path, and any --only."
-    if target.kind == "listing" and target.temporary_files:
+    if target.unplanned_files:
         yield (
             f"Temporary files in the listing, which may hold the same KV and are not in the plan: "
-            f"{target.temporary_files:,}. No engine reads them: delete them, and list again."
+            f"{target.unplanned_files:,}. No engine reads them: delete them, and list again."
         )
 
 
@@ -233,7 +233,7 @@ def _named_for(target: Target, entries: Entries | None, selector: Selector) -> M
 
 def _suffixes(target: Target, scopes: Sequence[Scope]) -> Iterator[list[str]]:
     """For each scope that names can spell in full, the suffix of its salt or of each tag."""
-    for engine in target.engines:
+    for engine in target.hints.engines:
         scheme = target.view(candidates(engine)[0])
         # A suffix spells one field. A selector with more means only some of its entries.
         for scope in (each for each in scopes if len(each.fields) == 1):

@@ -29,8 +29,7 @@ from kvaudit.pipeline.notices import still_served, text_caveat
 from kvaudit.pipeline.options import Options
 from kvaudit.pipeline.plan import Migration, objections
 from kvaudit.schemes.views import in_full
-from kvaudit.stores.events import Pool
-from kvaudit.stores.target import Destination
+from kvaudit.stores.target import Destination, Target
 
 _POSITION = re.compile(r"(messages|tool_calls|content|documents)\[\d+\]")
 """Where in a conversation a client does it is no part of the cause."""
@@ -91,7 +90,7 @@ def summarise(command: str, found: Survey, migration: Migration, options: Option
     summaries, findings = _by_scheme(known, label) if known else ([], [])
     tried = {each.scheme: [f for f in findings if f.scheme == each.scheme] for each in summaries}
     collides = any(finding.rule == "namespace-collision" for finding in findings)
-    if explanation and isinstance(found.target, Pool):
+    if explanation and found.target.stream is not None:
         findings += _storage_findings(found.target, explanation, label)
     findings += _findings_outside_the_hash(found, label)
     findings += _observed_findings(found, scheme, label)
@@ -107,7 +106,7 @@ def summarise(command: str, found: Survey, migration: Migration, options: Option
         for why, count in plan.dropped.items()
         if why != PARTIAL  # the survey has said so, with the remedy
     ]
-    is_at_rest = command == "scan" and not isinstance(found.target, Pool)
+    is_at_rest = command == "scan" and found.target.stream is None
     survivors = still_served(explanation, label) if explanation and is_at_rest else ()
     result = ScanResult(
         command=command,
@@ -160,7 +159,7 @@ def _count_namespaces(seen: Sequence[tuple[Scope, Location | None]], *, is_logge
 def _findings_outside_the_hash(found: Survey, label: Labels) -> Iterator[Finding]:
     if (known := found.explanation) is None:
         return
-    hint = _NO_NAME_HOLDS_A_SALT * ("salt" in found.target.never_spelled)
+    hint = _NO_NAME_HOLDS_A_SALT * ("salt" in found.target.hints.never_spelled)
     yield from outside_the_hash.dropped_field_findings(known.facts, known.old, label, hint)
     yield from outside_the_hash.producer_findings(known.facts, known.generations)
     yield from outside_the_hash.pool_findings(known.facts.as_sent, known.generations, label)
@@ -176,9 +175,10 @@ def _observed_findings(found: Survey, scheme: str | None, label: Labels) -> Iter
         yield from rules.flagged_findings(observed, scheme, label)
 
 
-def _storage_findings(pool: Pool, explanation: Explanation, label: Labels) -> Iterator[Finding]:
+def _storage_findings(pool: Target, explanation: Explanation, label: Labels) -> Iterator[Finding]:
     """Event hashes can keep apart what the same release's pages share."""
     old = explanation.old
+    assert pool.stream is not None
     for scheme in storage_beside(old, pool.stream.senders[old.engine]):
         trial = Trial(scheme, explanation.block_size)
         move = _move(scheme, scheme) if newest(scheme) == scheme else None

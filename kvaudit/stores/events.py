@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from kvaudit.core.entries import Entries, Form
+from kvaudit.core.columns import NONE
+from kvaudit.core.entries import Entries, Form, SchemeHints
 from kvaudit.core.records import EventStream
 from kvaudit.core.scheme import Scheme
 from kvaudit.engines.catalog import generations_in
@@ -26,12 +27,7 @@ class Announced(Form):
         return Announced(scheme.key_size, suffix, self.generations)
 
 
-@dataclass(repr=False, eq=False, kw_only=True)
-class Pool(Target):
-    stream: EventStream
-
-
-def pool_of(path: Path, stream: EventStream) -> Pool:
+def pool_of(path: Path, stream: EventStream) -> Target:
     generations = frozenset(
         name
         for engine, releases in stream.senders.items()
@@ -44,13 +40,14 @@ def pool_of(path: Path, stream: EventStream) -> Pool:
         forms=[Announced(width, generations=generations)],
         damaged=np.zeros(count, np.bool_),
     )
-    return Pool(
-        path=path,
-        kind="events",
-        entries=entries,
+    hints = SchemeHints(
         engines=tuple(stream.senders),
         key_kind=stream.key_kind,
         short_keys=stream.short_keys,
         block_size=stream.block_size if len(stream.block_sizes) == 1 else None,
-        stream=stream,
+        usual_block_size=stream.block_size,
+        one_writer=next(iter(stream.senders.values())),
+        evicted_keys=stream.records.keys,
+        has_merged_blocks=bool((stream.restated != NONE).any()),
     )
+    return Target(path, "events", entries, hints, stream=stream)

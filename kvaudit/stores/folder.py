@@ -17,16 +17,17 @@ from numpy.typing import NDArray
 from kvaudit.core.changes import Changes, Move, NewFile
 from kvaudit.core.columns import Table, key_bytes
 from kvaudit.core.entries import Entries, Form
+from kvaudit.core.findings import Notice
 from kvaudit.core.progress import Stage, tracked
 from kvaudit.files.walk import File, in_threads
-from kvaudit.stores.layout import Content, Layout, page_content, peek
-from kvaudit.stores.named import WIDEST_KEY, Named, Sorter
-from kvaudit.stores.target import Depth, Destination, Renaming
+from kvaudit.stores.layout import Content, Layout, Site, page_content, peek
+from kvaudit.stores.named import WIDEST_KEY, Named, Sorter, hints_of, notices_on_names
+from kvaudit.stores.target import Depth, Destination, Renaming, Target
 
 _FILES_A_SHARE = 256
 
 
-@dataclass(repr=False, eq=False, kw_only=True)
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Folder(Named):
     stamps: NDArray[np.int64]
     others: list[str] = field(default_factory=list)
@@ -34,10 +35,10 @@ class Folder(Named):
     unfinished_names: list[str] = field(default_factory=list)
     """Those of `others` that `unfinished` describes, in its order."""
 
-    def read(self, depth: Depth) -> None:
+    def with_pages_read(self, depth: Depth) -> Target:
         """No engine stores a checksum, so this finds only unreadable files and pages of zeros."""
         if depth is Depth.NAMES:
-            return
+            return self
         rows = np.flatnonzero(~self.entries.damaged)
         shares = np.array_split(rows, len(rows) // _FILES_A_SHARE + 1)
         check = partial(self._contents, to_the_end=depth is Depth.BYTES)
@@ -46,14 +47,15 @@ class Folder(Named):
         with closing(reading) as results:
             stage = Stage("Reading pages", "files", len(rows))
             found = [content for share in tracked(results, stage, len) for content in share]
-        self.entries.damaged[rows] = [content == "unreadable" for content in found]
-        zeros = np.array([content == "zeros" for content in found], np.bool_)
-        self._mark_zero_pages(rows[zeros], depth, has_other_pages="data" in found)
-        if depth is Depth.BYTES:
-            self.notes.append(
-                f"Files read to their end: {len(found) - found.count(None):,}. The engine keeps no "
-                "checksum, so a wrong byte in one of the right size shows only with --model."
-            )
+        unreadable, zeros = np.zeros((2, len(self.entries)), np.bool_)
+        unreadable[rows] = [content == "unreadable" for content in found]
+        zeros[rows] = [content == "zeros" for content in found]
+        target = self._with_damage(unreadable, zeros, depth, has_data="data" in found)
+        text = (
+            f"Files read to their end: {len(found) - found.count(None):,}. The engine keeps no "
+            "checksum, so a wrong byte in one of the right size shows only with --model."
+        )
+        return target.noting(Notice("no-checksum", text)) if depth is Depth.BYTES else target
 
     def _contents(self, rows: np.ndarray, *, to_the_end: bool) -> list[Content | None]:
         def look(file: BinaryIO) -> Content:
@@ -90,26 +92,32 @@ def read_folder(root: Path, sorter: Sorter, files: Iterable[File]) -> Folder:
             sizes.append(file.size)
             stamps.append(file.stamp)
     layout, site, size = sorter.layout, sorter.site(root), np.asarray(sizes, np.int64)
-    site.entries.damaged[:] = layout.damaged(site, size)
-    folder = Folder(
-        path=root,
-        kind="store",
-        entries=site.entries,
-        short=layout.short(site, size),
-        layout=layout,
-        site=site,
-        stamps=np.asarray(stamps, np.int64),
-        others=others,
-    )
-    folder.hear(sorter)
-    folder.unfinished_names, folder.unfinished = _unfinished(layout, filter(sorter.wants, others))
-    folder.notes += layout.size_notes(site, size)
+    site = Site(site.entries.also_damaged(layout.damaged(site, size)), root)
+    notices = [
+        *notices_on_names(sorter, site),
+        *(Notice("sizes", text) for text in layout.size_notes(site, size)),
+    ]
     if linked_folders:
-        folder.doubts.append(
+        text = (
             "Symbolic links to folders are not followed, and may hide entries: "
             f"{linked_folders:,}. Give each real folder as the target."
         )
-    return folder
+        notices.append(Notice("linked-folders", text, is_doubt=True))
+    unfinished_names, unfinished = _unfinished(layout, filter(sorter.wants, others))
+    return Folder(
+        path=root,
+        kind="store",
+        entries=site.entries,
+        hints=hints_of(layout, site),
+        notices=tuple(notices),
+        short=layout.short(site, size),
+        unfinished=unfinished,
+        layout=layout,
+        root=root,
+        stamps=np.asarray(stamps, np.int64),
+        others=others,
+        unfinished_names=unfinished_names,
+    )
 
 
 def _unfinished(layout: Layout, others: Iterable[str]) -> tuple[list[str], Entries]:

@@ -7,7 +7,7 @@ from array import array
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, compress, islice, pairwise
 from pathlib import Path
 
@@ -18,12 +18,13 @@ from kvaudit.core.changes import CONTROL, HALFWAY, parse_run
 from kvaudit.core.columns import NONE, Mask, Table, Words
 from kvaudit.core.entries import Entries, Form
 from kvaudit.core.errors import InputError
+from kvaudit.core.findings import Notice
 from kvaudit.core.numbering import Numbering
 from kvaudit.core.progress import Stage, tracked
 from kvaudit.files.records import strings
 from kvaudit.files.source import peek
 from kvaudit.files.text import Piece, TextInput, line_pieces
-from kvaudit.stores.layout import Layout, Site
+from kvaudit.stores.layout import TEMPORARY, Layout, Site
 from kvaudit.stores.layouts import LAYOUTS, layout_of
 from kvaudit.stores.listing_lines import (
     HAS_COLUMNS,
@@ -33,7 +34,8 @@ from kvaudit.stores.listing_lines import (
     lowered,
     name_lines,
 )
-from kvaudit.stores.named import WIDEST_KEY, Named, Sorter
+from kvaudit.stores.named import WIDEST_KEY, Named, Sorter, hints_of, notices_on_names
+from kvaudit.stores.target import Target
 
 
 class _Spellings:
@@ -54,7 +56,7 @@ class _Spellings:
         return self._text[self._bounds[at] : self._bounds[at + 1]].decode(errors="surrogateescape")
 
 
-@dataclass(repr=False, eq=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class _Listed(Entries):
     spellings: _Spellings = field(default_factory=_Spellings)
     rows: np.ndarray | None = None
@@ -105,6 +107,12 @@ _LINES_DIAGNOSED = 64
 _ARRAY = re.compile(rb'\s*\[\s*(?:"|null\s*,)')
 
 
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Listing(Named):
+    def without_names(self) -> Target:
+        return replace(self, entries=self.entries.without_keys())
+
+
 def read_listing(path: Path | TextInput, only: str | None = None) -> Named:
     """A pipe can be read only once, so whoever has looked at it passes its `TextInput`."""
     text = path if isinstance(path, TextInput) else TextInput(path)
@@ -116,12 +124,20 @@ def read_listing(path: Path | TextInput, only: str | None = None) -> Named:
     reader.read(text)
     site = sorter.site(None)
     where = Path("-" if text.label == "<stdin>" else text.label)
-    listing = Named(where, "listing", site.entries, layout=layout, site=site)
-    listing.hear(sorter)
-    listing.notes.append(_SIZES_UNSEEN)
+    notices = [*notices_on_names(sorter, site), Notice("sizes", _SIZES_UNSEEN)]
     if any(phase.is_midway for _, phase in filter(None, map(parse_run, reader.runs))):
-        listing.doubts.insert(0, HALFWAY.format("The store that was listed"))
-    return listing
+        text_of_doubt = HALFWAY.format("The store that was listed")
+        notices.insert(0, Notice("half-migrated", text_of_doubt, is_doubt=True))
+    return Listing(
+        path=where,
+        kind="listing",
+        entries=site.entries,
+        hints=hints_of(layout, site),
+        notices=tuple(notices),
+        unplanned_files=sorter.others[TEMPORARY],
+        layout=layout,
+        root=None,
+    )
 
 
 def _layout(text: TextInput, only: str | None) -> Layout | None:

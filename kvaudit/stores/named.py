@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from kvaudit.core.columns import Ids, KeyBytes, Table
-from kvaudit.core.entries import Entries, Form
+from kvaudit.core.entries import Entries, Form, SchemeHints
+from kvaudit.core.findings import Notice
 from kvaudit.core.scheme import Scheme
-from kvaudit.stores.layout import TEMPORARY, Layout, Site
+from kvaudit.stores.layout import Layout, Site
 from kvaudit.stores.target import Destination, Target, Upgrade
 
 WIDEST_KEY = 32
@@ -98,44 +99,14 @@ class Sorter:
             )
 
 
-@dataclass(repr=False, eq=False, kw_only=True)
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Named(Target):
     layout: Layout
-    site: Site
+    root: Path | None
 
-    def hear(self, sorter: Sorter) -> None:
-        """Takes on what the names say of the store."""
-        self.engines = self.layout.engines
-        self.short_keys = self.layout.has_short_keys(self.site)
-        self.temporary_files = sorter.others[TEMPORARY]
-        self.never_spelled = self.layout.never_spelled(self.site)
-        self.block_size = self.layout.block_size(self.site)
-        self.notes += [*sorter.notes(), *self.layout.notes(self.site), *self._missing_ranks()]
-        self.doubts += [*sorter.doubts(), *self._several_models()]
-
-    def _several_models(self) -> Iterator[str]:
-        """A prompt has one hash under every model, so one model's log would claim all the files."""
-        models = sorted(set(filter(None, map(self.layout.model, self.site.forms))))
-        if len(models) > 1:
-            shown = ", ".join(models[:_MODELS_SHOWN]) + ", ..." * (len(models) > _MODELS_SHOWN)
-            yield (
-                f"The names are of {len(models):,} models ({shown}), and no key shows which model "
-                "a request went to. Run once for each model, with its own requests and with "
-                "--only TEXT, where TEXT is in that model's names alone."
-            )
-
-    def _missing_ranks(self) -> Iterator[str]:
-        seen: dict[tuple[str | None, int], set[int]] = defaultdict(set)
-        for form in self.site.forms:
-            if rank := self.layout.rank(self.site, form):
-                seen[self.layout.model(form), rank.ranks].add(rank.number)
-        for (_, ranks), numbers in seen.items():
-            if len(numbers) < ranks:
-                yield (
-                    f"The engine ran with {ranks:,} ranks, and only {len(numbers):,} of them "
-                    f"{'has' if len(numbers) == 1 else 'have'} files here. If the other ranks "
-                    "write elsewhere, run the same command on their files too."
-                )
+    @property
+    def site(self) -> Site:
+        return Site(self.entries, self.root)
 
     def view(self, scheme: Scheme) -> Scheme:
         return self.layout.view(self.site, scheme)
@@ -148,3 +119,49 @@ class Named(Target):
 
     def destination(self, upgrade: Upgrade) -> Destination:
         return self.layout.destination(self.site, upgrade)
+
+
+def hints_of(layout: Layout, site: Site) -> SchemeHints:
+    return SchemeHints(
+        engines=layout.engines,
+        short_keys=layout.has_short_keys(site),
+        block_size=layout.block_size(site),
+        never_spelled=layout.never_spelled(site),
+    )
+
+
+def notices_on_names(sorter: Sorter, site: Site) -> tuple[Notice, ...]:
+    layout = sorter.layout
+    return (
+        *(Notice("other-names", text) for text in sorter.notes()),
+        *(Notice("layout", text) for text in layout.notes(site)),
+        *(Notice("missing-ranks", text) for text in _missing_ranks(layout, site)),
+        *(Notice("unaudited-names", text, is_doubt=True) for text in sorter.doubts()),
+        *(Notice("several-models", text, is_doubt=True) for text in _several_models(layout, site)),
+    )
+
+
+def _several_models(layout: Layout, site: Site) -> Iterator[str]:
+    """A prompt has one hash under every model, so one model's log would claim all the files."""
+    models = sorted(set(filter(None, map(layout.model, site.forms))))
+    if len(models) > 1:
+        shown = ", ".join(models[:_MODELS_SHOWN]) + ", ..." * (len(models) > _MODELS_SHOWN)
+        yield (
+            f"The names are of {len(models):,} models ({shown}), and no key shows which model "
+            "a request went to. Run once for each model, with its own requests and with "
+            "--only TEXT, where TEXT is in that model's names alone."
+        )
+
+
+def _missing_ranks(layout: Layout, site: Site) -> Iterator[str]:
+    seen: dict[tuple[str | None, int], set[int]] = defaultdict(set)
+    for form in site.forms:
+        if rank := layout.rank(site, form):
+            seen[layout.model(form), rank.ranks].add(rank.number)
+    for (_, ranks), numbers in seen.items():
+        if len(numbers) < ranks:
+            yield (
+                f"The engine ran with {ranks:,} ranks, and only {len(numbers):,} of them "
+                f"{'has' if len(numbers) == 1 else 'have'} files here. If the other ranks "
+                "write elsewhere, run the same command on their files too."
+            )

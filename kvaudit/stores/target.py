@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from kvaudit.core.changes import Changes
 from kvaudit.core.columns import Ids, KeyBytes, Mask
-from kvaudit.core.entries import Entries, Form
+from kvaudit.core.entries import Entries, Form, SchemeHints
 from kvaudit.core.errors import InputError
-from kvaudit.core.records import Records
+from kvaudit.core.findings import Notice
+from kvaudit.core.records import EventStream, Records
 from kvaudit.core.results import TargetKind
-from kvaudit.core.scheme import Kind, Scheme
+from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
+
+T = TypeVar("T", bound="Target")
 
 
 class Depth(IntEnum):
@@ -88,32 +92,37 @@ class Upgrade:
     """The operator's word that both releases order the bytes of a page alike."""
 
 
-@dataclass(repr=False, eq=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Target:
     path: Path
     kind: TargetKind
     entries: Entries
-    engines: tuple[str, ...] = ()
-    """The engines that can have written it."""
-    key_kind: Kind = "storage"
-    short_keys: bool = False
-    """Whether it shows only the last 8 bytes of each key."""
-    scheme: str | None = None
-    block_size: int | None = None
+    hints: SchemeHints
+    notices: tuple[Notice, ...] = ()
     index: Records | None = None
     """A record for each entry, in order, if the target has them."""
-    notes: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
-    """Why it may hold entries that are not listed."""
+    stream: EventStream | None = None
+    """The target's own events, which are evidence too."""
     nested: Sequence[str] = ()
     """Its folders that have had in-place runs of their own."""
     short: Mask | None = None
     """Entries that are damaged unless they hold a block that is not full."""
     unfinished: Entries | None = None
     """Temporary files, each under the key that it was being written for, or zeros if none shows."""
-    temporary_files: int = 0
-    never_spelled: tuple[str, ...] = ()
-    """Scope fields that these names would spell, and that none of them does."""
+    unplanned_files: int = 0
+    """Temporary files that no plan can name."""
+
+    @property
+    def label(self) -> str:
+        """What a message calls it."""
+        return str(self.path)
+
+    def noting(self: T, *notices: Notice) -> T:
+        return replace(self, notices=(*self.notices, *notices))
+
+    def without_names(self) -> Target:
+        """Uses less memory, for a command that will name no entry."""
+        return self
 
     def view(self, scheme: Scheme) -> Scheme:
         """The scheme as the target shows it, if it cannot tell all of its keys apart."""
@@ -135,20 +144,22 @@ class Target:
     def changes(self, renaming: Renaming, destination: Destination) -> Changes:
         raise read_only(self.path)
 
-    def read(self, depth: Depth) -> None:
-        """Marks the entries that reading shows to be damaged."""
+    def with_pages_read(self, depth: Depth) -> Target:
+        """The target with the entries marked that reading shows to be damaged."""
         if depth is Depth.BYTES:
             raise InputError(f"{self.path} has no pages to verify. `kvaudit scan` audits its keys")
+        return self
 
-    def _mark_zero_pages(self, rows: np.ndarray, depth: Depth, *, has_other_pages: bool) -> None:
+    def _with_damage(self: T, damaged: Mask, zeros: Mask, depth: Depth, *, has_data: bool) -> T:
         """A power cut leaves full-size pages of zeros, which no model computes."""
-        if has_other_pages or depth is Depth.BYTES:
-            self.entries.damaged[rows] = True
-        elif len(rows):
-            self.notes.append(
-                "Every page holds only zeros, so this was taken for a test cache of placeholders. "
-                "If an engine wrote it, its writes are broken: empty the cache."
-            )
+        if has_data or depth is Depth.BYTES or not zeros.any():
+            return replace(self, entries=self.entries.also_damaged(damaged | zeros))
+        text = (
+            "Every page holds only zeros, so this was taken for a test cache of placeholders. "
+            "If an engine wrote it, its writes are broken: empty the cache."
+        )
+        noted = self.noting(Notice("only-zeros", text))
+        return replace(noted, entries=self.entries.also_damaged(damaged))
 
     def missing(self) -> Mask:
         """Entries that no result can hold, since their bytes are not there to carry."""

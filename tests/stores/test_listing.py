@@ -136,7 +136,7 @@ def test_names_read_many_at_a_time_are_those_read_one_by_one(tmp_path, monkeypat
     def read():
         listing = read_listing(path, only)
         found = map(listing.entries.name_as_given, range(len(listing.entries)))
-        return sorted(name.lower() for name in found), sorted(listing.notes), listing.doubts
+        return sorted(name.lower() for name in found), sorted(listing.notices)
 
     together = read()
     monkeypatch.setattr(VllmLayout, "spells_keys_in_hex", False)

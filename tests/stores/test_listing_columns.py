@@ -26,7 +26,7 @@ def read(tmp_path):
         path = tmp_path / "listing"
         path.write_bytes(lines if isinstance(lines, bytes) else "\n".join(lines).encode())
         found = listing.read_listing(path)
-        assert "no known form" not in str(found.notes)
+        assert "no known form" not in str(found.notices)
         return sorted(map(found.entries.name_as_given, range(len(found.entries))))
 
     return read

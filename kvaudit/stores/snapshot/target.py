@@ -9,12 +9,13 @@ import numpy as np
 
 from kvaudit.core.changes import Changes
 from kvaudit.core.columns import Mask
-from kvaudit.core.entries import Entries, Form
+from kvaudit.core.entries import Entries, Form, SchemeHints
+from kvaudit.core.findings import Notice
 from kvaudit.stores.snapshot import Snapshot
 from kvaudit.stores.target import Depth, Destination, Renaming, Target
 
 
-@dataclass(repr=False, eq=False, kw_only=True)
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Indexed(Target):
     snapshot: Snapshot
 
@@ -29,13 +30,13 @@ class Indexed(Target):
             renaming.carried, renaming.keys, parents, str(renaming.scheme), renaming.new_scope
         )
 
-    def read(self, depth: Depth) -> None:
-        if depth >= Depth.DIGESTS:
-            self.entries.damaged[:] = self.snapshot.damaged(read_pages=True)
-            zeros = self.snapshot.zero_pages()
-            self._mark_zero_pages(np.flatnonzero(zeros), depth, has_other_pages=not zeros.all())
-        if depth is Depth.BYTES:
-            self.notes += self.snapshot.unverified()
+    def with_pages_read(self, depth: Depth) -> Target:
+        if depth is Depth.NAMES:
+            return self
+        damaged, zeros = self.snapshot.damaged(read_pages=True), self.snapshot.zero_pages()
+        target = self._with_damage(damaged, zeros, depth, has_data=not zeros.all())
+        unverified = self.snapshot.unverified() if depth is Depth.BYTES else ()
+        return target.noting(*(Notice("unverified", text) for text in unverified))
 
     def missing(self) -> Mask:
         return self.snapshot.damaged(read_pages=False)
@@ -54,8 +55,7 @@ def read_snapshot(path: Path) -> Indexed:
         path=path,
         kind="snapshot",
         entries=entries,
-        scheme=snapshot.scheme,
-        block_size=snapshot.block_size,
+        hints=SchemeHints(scheme=snapshot.scheme, block_size=snapshot.block_size),
         index=index,
         snapshot=snapshot,
     )
