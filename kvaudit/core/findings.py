@@ -67,6 +67,11 @@ class Finding:
     fields: tuple[str, ...] = ()
     """From `check`: the request fields at fault, `tokens` among them."""
     example: Example | None = None
+    cause: str | None = None
+    """A name that never changes, such as `short-key`, for a finding with no namespaces or fields.
+
+    SARIF's fingerprint uses it in place of the message, so that the message can be reworded.
+    """
 
     @property
     def severity(self) -> Severity:

@@ -22,6 +22,22 @@ from kvaudit.stores.snapshot.manifest import MANIFEST
 REPOSITORY, FILESYSTEM = "%SRCROOT%", "FILESYSTEM"
 
 _SECRET = re.compile(rf"(^| \+ )({'|'.join(NOUNS[field] for field in SECRET_FIELDS)}) .*", re.S)
+_RELEASED_WORDS = {
+    "short-key": "Keys have  bits, so a tenant can construct a collision.",
+    "hidden-twins": "The engine holds two blocks under one hash, so the hash leaves out something "
+    "that keeps them apart. The evidence does not show what: pass every request with --requests.",
+    "wrong-bytes": "Entries whose bytes are missing, short or wrong: . --entries FILE names them.",
+    "wrong-key": "Entries whose recorded key is not what their record hashes to: . --entries FILE "
+    "names them.",
+    "other-content": "Prefixes with other tokens or media share a key ( keys).",
+    "unchained": "Prefixes with other tokens or media share a key ( keys). The key leaves out the "
+    "blocks before its own.",
+    "concealed": "This finding was recorded with --reveal, and is shown only with it.",
+}
+"""By `Finding.cause`, what release 0.1.0 hashed: its message without the numbers. Never edit these.
+
+They are not shown to anyone. A cause that is newer than that release is hashed as it is.
+"""
 
 
 def repository() -> Path:
@@ -81,4 +97,6 @@ def _cause(finding: Finding) -> list[object]:
         return [finding.rule, sorted(finding.fields)]
     # A secret's label holds its number and line, or the secret itself.
     namespaces = sorted({_SECRET.sub(r"\1\2", label) for label in finding.namespaces})
-    return [finding.rule, finding.scheme, namespaces or re.sub(r"\d[\d,]*", "", finding.message)]
+    # A finding from an older journal has no cause, but it has the released words.
+    cause = finding.cause or re.sub(r"\d[\d,]*", "", finding.message)
+    return [finding.rule, finding.scheme, namespaces or _RELEASED_WORDS.get(cause, cause)]
