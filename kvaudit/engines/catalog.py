@@ -63,6 +63,21 @@ def get_scheme(spec: str, *, inherit: Scheme | None = None, kind: Kind = "storag
     return row.build(Setup(engine.name, row, settings, release.number, warning))
 
 
+def scheme_label(spec: str) -> str:
+    """A scheme with its releases, such as `vllm-0.29 (vLLM 0.29 to 0.30)`.
+
+    A name that is unknown, or that no known release has, comes back unchanged.
+    """
+    name = spec.partition(":")[0]
+    if name not in _ROWS:
+        return spec
+    engine, row = _ROWS[name]
+    if not re.search(r"\d", row.releases):
+        return spec
+    product, releases = engine.title.partition(",")[0], row.releases.replace(", ", " to ")
+    return f"{spec} ({product}{' ' if releases[0].isdigit() else ', '}{releases})"
+
+
 def get_engine(name: str) -> Engine:
     if name not in CATALOG:
         hint = _did_you_mean(name, ENGINES)

@@ -4,7 +4,7 @@ import pytest
 
 from kvaudit.core.errors import InputError
 from kvaudit.core.request import Request
-from kvaudit.engines.catalog import ENGINES, candidates, get_scheme, lineage, newest
+from kvaudit.engines.catalog import ENGINES, candidates, get_scheme, lineage, newest, scheme_label
 
 ROOT = "ab" * 32
 
@@ -218,3 +218,18 @@ def test_candidates_are_distinct_and_stable_and_survive_pickling(engine):
         assert not scheme.unstable
         for copy in (get_scheme(str(scheme)), pickle.loads(pickle.dumps(scheme))):
             assert copy.keys(request, 2) == scheme.keys(request, 2)
+
+
+@pytest.mark.parametrize(
+    ("spec", "releases"),
+    [
+        ("vllm-0.29", " (vLLM 0.29 to 0.30)"),
+        ("lmcache-0.4.6:seed=0", " (LMCache 0.4.6 to 0.5.7)"),
+        ("trtllm-v2-lora", " (TensorRT-LLM, up to 1.3.0rc14)"),
+        ("untagged", ""),
+        ("vllm@0.30", ""),
+        ("hasher.py:block_keys", ""),
+    ],
+)
+def test_a_label_adds_the_releases(spec, releases):
+    assert scheme_label(spec) == spec + releases
