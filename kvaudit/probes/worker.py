@@ -4,8 +4,8 @@ This file is run by path, under any Python from 3.8, and imports only the standa
 environment need not have kvaudit. It reads one JSON line and writes one, again and again. The first
 line says what to load; each later one is `[request, block_size]`.
 
-A file that has `setup(options)` is called with the first line's options, and what it returns is
-passed on. The modules in `installed/` use that, and give up with `SystemExit(reason)`.
+If the first line has options, the file is one of kvaudit's own programs. Its `setup(options)` is
+called, and the result is passed on. Such a program may give up with `SystemExit(reason)`.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from types import ModuleType
 from typing import Any
+
+_HERE = os.path.dirname(os.path.realpath(__file__))
 
 
 def answer(function: Callable[..., Any], request: dict[str, Any], size: int) -> dict[str, Any]:
@@ -64,10 +66,16 @@ def _import(path: str) -> ModuleType:
     while os.path.isfile(os.path.join(folder, "__init__.py")):
         folder, package = os.path.split(folder)
         parts.insert(0, package)
-    sys.path.insert(0, folder)
-    sys.path += [os.path.dirname(os.path.abspath(path)), os.getcwd()]
+    # The folder that holds kvaudit stays off the path: its libraries would hide the engine's.
+    if parts[0] != "kvaudit" or "kvaudit" not in sys.modules:
+        sys.path.insert(0, folder)
+        sys.path += [os.path.dirname(os.path.abspath(path)), os.getcwd()]
     if len(parts) > 1:
         return importlib.import_module(".".join(parts[:-1] if name == "__init__" else parts))
+    return _import_file(name, path)
+
+
+def _import_file(name: str, path: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise ImportError("not a Python file")
@@ -82,11 +90,8 @@ def _load(job: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
     if job["options"] is None:
         module, facts = _import(job["file"]), {}
     else:
-        # Ours: its folder stays off the path, or it would hide the engine that it is named after.
-        folder, name = os.path.split(os.path.splitext(job["file"])[0])
-        package = sys.modules["kvaudit_installed"] = ModuleType("kvaudit_installed")
-        package.__path__ = [folder]
-        module = importlib.import_module(f"{package.__name__}.{name}")
+        _import_file("kvaudit", os.path.join(os.path.dirname(_HERE), "__init__.py"))
+        module = _import(job["file"])
         facts = module.setup(job["options"])
     function: Any = reduce(getattr, job["function"].split("."), module)
     if not callable(function):
@@ -96,12 +101,11 @@ def _load(job: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
 
 
 def serve() -> None:
-    # The subject may print or read: the conversation moves to descriptors that it does not know.
+    # The subject may print or read, so talk on descriptors that it does not know.
     questions, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    here = os.path.dirname(os.path.realpath(__file__))
-    sys.path[:] = [folder for folder in sys.path if os.path.realpath(folder) != here]
+    sys.path[:] = [folder for folder in sys.path if os.path.realpath(folder) != _HERE]
 
     def send(message: dict[str, Any]) -> None:
         print(json.dumps(message), file=answers, flush=True)
