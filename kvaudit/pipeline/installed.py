@@ -13,8 +13,8 @@ from pathlib import Path
 from kvaudit.core.errors import InputError
 from kvaudit.core.request import Request
 from kvaudit.core.scheme import Scheme
+from kvaudit.engines import installed
 from kvaudit.engines.catalog import candidates, get_engine, get_scheme
-from kvaudit.probes import installed
 from kvaudit.probes.fields import Fields, Record
 from kvaudit.probes.subject import Answer, Process, Program, Question, Subject
 
@@ -51,7 +51,9 @@ def installed_subject(
     engine, options = _parse(spec, seed)
     program = Program(
         label=engine,
-        file=Path(installed.__file__).with_name(f"{engine.replace('-', '_')}.py"),
+        file=Path(installed.__file__).parent
+        / engine.removesuffix("-mp")
+        / f"{'mp_' * engine.endswith('-mp')}installed.py",
         function="block_keys",
         python=python,
         seed=options.pop("seed", None),

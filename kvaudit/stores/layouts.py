@@ -8,9 +8,9 @@ from itertools import islice
 from kvaudit.engines.lmcache.mp_store import L2Layout
 from kvaudit.engines.lmcache.store import InProcessLayout
 from kvaudit.engines.sglang.store import SglangLayout
-from kvaudit.engines.trtllm.store import MooncakeLayout
+from kvaudit.engines.trtllm.store import MooncakeLayout, TrtllmConnectorLayout
+from kvaudit.engines.vllm.example_store import VllmConnectorLayout
 from kvaudit.engines.vllm.store import VllmLayout
-from kvaudit.stores.examples import TrtllmConnectorLayout, VllmConnectorLayout
 from kvaudit.stores.layout import Layout
 
 LAYOUTS: tuple[Layout, ...] = (

@@ -15,7 +15,7 @@ from sglang.srt.managers.cache_controller import storage_model_name
 from sglang.srt.mem_cache.hicache_storage import HiCacheFile, HiCacheStorageConfig
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
-from kvaudit.probes.installed import sglang as engine
+from kvaudit.engines.sglang import installed as engine
 
 
 def main(store, log, model, dtype, page_size, page_bytes):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from kvaudit.schemes.encodings import portable_hash, string_hash
+from kvaudit.schemes.cpython import portable_hash, string_hash
 
 EDGES = [0, -1, -2, 2**61 - 2, 2**61 - 1, 2**61, -(2**61), -(2**63), 2**64 - 1, 2**255]
 

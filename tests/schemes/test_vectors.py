@@ -12,7 +12,7 @@ from kvaudit.engines.catalog import ENGINES, candidates, get_scheme
 from kvaudit.engines.sglang import keys as sglang
 from kvaudit.engines.trtllm import keys as trtllm
 from kvaudit.schemes import chains as tuple_chain
-from kvaudit.schemes import encodings as cpython
+from kvaudit.schemes import cpython
 
 VECTORS = Path(__file__).parents[2] / "fixtures" / "vectors"
 KEYS = (

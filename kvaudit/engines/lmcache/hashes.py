@@ -11,7 +11,7 @@ from struct import Struct
 from blake3 import blake3
 
 from kvaudit.core.request import Tokens
-from kvaudit.schemes import encodings as cpython
+from kvaudit.schemes import cpython
 from kvaudit.schemes.chains import ALGORITHMS, uint32_runs, whole_blocks
 from kvaudit.schemes.table import PROCESS_ROOT, Option
 

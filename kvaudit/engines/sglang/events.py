@@ -14,7 +14,8 @@ from kvaudit.core.scope import Scope
 from kvaudit.engines.catalog import get_scheme
 from kvaudit.evidence.events.history import Block, Ledger, event_scope
 from kvaudit.evidence.events.published import Announced, Reader
-from kvaudit.evidence.events.wire import Dialect, Stored, Survey, starts_from
+from kvaudit.evidence.events.senders import Dialect, Survey, starts_from
+from kvaudit.evidence.events.wire import Stored
 
 _NEVER_SENT = frozenset({"extra_key", "lora_id"})
 _SENT_FROM = {"salt": "0.5.18", "lora_name": "0.5.22", "lora_path": "0.5.22"}

@@ -11,7 +11,7 @@ from kvaudit.core.request import Request
 from kvaudit.core.scheme import MissingField
 from kvaudit.core.scope import ADAPTER_FIELDS, Scope
 from kvaudit.schemes.chains import text_tokens, uint32_runs, whole_blocks
-from kvaudit.schemes.encodings import tuple_hash
+from kvaudit.schemes.cpython import tuple_hash
 from kvaudit.schemes.table import BuiltIn, Engine, Generation, Option, Setup, string_field, utf8
 
 FIELDS = "lora_id,salt,extra_key"

@@ -25,7 +25,8 @@ from kvaudit.evidence.events.history import (
     with_mismatches,
 )
 from kvaudit.evidence.events.published import Announced, Reader
-from kvaudit.evidence.events.wire import Dialect, Digest
+from kvaudit.evidence.events.senders import Dialect
+from kvaudit.evidence.events.wire import Digest
 from kvaudit.evidence.recording import Message
 from kvaudit.files.errors import PARSE_ERRORS
 

@@ -11,7 +11,7 @@ from kvaudit.core.scope import Scope
 from kvaudit.engines.trtllm import hashes as roots
 from kvaudit.engines.trtllm.hashes import SALT_IDS, v1_chain
 from kvaudit.schemes.chains import whole_blocks
-from kvaudit.schemes.encodings import tuple_hash
+from kvaudit.schemes.cpython import tuple_hash
 from kvaudit.schemes.table import BuiltIn, Caveat, Engine, Generation, Option, Setup
 
 Seed = Callable[[Scope, str], bytes]

@@ -9,16 +9,19 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import BinaryIO
 
 from kvaudit.core.entries import Form
 from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Scheme
 from kvaudit.files.limits import MAX_BLOCK_SIZE
-from kvaudit.stores.layout import Layout, Rank, Site
+from kvaudit.stores.examples import ExampleForm, ExampleLayout
+from kvaudit.stores.layout import Layout, Rank, Site, archive_is_whole
 from kvaudit.stores.target import Destination, Upgrade
 
 _SCHEMES = ("trtllm-mooncake-0", "trtllm-mooncake")
 _NAME = re.compile(r"(.+/)([0-9a-f]{32})", re.DOTALL)
+_BLOCK = re.compile(r"(.*/|)(0|[1-9][0-9]{0,18})\.pt", re.DOTALL)
 _FOLDER = re.compile(r"(.*)/w(\d{1,6})r(\d{1,6})/lg\d+/t(\d{1,9})b\d+/", re.DOTALL | re.ASCII)
 
 
@@ -87,3 +90,28 @@ class MooncakeLayout(Layout):
 
 def _block_sizes(site: Site) -> list[int]:
     return sorted({form.block_size for form in site.forms if isinstance(form, Page)})
+
+
+@dataclass(frozen=True, repr=False)
+class Block(ExampleForm):
+    scheme = "trtllm-connector-pyhash"
+
+    def name(self, key: bytes) -> str:
+        return f"{self.folder}{int.from_bytes(key, 'big')}.pt"
+
+
+class TrtllmConnectorLayout(ExampleLayout):
+    """`<hash of a block, in decimal>.pt`."""
+
+    title = "TensorRT-LLM's example connector"
+    engines = ("trtllm",)
+    scheme = Block.scheme
+
+    def parse(self, name: str) -> tuple[Form, bytes] | None:
+        match = _BLOCK.fullmatch(name)
+        if match is None:
+            return None
+        return Block(8, "", match[1]), int(match[2]).to_bytes(8, "big")
+
+    def is_whole(self, file: BinaryIO) -> bool | None:
+        return archive_is_whole(file)

@@ -15,7 +15,8 @@ from kvaudit.core.request import Media
 from kvaudit.core.scope import Scope
 from kvaudit.evidence.events.history import Block, Ledger, event_scope
 from kvaudit.evidence.events.published import Announced, Reader
-from kvaudit.evidence.events.wire import Batch, Dialect, Stored, Survey, in_own_pool, starts_from
+from kvaudit.evidence.events.senders import Dialect, Survey, starts_from
+from kvaudit.evidence.events.wire import Batch, Stored, in_own_pool
 
 _IN_EVERY_ARRAY = {
     "medium": "0.10.2",

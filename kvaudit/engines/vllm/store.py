@@ -15,11 +15,11 @@ from typing import Any
 from kvaudit.core.entries import Form
 from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Scheme
+from kvaudit.engines.vllm.example_store import Layer
 from kvaudit.files.errors import PARSE_ERRORS, bad_document, refused
 from kvaudit.files.limits import MAX_BLOCK_SIZE
 from kvaudit.files.objects import refuse_deep, refuse_huge
 from kvaudit.files.text import TextInput
-from kvaudit.stores.examples import Layer
 from kvaudit.stores.layout import Layout, Rank, Site
 from kvaudit.stores.target import Destination, Upgrade
 

@@ -13,7 +13,8 @@ import msgspec
 from kvaudit.core.records import EventStream, Releases
 from kvaudit.evidence.events.framing import Note
 from kvaudit.evidence.events.history import Block, Ledger, Pool, commonest, hash_bytes
-from kvaudit.evidence.events.wire import Batch, Cleared, Dialect, Stored, Survey, in_own_pool
+from kvaudit.evidence.events.senders import Dialect, Survey
+from kvaudit.evidence.events.wire import Batch, Cleared, Stored, in_own_pool
 
 
 class Announced(msgspec.Struct, gc=False):

@@ -17,7 +17,8 @@ from kvaudit.engines.vllm.events import VllmReader
 from kvaudit.evidence.events.framing import Container, Remarks
 from kvaudit.evidence.events.history import Ledger
 from kvaudit.evidence.events.published import Reader
-from kvaudit.evidence.events.wire import Survey, batches
+from kvaudit.evidence.events.senders import Survey
+from kvaudit.evidence.events.wire import batches
 from kvaudit.files.text import TextInput
 
 _READERS: dict[str, type[Reader]] = {

@@ -12,10 +12,10 @@ from kvaudit.engines.lmcache import mp_store as l2
 from kvaudit.engines.lmcache import names
 from kvaudit.engines.lmcache.store import without_header
 from kvaudit.engines.sglang import store as sglang
+from kvaudit.engines.vllm import example_store as examples
 from kvaudit.engines.vllm import store as vllm
 from kvaudit.engines.vllm.store import StoreConfig
 from kvaudit.files.limits import MAX_BLOCK_SIZE
-from kvaudit.stores import examples
 from kvaudit.stores.layout import PageKind, Site
 
 _VLLM_BLOCKS = ("HKND", "HNKD", "NHKD", "KNHD", "KHND")

@@ -7,7 +7,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from .common import accepted, find, loading, rehearse
+from kvaudit.engines.installed import accepted, find, loading, rehearse
 
 EVERY_FIELD = {
     "lora_name": "name",

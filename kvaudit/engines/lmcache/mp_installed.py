@@ -11,8 +11,23 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from .common import Intercepted, accepted, find, intercepted, loading, rehearse, unstarted
-from .lmcache_common import MODEL, Speller, connector_request, facts, find_connector, require_algo
+from kvaudit.engines.installed import (
+    Intercepted,
+    accepted,
+    find,
+    intercepted,
+    loading,
+    rehearse,
+    unstarted,
+)
+from kvaudit.engines.lmcache.connectors import (
+    MODEL,
+    Speller,
+    connector_request,
+    facts,
+    find_connector,
+    require_algo,
+)
 
 EVERY_FIELD = {"lora_name": "name", "salt": "salt"}
 

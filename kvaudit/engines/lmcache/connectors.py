@@ -11,8 +11,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
-from .common import exists, find
-from .vllm import engine_request
+from kvaudit.engines.installed import exists, find
+from kvaudit.engines.vllm.installed import engine_request
 
 MODEL = "model"
 

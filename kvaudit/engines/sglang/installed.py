@@ -11,7 +11,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from .common import Intercepted, find, intercepted, loading, parameters, rehearse
+from kvaudit.engines.installed import Intercepted, find, intercepted, loading, parameters, rehearse
 
 EVERY_FIELD = {"lora_id": "adapter", "salt": "salt", "extra_key": "extra"}
 BIGRAM = {"sha256": False, "sha256-bigram": True}

@@ -1,4 +1,17 @@
-"""Finding an engine's code across releases, and saying why it cannot be called."""
+"""Helpers for the programs that call an installed engine's key code, for `check --installed`.
+
+`probes/worker.py` runs such a program in the engine's environment, which lacks kvaudit's
+dependencies. So it imports only the standard library, the engine, this module and other such
+programs. It has two functions:
+
+- `setup(options)` takes the user's options. It returns `release` and `reach`, and where keys
+  depend on them, `algo`, this process's `root` as hex and the version of `python`. It may add the
+  `fields` that this build takes, the `kind` of its keys, and what stays `untested`.
+- `block_keys(request, block_size)` spells keys as the built-in schemes do: hex, then the suffix.
+
+No program computes a hash or decides which field goes into one. If the engine no longer looks as
+expected, the program gives up, because a guess could pass a broken release.
+"""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .common import loading, parameters, rehearse
+from kvaudit.engines.installed import loading, parameters, rehearse
 
 _PACKAGE = "tensorrt_llm"
 _V2 = f"{_PACKAGE}.runtime.kv_cache_manager_v2"
