@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +12,6 @@ import msgspec
 from kvaudit.core.request import Location
 from kvaudit.core.scope import SECRET_FIELDS, Scope, Value
 from kvaudit.core.selection import ByTenant
-from kvaudit.engines.trtllm.hashes import SALT_IDS
 from kvaudit.files.errors import PARSE_ERRORS, Malformed, bad_document, bad_input, refused
 from kvaudit.files.fields import parse_scope
 from kvaudit.files.records import is_array, is_indented, objects
@@ -21,13 +20,21 @@ from kvaudit.files.text import Piece, TextInput
 _NUMBERS = re.compile(rb"\s*\[[\s0-9,]*\]\s*|\s*\[\s*(?:[0-9]+\s*,|\n).*", re.DOTALL)
 
 
-def read_salts(path: Path) -> list[ByTenant]:
+SaltIds = Sequence[Callable[[bytes], int]]
+
+
+def read_salts(path: Path, salt_ids: SaltIds | None = None) -> list[ByTenant]:
+    """A tenant also matches each integer that `salt_ids` make of its salt."""
+    if salt_ids is None:
+        from kvaudit.engines import catalog
+
+        salt_ids = catalog.salt_ids()
     source = TextInput(path)
     tenants = []
     for number, item in _items(source.whole(), source.label):
         location = Location(source.label, number)
         try:
-            tenants.append(ByTenant(tuple(_spellings(item)), location))
+            tenants.append(ByTenant(tuple(_spellings(item, salt_ids)), location))
         except PARSE_ERRORS as error:
             raise bad_input(location, error) from None
     if not tenants:
@@ -57,7 +64,7 @@ def _array_items(text: bytes, label: str) -> Iterator[tuple[int, bytes]]:
             yield number, item
 
 
-def _spellings(item: bytes) -> Iterator[Scope]:
+def _spellings(item: bytes, salt_ids: SaltIds) -> Iterator[Scope]:
     if b"\0" in item:
         raise Malformed("holds a zero byte, so it is not text. Save it as UTF-8")
     line = item.decode().rstrip("\n")
@@ -76,5 +83,5 @@ def _spellings(item: bytes) -> Iterator[Scope]:
         salts.append(word)
         if re.fullmatch(r"0|[1-9][0-9]{0,19}", word):
             salts.append(int(word))
-        salts += (rule(word.encode()) for rule in SALT_IDS.values())
+        salts += (rule(word.encode()) for rule in salt_ids)
     yield from (Scope((("salt", salt),)) for salt in dict.fromkeys(salts))

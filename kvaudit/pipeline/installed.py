@@ -2,38 +2,31 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from difflib import get_close_matches
+from importlib import import_module
 from itertools import product
 from pathlib import Path
 
 from kvaudit.core.errors import InputError
 from kvaudit.core.request import Request
 from kvaudit.core.scheme import Scheme
-from kvaudit.engines import installed
-from kvaudit.engines.catalog import candidates, get_engine, get_scheme
+from kvaudit.engines.catalog import ENGINES as ENGINES
+from kvaudit.engines.catalog import all_engines, candidates, get_engine, get_scheme
+from kvaudit.engines.row import Installed
 from kvaudit.probes.fields import Fields, Record
 from kvaudit.probes.subject import Answer, Process, Program, Question, Subject
+from kvaudit.schemes.spec import did_you_mean, parse_options
 
-OPTIONS = {
-    **dict.fromkeys(("vllm", "sglang", "lmcache", "lmcache-mp"), ("algo", "seed")),
-    "trtllm": ("part", "seed"),
-}
-ENGINES = tuple(OPTIONS)
 IMPORT_TIMEOUT = 300.0
-"""An engine takes a minute to import on a cold disk, and SGLang then compiles its hash."""
-PRIVATE = {
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_OFFLINE": "1",
-    "LMCACHE_TRACK_USAGE": "false",
-    "VLLM_NO_USAGE_STATS": "1",
-}
+"""An engine takes a minute to import on a cold disk, and may then compile its hash."""
+OFFLINE = {"DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
 
 _TOKENS = [0, 7, 23, 24, 255, 256, 65_535, 65_536, 151_643, *range(1000, 1031)]
-"""Of every width that an encoding has for a real vocabulary."""
+"""Covers every width that pickle or CBOR gives to a token of a real vocabulary."""
 _SEVERAL: Record = {
     "tags": {"user": "alice", "region": "eu"},
     "mm": [{"id": "a1" * 32, "offset": 1, "length": 5}, {"id": "b2", "offset": 7, "length": 12}],
@@ -48,19 +41,18 @@ def installed_subject(
 
     Yields it with the built-in schemes that give the same keys, newest first.
     """
-    engine, options = _parse(spec, seed)
+    engine, installed, options = _parse(spec, seed)
+    # Where the installer wrote no bytecode, every restart would compile the engine again.
+    bytecode = {"PYTHONDONTWRITEBYTECODE": os.getenv("PYTHONDONTWRITEBYTECODE", "")}
     program = Program(
         label=engine,
-        file=Path(installed.__file__).parent
-        / engine.removesuffix("-mp")
-        / f"{'mp_' * engine.endswith('-mp')}installed.py",
+        file=Path(inspect.getfile(import_module(installed.module))),
         function="block_keys",
         python=python,
         seed=options.pop("seed", None),
         timeout=IMPORT_TIMEOUT if timeout is None else timeout,
         options=options,
-        # Where the installer wrote no bytecode, every restart would compile the engine again.
-        environment=PRIVATE | {"PYTHONDONTWRITEBYTECODE": os.getenv("PYTHONDONTWRITEBYTECODE", "")},
+        environment={**OFFLINE, **installed.environment, **bytecode},
     )
     with closing(Process(program)) as process:
         facts = process.facts
@@ -71,28 +63,18 @@ def installed_subject(
         yield subject, tuple(map(str, _equal_schemes(engine, subject, program, facts)))
 
 
-def _parse(spec: str, seed: str | None) -> tuple[str, dict[str, str]]:
+def _parse(spec: str, seed: str | None) -> tuple[str, Installed, dict[str, str]]:
     engine, _, text = spec.strip().partition(":")
-    if engine not in ENGINES:
-        close = get_close_matches(engine.lower(), ENGINES, n=1)
-        hint = f" Did you mean {close[0]}?" if close else ""
-        raise InputError(f"--installed takes one of {', '.join(ENGINES)}, not {engine!r}.{hint}")
-    options: dict[str, str] = {}
-    for item in text.split(",") if text else ():
-        name, _, value = (part.strip() for part in item.partition("="))
-        if name not in OPTIONS[engine]:
-            known = ", ".join(OPTIONS[engine])
-            raise InputError(f"{engine}: no option {name!r}. Options: {known}")
-        if not value:
-            raise InputError(f"{engine}: write each option as name=value")
-        if name in options:
-            raise InputError(f"{engine}: {name} is set twice")
-        options[name] = value.lower()
+    known = {each.name: each.installed for each in all_engines() if each.installed}
+    if engine not in known:
+        hint = did_you_mean(engine, known)
+        raise InputError(f"--installed takes one of {', '.join(known)}, not {engine!r}.{hint}")
+    options = parse_options(text, (*known[engine].options, "seed"), engine)
     if seed is not None and options.setdefault("seed", seed) != seed:
         raise InputError(f"{engine}: seed is set twice")
     if "seed" in options and not _is_hash_seed(options["seed"]):
         raise InputError(f"{engine}: seed is PYTHONHASHSEED, a number below 2^32 or random")
-    return engine, options
+    return engine, known[engine], options
 
 
 def _is_hash_seed(text: str) -> bool:
@@ -102,7 +84,10 @@ def _is_hash_seed(text: str) -> bool:
 def _equal_schemes(
     engine: str, subject: Subject, program: Program, facts: Mapping[str, str]
 ) -> list[Scheme]:
-    """With the fewest options that fit. A random root is matched by lending it to the schemes."""
+    """The schemes that give the engine's keys, with as few options set as possible.
+
+    If the engine's root is random, the schemes are given that root for the comparison.
+    """
     questions = _questions(subject.fields)
     special = (scope for scheme in candidates(engine) for scope in scheme.special_scopes)
     questions += [({"tokens": _TOKENS, **scope}, 4) for scope in special]
@@ -120,7 +105,7 @@ def _equal_schemes(
             return found
 
     found = equal(root=facts["root"]) if "root" in facts else []
-    if found and _draws_its_root(program, facts["root"]):
+    if found and _has_random_root(program, facts["root"]):
         names = {scheme.name for scheme in found}
         for seed in None, "random":
             if drawing := [s for s in schemes(seed=seed) if s.unstable and s.name in names]:
@@ -128,7 +113,7 @@ def _equal_schemes(
     return found
 
 
-def _draws_its_root(program: Program, root: str) -> bool:
+def _has_random_root(program: Program, root: str) -> bool:
     with closing(Process(program)) as second:
         return bool(second.facts["root"] != root)
 

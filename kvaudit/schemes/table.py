@@ -1,58 +1,25 @@
-"""The rows in which an engine describes its generations, and its release numbers."""
+"""An engine's table of generations: how to describe one, and how to make schemes from it."""
 
 from __future__ import annotations
 
-import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from typing import NamedTuple
 
+from kvaudit.core.errors import InputError
+from kvaudit.core.records import Releases
 from kvaudit.core.scheme import Kind, MissingField, Scheme
 from kvaudit.core.scope import ADAPTER_FIELDS, Scope, Value
+from kvaudit.schemes.spec import Release, did_you_mean, parse_options
 
-_VERSION = re.compile(
-    r"v?(?P<major>\d{1,6})\.(?P<minor>\d{1,6})(?:\.(?P<patch>\d{1,6}))?(?:\.?rc(?P<rc>\d{1,6}))?"
-    r"(?:\.post\d+)?(?P<dev>\.dev\d*)?(?:\+[\w.-]+)?",
-    re.IGNORECASE,
-)
-
-
-class Release(NamedTuple):
-    major: int
-    minor: int
-    patch: int | None
-    candidate: int | None
-    development: bool
-
-    @classmethod
-    def parse(cls, text: str) -> Release:
-        match = _VERSION.fullmatch(text)
-        if match is None:
-            raise ValueError(f"{text!r} is not a release number such as 0.30.0 or 1.3.0rc15")
-        patch, candidate = (None if n is None else int(n) for n in match.group("patch", "rc"))
-        return cls(int(match["major"]), int(match["minor"]), patch, candidate, bool(match["dev"]))
-
-    @property
-    def number(self) -> tuple[int, int, int]:
-        return self.major, self.minor, self.patch or 0
-
-    def reaches(self, first: str) -> bool:
-        """Whether it has what `first` brought. A release's candidates already have its changes."""
-        other = Release.parse(first)
-        return self._order >= (*other.number, other.candidate or 0)
-
-    def follows(self, last: str) -> bool:
-        return self._order > Release.parse(last)._order
-
-    @property
-    def _order(self) -> tuple[float, ...]:
-        return (*self.number, math.inf if self.candidate is None else self.candidate)
-
+Settings = Mapping[str, str]
+"""Option values, by name."""
 
 PROCESS_ROOT = os.urandom(32)
-"""Stands in for a root that each of the engine's processes draws anew."""
+"""Stands in for a root that each engine process picks at random."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +33,7 @@ class Option:
     guesses: tuple[str, ...] = ()
     """What detection tries besides the default."""
     since: Mapping[str, str] = field(default_factory=dict)
-    """The first release of each choice that is younger than its generation; `*` for any value."""
+    """The first release of each choice that came after the generation; `*` for any value."""
     refused: Mapping[str, str] = field(default_factory=dict)
     """Values that the engine has but whose keys cannot be computed, and why."""
     essential: bool = False
@@ -76,9 +43,29 @@ class Option:
     replaces: str | None = None
     """An option that cannot be set together with this one."""
 
+    def objection(self, value: str, release: Release | None = None) -> str | None:
+        """Why the option cannot have this value, if it cannot."""
+        if value in self.refused:
+            return self.refused[value]
+        if self.choices and value not in self.choices:
+            hint = did_you_mean(value, self.choices)
+            return f"{self.name} must be one of {', '.join(self.choices)}.{hint}"
+        if self.pattern and not re.fullmatch(self.pattern, value):
+            return f"{self.name} must be {self.help}"
+        since = self.since.get(value, self.since.get("*"))
+        if release and since and value != self.default and not release.reaches(since):
+            return f"{self.name}={value} came with release {since}"
+        return None
+
+    def values_to_try(self) -> list[str | None]:
+        values = dict.fromkeys((self.default, *self.choices, *self.guesses))
+        return [value for value in values if value not in self.refused]
+
 
 @dataclass(frozen=True)
 class Generation:
+    """One way in which a span of an engine's releases makes keys."""
+
     name: str
     build: Callable[[Setup], BuiltIn]
     summary: str
@@ -93,13 +80,40 @@ class Generation:
     upgrade: str | None = None
     """The generation to move to, if it is not the last of this one's line."""
     joins: bool = False
-    """Whether this one's line goes on with `upgrade` and what follows that."""
+    """Whether this generation's line continues with `upgrade` and the generations after it."""
     variant: bool = False
     """Whether only some builds have it in place of the generation before it in its line.
 
     No release number tells the two apart, so it is taken only where a stored key shows it.
     """
     unconfirmed: str | None = None
+
+    @property
+    def defaults(self) -> dict[str, str]:
+        return {each.name: each.default for each in self.options if each.default is not None}
+
+    def scheme(self, engine: str, settings: Settings) -> BuiltIn:
+        """The scheme with these settings, which are not checked."""
+        return self.build(Setup(engine, self, {**self.defaults, **settings}))
+
+    def accepts(self, settings: Settings) -> bool:
+        options = {option.name: option for option in self.options}
+        return all(n in options and not options[n].objection(v) for n, v in settings.items())
+
+    def combinations(self) -> Iterator[Settings]:
+        for values in product(*(option.values_to_try() for option in self.options)):
+            yield {o.name: v for o, v in zip(self.options, values, strict=True) if v is not None}
+
+    def inherited(self, source: Scheme | None, release: Release | None = None) -> dict[str, str]:
+        """The settings of `source` that this generation can take over."""
+        settings: Settings = source.settings if isinstance(source, BuiltIn) else {}
+        return {
+            option.name: settings[option.name]
+            for option in self.options
+            if option.name in settings
+            and not option.per_process
+            and not option.objection(settings[option.name], release)
+        }
 
 
 class Caveat(NamedTuple):
@@ -110,30 +124,12 @@ class Caveat(NamedTuple):
     text: str
 
 
-@dataclass(frozen=True)
-class Engine:
-    name: str
-    title: str
-    newest_release: str
-    generations: tuple[Generation, ...]
-    caveats: tuple[Caveat, ...] = ()
-    unconfirmed: tuple[str, ...] = ()
-    guesses: tuple[Mapping[str, str], ...] = ()
-    """The settings that detection tries, likeliest first, where not every combination occurs."""
-    one_manager: bool = False
-    """Whether a release's event hashes and storage keys always describe the same pages."""
-
-    def of_kind(self, kind: Kind | None) -> list[Generation]:
-        """An engine without event schemes announces its storage keys, so those serve for both."""
-        return [row for row in self.generations if row.kind == kind] or list(self.generations)
-
-
 class Setup(NamedTuple):
-    """A generation as someone chose it."""
+    """A generation with its settings."""
 
     engine: str
     generation: Generation
-    settings: Mapping[str, str]
+    settings: Settings
     """Every option that has a value, defaults included."""
     release: tuple[int, ...] | None = None
     warning: str | None = None
@@ -150,6 +146,144 @@ class BuiltIn(Scheme):
             for option in generation.options
             if self.settings.get(option.name) != option.default
         }
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchemeTable:
+    name: str
+    title: str
+    newest_release: str
+    generations: tuple[Generation, ...]
+    caveats: tuple[Caveat, ...] = ()
+    unconfirmed: tuple[str, ...] = ()
+    guesses: tuple[Settings, ...] = ()
+    """The settings that detection tries, likeliest first. By default, every combination."""
+    one_manager: bool = False
+    """Whether a release's event hashes and storage keys always describe the same pages."""
+
+    def generation(self, name: str) -> Generation:
+        return next(row for row in self.generations if row.name == name)
+
+    def of_kind(self, kind: Kind | None) -> list[Generation]:
+        """An engine without event schemes announces its storage keys, so those serve for both."""
+        return [row for row in self.generations if row.kind == kind] or list(self.generations)
+
+    def parse(self, spec: str, inherit: Scheme | None = None, kind: Kind = "storage") -> Scheme:
+        """The scheme for a `spec` that names this engine's release, or one of its generations."""
+        label, _, option_text = spec.partition(":")
+        if "@" not in label:
+            row = self.generation(label)
+            return row.scheme(self.name, _settings(row, option_text, label, inherit, None))
+        try:
+            release = Release.parse(label.partition("@")[2])
+        except ValueError as error:
+            raise InputError(f"{label}: {error}") from None
+        shipped = {row.since: row for row in self.of_kind(kind) if row.since}
+        reached = [row for since, row in shipped.items() if release.reaches(since)]
+        if not reached:
+            oldest = next(iter(shipped))
+            raise InputError(f"{label}: {self.title}'s {kind} keys are known from {oldest} on")
+        row = reached[-1]
+        settings = _settings(row, option_text, label, inherit, release)
+        warnings = "; ".join(self._warnings(row, release))
+        warning = f"{label} is taken as {row.name}: {warnings}" if warnings else None
+        return row.build(Setup(self.name, row, settings, release.number, warning))
+
+    def lineage(self, scheme: Scheme) -> list[Scheme]:
+        if not isinstance(scheme, BuiltIn):
+            return [scheme]
+        own = self.generation(scheme.name)
+        line = (scheme if row is own else self._like(scheme, row) for row in self._line(own))
+        return [member for member in line if member is not None]
+
+    def newest(self, scheme: Scheme) -> Scheme:
+        if not isinstance(scheme, BuiltIn):
+            return scheme
+        own = self.generation(scheme.name)
+        usual = [row for row in self._line(own) if row is own or not row.variant]
+        return self.parse(own.upgrade or usual[-1].name, inherit=scheme)
+
+    def candidates(self, kind: Kind | None) -> list[Scheme]:
+        rows = sorted(self.of_kind(kind), key=lambda row: not row.variant)[::-1]
+        if self.guesses:
+            tries = [(row, guess) for guess in self.guesses for row in rows if row.accepts(guess)]
+        else:
+            tries = [(row, guess) for row in rows for guess in row.combinations()]
+        schemes = (row.scheme(self.name, guess) for row, guess in tries)
+        return [scheme for scheme in schemes if not scheme.unstable]
+
+    def span(self, name: str) -> Releases:
+        """A generation's releases. Open at both ends if no release has it by default."""
+        row = self.generation(name)
+        if row.since is None:
+            return Releases()
+        later = self.generations[self.generations.index(row) + 1 :]
+        ends = (each.since for each in later if each.since and each.kind == row.kind)
+        return Releases(row.since, next(ends, None))
+
+    def generations_in(self, kind: Kind, *spans: Releases) -> list[str]:
+        """The generations that a release in all of `spans` may have had, oldest first."""
+        return [row.name for row in self.of_kind(kind) if _overlap(self.span(row.name), *spans)]
+
+    def _line(self, row: Generation) -> list[Generation]:
+        rows = [each for each in self.generations if each.line == row.line] if row.line else [row]
+        if row.joins and row.upgrade:
+            upgrade = self.generation(row.upgrade)
+            onward = self._line(upgrade)
+            rows += onward[onward.index(upgrade) :]
+        return rows
+
+    def _like(self, scheme: BuiltIn, row: Generation) -> Scheme | None:
+        """Another generation with the settings of `scheme`, if it can run with them."""
+        settings = row.defaults | row.inherited(scheme)
+        for option in self.generation(scheme.name).options:
+            theirs = settings.get(option.name, option.default)
+            if option.essential and scheme.settings.get(option.name) != theirs:
+                return None
+        other = row.scheme(self.name, settings)
+        if other.unstable:
+            drawn = {option.name for option in row.options if option.per_process}
+            pinned = {name: value for name, value in scheme.settings.items() if name in drawn}
+            other = row.scheme(self.name, settings | pinned)
+        return None if other.unstable else other
+
+    def _warnings(self, row: Generation, release: Release) -> Iterator[str]:
+        if release.follows(self.newest_release):
+            yield f"the newest known release is {self.newest_release}, and keys may have changed"
+        elif release.development:
+            yield "a development build may have the keys of the release before or after it"
+        starts = (each.since for each in self._line(row) if each.since)
+        later = next((since for since in starts if not release.reaches(since)), None)
+        if later and release.patch is None and Release.parse(later)[:2] == release[:2]:
+            yield f"keys changed in {later}, so give the full release number"
+        for first, before, text in self.caveats:
+            if release.reaches(first) and not (before and release.reaches(before)):
+                yield text
+
+
+Engine = SchemeTable
+
+
+def _settings(
+    row: Generation, text: str, label: str, inherit: Scheme | None, release: Release | None
+) -> Settings:
+    given = parse_options(text, [option.name for option in row.options], label)
+    inherited = row.inherited(inherit, release)
+    for option in row.options:
+        if option.name in given and option.replaces:
+            inherited.pop(option.replaces, None)
+    settings = row.defaults | inherited | given
+    for option in row.options:
+        if option.name in settings and (why := option.objection(settings[option.name], release)):
+            raise InputError(f"{label}: {why}")
+        if option.name in given and option.replaces in given:
+            raise InputError(f"{label}: set {option.name} or {option.replaces}, not both")
+    return settings
+
+
+def _overlap(*spans: Releases) -> bool:
+    firsts = [Release.parse(span.first) for span in spans if span.first]
+    return not any(first.reaches(end) for first in firsts for _, end in spans if end)
 
 
 def adapter_field(scope: Scope, name: str) -> Value | None:

@@ -9,7 +9,7 @@ from kvaudit.core.columns import NONE
 from kvaudit.core.request import Request
 from kvaudit.engines.catalog import get_scheme
 from kvaudit.evidence.events.reader import is_event_file, read_events
-from kvaudit.schemes.table import Release
+from kvaudit.schemes.spec import Release
 from tests.captures import CAPTURES, read_lines, truth
 
 VLLM, SGLANG = (

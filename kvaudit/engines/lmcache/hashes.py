@@ -46,7 +46,7 @@ PYTHON = Option(
     pattern=r"3\.([89]|[1-9][0-9])",
 )
 
-GUESSES: tuple[Mapping[str, str], ...] = tuple(
+DIGEST_GUESSES: tuple[Mapping[str, str], ...] = tuple(
     {"algo": algo, "seed": seed} for algo in DIGESTS for seed in ("0", _VLLM_DEFAULT_SEED)
 )
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 from kvaudit.core.request import Request
 from kvaudit.core.scope import Scope
 from kvaudit.engines.lmcache.hashes import (
+    DIGEST_GUESSES,
     DIGESTS,
-    GUESSES,
     PYTHON,
     ROOT,
     SEED,
@@ -21,9 +21,7 @@ from kvaudit.engines.lmcache.hashes import (
     HexSha256,
 )
 from kvaudit.schemes.chains import text_tokens
-from kvaudit.schemes.table import BuiltIn, Caveat, Engine, Generation, Option, Setup
-
-Settings = Mapping[str, str]
+from kvaudit.schemes.table import BuiltIn, Generation, Option, Settings, Setup
 
 
 class InProcess(BuiltIn):
@@ -76,58 +74,45 @@ _row = partial(
     line="in-process",
     options=(_algo("builtin", ("builtin", *DIGESTS)), SEED, ROOT, PYTHON, _UNFULL),
 )
-_GUESSES = ({}, {"seed": "0"}, {"seed": "0", "python": "3.10"}, *GUESSES)
+_GUESSES = ({}, {"seed": "0"}, {"seed": "0", "python": "3.10"}, *DIGEST_GUESSES)
+GUESSES = tuple({**guess, "unfull": unfull} for unfull in _UNFULL.choices for guess in _GUESSES)
 
-ENGINE = Engine(
-    name="lmcache",
-    title="LMCache, in-process",
-    newest_release="0.5.7",
-    generations=(
-        _row(
-            "lmcache-0.3.1",
-            partial(InProcess, _hex),
-            "SHA-256 of the parent in hex, and the tokens.",
-            "0.3.1, 0.3.2",
-            since="0.3.1",
-            options=(_UNFULL,),
-        ),
-        _row(
-            "lmcache-0.3.3",
-            partial(InProcess, Builtin),
-            "Python's hash of parent and tokens.",
-            "0.3.3",
-            since="0.3.3",
-            options=(_algo("builtin", ("builtin",)), ROOT, _UNFULL),
-        ),
-        _row(
-            "lmcache-0.3.4",
-            partial(Tagged, partial(_triple, extra=None)),
-            "Tags are spelled beside the hash, and every key changes.",
-            "0.3.4 to 0.3.15",
-            since="0.3.4",
-        ),
-        _row(
-            "lmcache-0.4.1",
-            partial(Tagged, partial(_triple, extra=())),
-            "An empty tuple takes the place of None. Every key changes.",
-            "0.4.1 to 0.4.5",
-            since="0.4.1",
-        ),
-        _row(
-            "lmcache-0.4.6",
-            partial(Tagged, partial(_triple, extra=(), cut=True)),
-            "Digests are cut to 64 bits. As in every generation, adapter and salt are left out.",
-            "0.4.6 to 0.5.7",
-            since="0.4.6",
-        ),
+GENERATIONS = (
+    _row(
+        "lmcache-0.3.1",
+        partial(InProcess, _hex),
+        "SHA-256 of the parent in hex, and the tokens.",
+        "0.3.1, 0.3.2",
+        since="0.3.1",
+        options=(_UNFULL,),
     ),
-    caveats=(Caveat("0.4.0", "0.4.1", "this release was not examined"),),
-    guesses=tuple({**guess, "unfull": unfull} for unfull in _UNFULL.choices for guess in _GUESSES),
-    unconfirmed=(
-        "Releases 0.3.8 and 0.4.0 were not examined.",
-        "Without a seed, algo=builtin is taken to run with no vLLM beside it. With vLLM and no "
-        "PYTHONHASHSEED its root is random: write seed=random.",
-        "Blocks from the first media input on get no key. vLLM's xxhash algorithms, and the "
-        "integer ones of vLLM up to 0.10.1, are not covered.",
+    _row(
+        "lmcache-0.3.3",
+        partial(InProcess, Builtin),
+        "Python's hash of parent and tokens.",
+        "0.3.3",
+        since="0.3.3",
+        options=(_algo("builtin", ("builtin",)), ROOT, _UNFULL),
+    ),
+    _row(
+        "lmcache-0.3.4",
+        partial(Tagged, partial(_triple, extra=None)),
+        "Tags are spelled beside the hash, and every key changes.",
+        "0.3.4 to 0.3.15",
+        since="0.3.4",
+    ),
+    _row(
+        "lmcache-0.4.1",
+        partial(Tagged, partial(_triple, extra=())),
+        "An empty tuple takes the place of None. Every key changes.",
+        "0.4.1 to 0.4.5",
+        since="0.4.1",
+    ),
+    _row(
+        "lmcache-0.4.6",
+        partial(Tagged, partial(_triple, extra=(), cut=True)),
+        "Digests are cut to 64 bits. As in every generation, adapter and salt are left out.",
+        "0.4.6 to 0.5.7",
+        since="0.4.6",
     ),
 )

@@ -10,8 +10,8 @@ from hashlib import sha256
 from kvaudit.core.request import Request
 from kvaudit.core.scope import Scope
 from kvaudit.engines.lmcache.hashes import (
+    DIGEST_GUESSES,
     DIGESTS,
-    GUESSES,
     PYTHON,
     ROOT,
     SEED,
@@ -23,7 +23,7 @@ from kvaudit.engines.lmcache.hashes import (
 )
 from kvaudit.engines.sglang import keys as sglang
 from kvaudit.schemes.chains import text_tokens
-from kvaudit.schemes.table import BuiltIn, Engine, Generation, Option, Setup, string_field, utf8
+from kvaudit.schemes.table import BuiltIn, Generation, Option, Setup, string_field, utf8
 
 _SALT = re.compile(r"[^@/\\\0]{1,128}")
 
@@ -80,47 +80,37 @@ _connector = partial(
 )
 _row = partial(Generation, build=Multiprocess, line="multiprocess")
 
-ENGINE = Engine(
-    name="lmcache-mp",
-    title="LMCache, multiprocess",
-    newest_release="0.5.7",
-    generations=(
-        _row(
-            "lmcache-mp-0.4.2",
-            summary="Tokens alone: no salt or adapter.",
-            releases="0.3.14 to 0.4.3",
-            since="0.3.14",
-            options=_OPTIONS,
-        ),
-        _row(
-            "lmcache-mp-0.4.4",
-            summary="The salt is spelled beside the hash. Unsalted names stay.",
-            releases="0.4.4 to 0.4.6",
-            since="0.4.4",
-            options=(*_OPTIONS, _connector(("vllm", "saltless"))),
-        ),
-        _row(
-            "lmcache-mp-0.4.7",
-            summary="The same keys, in names that gain an object group. Adapters still share them.",
-            releases="0.4.7 to 0.5.7",
-            since="0.4.7",
-            options=(
-                *_OPTIONS,
-                _connector(("vllm", "sglang", "saltless"), since={"sglang": "0.5.6"}),
-            ),
+GENERATIONS = (
+    _row(
+        "lmcache-mp-0.4.2",
+        summary="Tokens alone: no salt or adapter.",
+        releases="0.3.14 to 0.4.3",
+        since="0.3.14",
+        options=_OPTIONS,
+    ),
+    _row(
+        "lmcache-mp-0.4.4",
+        summary="The salt is spelled beside the hash. Unsalted names stay.",
+        releases="0.4.4 to 0.4.6",
+        since="0.4.4",
+        options=(*_OPTIONS, _connector(("vllm", "saltless"))),
+    ),
+    _row(
+        "lmcache-mp-0.4.7",
+        summary="The same keys, in names that gain an object group. Adapters still share them.",
+        releases="0.4.7 to 0.5.7",
+        since="0.4.7",
+        options=(
+            *_OPTIONS,
+            _connector(("vllm", "sglang", "saltless"), since={"sglang": "0.5.6"}),
         ),
     ),
-    guesses=(
-        {},
-        {"algo": "builtin"},
-        {"algo": "builtin", "seed": "0"},
-        *GUESSES,
-        {"connector": "sglang"},
-        {"connector": "saltless"},
-    ),
-    unconfirmed=(
-        "Up to 0.4.5 the root of blake3 is random if the server can import a vLLM older than 0.29 "
-        "and PYTHONHASHSEED is unset. Give it as root.",
-        "Blocks from the first media input on get no key.",
-    ),
+)
+GUESSES: tuple[Mapping[str, str], ...] = (
+    {},
+    {"algo": "builtin"},
+    {"algo": "builtin", "seed": "0"},
+    *DIGEST_GUESSES,
+    {"connector": "sglang"},
+    {"connector": "saltless"},
 )

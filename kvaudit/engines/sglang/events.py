@@ -11,9 +11,9 @@ from msgspec import UNSET
 from kvaudit.core.records import Releases
 from kvaudit.core.request import Request, token_array
 from kvaudit.core.scope import Scope
-from kvaudit.engines.catalog import get_scheme
+from kvaudit.engines.sglang import keys
 from kvaudit.evidence.events.history import Block, Ledger, event_scope
-from kvaudit.evidence.events.published import Announced, Reader
+from kvaudit.evidence.events.reader import Announced, BatchReader
 from kvaudit.evidence.events.senders import Dialect, Survey, starts_from
 from kvaudit.evidence.events.wire import Stored
 
@@ -21,11 +21,12 @@ _NEVER_SENT = frozenset({"extra_key", "lora_id"})
 _SENT_FROM = {"salt": "0.5.18", "lora_name": "0.5.22", "lora_path": "0.5.22"}
 """A stream is dated 0.5.22 or later only by an adapter's name, or by a later release's field."""
 _FIRST_CHAINED = tuple(
-    get_scheme(f"sglang-0.5.6-events:algo={algo}") for algo in ("sha256", "sha256-bigram")
+    keys.scheme("sglang-0.5.6-events", {"algo": algo}) for algo in ("sha256", "sha256-bigram")
 )
 
 
-class SglangReader(Reader):
+class SglangReader(BatchReader):
+    engine = "sglang"
     is_tree = True
     dialect = Dialect(
         releases={
@@ -44,6 +45,8 @@ class SglangReader(Reader):
         foreign=frozenset(
             {"extra_keys", "group_idx", "kv_cache_spec_kind", "lookahead_token_ids", "mm_keys"}
         ),
+        # vLLM's hashes are unsigned from 0.10.2. Only SGLang's maps leave out an unset name.
+        typical=(frozenset({"negative"}), frozenset({"map without lora_name"})),
     )
 
     def __init__(self, ledger: Ledger, survey: Survey, adapter_paths: Mapping[str, str]) -> None:

@@ -12,7 +12,15 @@ from kvaudit.core.scheme import MissingField
 from kvaudit.core.scope import ADAPTER_FIELDS, Scope
 from kvaudit.schemes.chains import text_tokens, uint32_runs, whole_blocks
 from kvaudit.schemes.cpython import tuple_hash
-from kvaudit.schemes.table import BuiltIn, Engine, Generation, Option, Setup, string_field, utf8
+from kvaudit.schemes.table import (
+    BuiltIn,
+    Generation,
+    Option,
+    Settings,
+    Setup,
+    string_field,
+    utf8,
+)
 
 FIELDS = "lora_id,salt,extra_key"
 
@@ -180,7 +188,7 @@ _storage = partial(Generation, line="storage", options=(_ALGO,))
 _event = partial(Generation, kind="event", line="events", options=(_ALGO,))
 
 # Detection reads this from the end, so the likeliest come last.
-_GENERATIONS = (
+GENERATIONS = (
     _event(
         "sglang-0.5.22-events-dynamo",
         partial(Events, _salt, partial(_whole_scope, _EVENT_NAMESPACE)),
@@ -249,17 +257,6 @@ _GENERATIONS = (
     ),
 )
 
-ENGINE = Engine(
-    name="sglang",
-    title=_TITLE,
-    newest_release="1.0.1",
-    generations=_GENERATIONS,
-    one_manager=True,
-    unconfirmed=(
-        "Without lora_id, the id is derived from lora_name and lora_path. That holds for adapters "
-        "given at start-up. One loaded at run time has a random id, which the log must give.",
-        "Blocks from the first media input on get no key, and elastic expert parallelism is not "
-        "covered.",
-        "The event schemes do not cover 1.0.1's reserved salts, or its tokens from 1,000,000 up.",
-    ),
-)
+
+def scheme(name: str, settings: Settings) -> BuiltIn:
+    return next(row for row in GENERATIONS if row.name == name).scheme("sglang", settings)

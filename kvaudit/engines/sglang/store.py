@@ -13,7 +13,7 @@ from kvaudit.core.columns import Mask
 from kvaudit.core.entries import Entries, Form
 from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Scheme
-from kvaudit.engines.catalog import get_scheme
+from kvaudit.engines.sglang import keys
 from kvaudit.stores.layout import (
     TEMPORARY,
     Layout,
@@ -189,7 +189,7 @@ class SglangLayout(Layout):
             return scheme
         # Scripts pass sglang-0.5.20 for a 1.0.1 store, whose ordinary keys are the same.
         if scheme.name == "sglang-0.5.20" and not scheme.release:
-            return get_scheme("sglang-1.0.1", inherit=scheme)
+            return keys.scheme("sglang-1.0.1", scheme.options)
         raise InputError(f"--to {scheme}: {_DTYPE_UNREAD} Pass --to sglang@1.0.1")
 
     def damaged(self, site: Site, sizes: Sizes) -> Mask:

@@ -24,7 +24,7 @@ from kvaudit.evidence.events.history import (
     hash_bytes,
     with_mismatches,
 )
-from kvaudit.evidence.events.published import Announced, Reader
+from kvaudit.evidence.events.reader import Announced, BatchReader, JsonReader
 from kvaudit.evidence.events.senders import Dialect
 from kvaudit.evidence.events.wire import Digest
 from kvaudit.evidence.recording import Message
@@ -35,6 +35,7 @@ _Hash = int | Digest
 
 _NO_ADAPTER = frozenset(ADAPTER_FIELDS)
 _NOTHING = _NO_ADAPTER | {"salt"}
+_BROKEN_EVENT = re.compile(rb'\{\s*"event_id"[^,]*,\s*"data"\s*:\s*\{')
 _MEDIA_DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 
 
@@ -94,19 +95,20 @@ _ENVELOPE = msgspec.json.Decoder(_Envelope)
 _DATA = msgspec.json.Decoder(_Stored | _Removed | _Created | _Updated)
 
 
-def is_event(data: bytes) -> bool:
-    try:
-        return bytes(_ENVELOPE.decode(data).data).startswith(b"{")
-    except PARSE_ERRORS:
-        return False
+class TrtllmJsonReader(JsonReader):
+    first_field = b'"event_id"'
 
-
-class TrtllmReader:
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+        super().__init__(ledger)
         self._sequences = Sequences(ledger.remarks)
         self._lower_levels: defaultdict[tuple[Pool, object], dict[bytes, int]] = defaultdict(dict)
-        self.events = 0
+
+    @staticmethod
+    def is_event(payload: bytes) -> bool:
+        try:
+            return bytes(_ENVELOPE.decode(payload).data).startswith(b"{")
+        except PARSE_ERRORS:
+            return _BROKEN_EVENT.match(payload) is not None
 
     def read(self, messages: Iterable[Message]) -> EventStream:
         for line, message in enumerate(messages, 1):
@@ -223,7 +225,8 @@ _ALL_BUT_THE_ID = _SALT | {"lora_name", "lora_path"}
 _EVERYTHING = _SALT.union(ADAPTER_FIELDS)
 
 
-class TrtllmZmqReader(Reader):
+class TrtllmZmqReader(BatchReader):
+    engine = "trtllm"
     is_tree = True
     dialect = Dialect(
         releases={},
@@ -234,6 +237,7 @@ class TrtllmZmqReader(Reader):
             {"extra_keys", "lookahead_token_ids", "session_id", "ownership"}
             | {"cache_salt", "request_cache_salt", "mm_routing_spans"}
         ),
+        typical=(frozenset({"negative", "map with lora_name"}),),
     )
 
     def _may_not_line_up(self, store: Announced) -> bool:

@@ -12,7 +12,7 @@ from kvaudit.engines.trtllm import hashes as roots
 from kvaudit.engines.trtllm.hashes import SALT_IDS, v1_chain
 from kvaudit.schemes.chains import whole_blocks
 from kvaudit.schemes.cpython import tuple_hash
-from kvaudit.schemes.table import BuiltIn, Caveat, Engine, Generation, Option, Setup
+from kvaudit.schemes.table import BuiltIn, Generation, Option, Setup
 
 Seed = Callable[[Scope, str], bytes]
 
@@ -189,7 +189,7 @@ _event = partial(Generation, options=(_SALT_ID,), kind="event")
 _RETYPED = "Read in upstream's source. No upstream code was run to confirm the keys."
 
 # Detection reads this from the end, so the likeliest come last.
-_GENERATIONS = (
+GENERATIONS = (
     _storage(
         "untagged",
         partial(Tree, roots.untagged_seed, 8),
@@ -321,30 +321,5 @@ _GENERATIONS = (
         line="v2",
         variant=True,
         unconfirmed=_RETYPED,
-    ),
-)
-
-ENGINE = Engine(
-    name="trtllm",
-    title="TensorRT-LLM",
-    newest_release="1.3.0rc25",
-    generations=_GENERATIONS,
-    caveats=(
-        Caveat("1.0", "1.3.0", "releases before 1.3.0's candidates were not examined"),
-        Caveat(
-            "1.3.0rc15",
-            "1.3.0rc25",
-            "the id of a string salt changed among these candidates, so check salt_id",
-        ),
-        Caveat(
-            "1.3.0rc26",
-            None,
-            "some of these builds hash the salt as a string, as the -strsalt schemes do",
-        ),
-    ),
-    unconfirmed=(
-        "Releases are inferred from the dates of upstream's merges; 1.2 was not examined.",
-        "String salts took the blake3 rule until June 2026, and V2 takes sha256 since July. "
-        "Which candidate brought each change is not known.",
     ),
 )

@@ -14,7 +14,7 @@ from kvaudit.core.records import EventStream, Releases
 from kvaudit.core.request import Media
 from kvaudit.core.scope import Scope
 from kvaudit.evidence.events.history import Block, Ledger, event_scope
-from kvaudit.evidence.events.published import Announced, Reader
+from kvaudit.evidence.events.reader import Announced, BatchReader
 from kvaudit.evidence.events.senders import Dialect, Survey, starts_from
 from kvaudit.evidence.events.wire import Batch, Stored, in_own_pool
 
@@ -41,7 +41,8 @@ class _Salt(NamedTuple):
     known: bool = True
 
 
-class VllmReader(Reader):
+class VllmReader(BatchReader):
+    engine = "vllm"
     is_tree = False
     dialect = Dialect(
         releases={

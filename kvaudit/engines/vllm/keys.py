@@ -15,7 +15,6 @@ from kvaudit.schemes.encodings import CBOR, PICKLE, Tag
 from kvaudit.schemes.table import (
     PROCESS_ROOT,
     BuiltIn,
-    Engine,
     Generation,
     Option,
     Setup,
@@ -207,34 +206,25 @@ def _row(since: str, releases: str, rules: Rules, summary: str, *more: Option) -
     return Generation(f"vllm-{since}", build, summary, releases, since, line="v1", options=options)
 
 
-ENGINE = Engine(
-    name="vllm",
-    title="vLLM",
-    newest_release="0.36.0",
-    generations=(
-        Generation(
-            "vllm-example",
-            ExampleConnector,
-            "Folder names of the example connector: a whole prefix, with no adapter or salt.",
-            "all",
-            unconfirmed="Media ids are hashed as from 0.10.1. Lookahead tokens are not covered.",
-        ),
-        _row("0.9", "0.9.x", _V0_9, "Integer keys. An adapter is hashed by its id."),
-        _row("0.10", "0.10.0, 0.10.1", _V0_10, "Adds sha256_cbor_64bit."),
-        _row("0.10.2", "0.10.2, 0.11.0", _V0_10_2, "Keys become bytes, and every key changes."),
-        _row("0.11.1", "0.11.1 to 0.18", _V0_11_1, "An adapter is hashed by name, like a salt."),
-        _row("0.19", "0.19 to 0.28", _V0_19, "Media gain their offset in the block."),
-        _row("0.29", "0.29, 0.30", _V0_29, "The SHA-256 algorithms need no seed."),
-        _row(
-            "0.31",
-            "0.31 to 0.36",
-            _V0_31,
-            "Adapter, media and salt are tagged, and an adapter's path is hashed.",
-            _LOOKAHEAD,
-        ),
+GENERATIONS = (
+    Generation(
+        "vllm-example",
+        ExampleConnector,
+        "Folder names of the example connector: a whole prefix, with no adapter or salt.",
+        "all",
+        unconfirmed="Media ids are hashed as from 0.10.1. Lookahead tokens are not covered.",
     ),
-    unconfirmed=(
-        "Release 0.15 was not examined; those on both sides of it agree.",
-        "Prompt embeddings, and hashes that a front end supplies (0.34 on), are not covered.",
+    _row("0.9", "0.9.x", _V0_9, "Integer keys. An adapter is hashed by its id."),
+    _row("0.10", "0.10.0, 0.10.1", _V0_10, "Adds sha256_cbor_64bit."),
+    _row("0.10.2", "0.10.2, 0.11.0", _V0_10_2, "Keys become bytes, and every key changes."),
+    _row("0.11.1", "0.11.1 to 0.18", _V0_11_1, "An adapter is hashed by name, like a salt."),
+    _row("0.19", "0.19 to 0.28", _V0_19, "Media gain their offset in the block."),
+    _row("0.29", "0.29, 0.30", _V0_29, "The SHA-256 algorithms need no seed."),
+    _row(
+        "0.31",
+        "0.31 to 0.36",
+        _V0_31,
+        "Adapter, media and salt are tagged, and an adapter's path is hashed.",
+        _LOOKAHEAD,
     ),
 )

@@ -12,7 +12,7 @@ from kvaudit.core.errors import InputError
 from kvaudit.core.request import Request, token_array
 from kvaudit.core.scheme import Scheme
 from kvaudit.engines.catalog import get_scheme
-from kvaudit.schemes.table import Release
+from kvaudit.schemes.spec import Release
 
 RELEASES = ("0.30", "0.31")
 """vLLM has no public way to its pool, so only releases that the tests run are accepted."""

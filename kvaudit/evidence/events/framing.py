@@ -6,6 +6,7 @@ import codecs
 import re
 from collections.abc import Iterable, Iterator
 from enum import Enum
+from functools import partial
 from typing import Literal, NamedTuple
 
 import msgpack
@@ -99,7 +100,6 @@ class Sequences:
 
 
 _BETWEEN_OBJECTS = b"[], \t\r\n" + codecs.BOM_UTF8
-_EVENT_LINE = re.compile(rb'\n\[?\{"event_id"')
 
 
 def msgpack_values(chunks: Iterable[bytes], remarks: Remarks) -> Iterator[bytes]:
@@ -123,11 +123,13 @@ def msgpack_values(chunks: Iterable[bytes], remarks: Remarks) -> Iterator[bytes]
         remarks.cut()
 
 
-def json_objects(chunks: Iterable[bytes], remarks: Remarks) -> Iterator[bytes]:
+def json_objects(
+    chunks: Iterable[bytes], remarks: Remarks, event_line: re.Pattern[bytes]
+) -> Iterator[bytes]:
     """The outermost objects, in arrays or not. Other text between them comes out as it is."""
     held = bytearray()
     inside, open_arrays, number = False, 0, 1
-    for step, edges in _object_edges(chunks):
+    for step, edges in _object_edges(chunks, event_line):
         start = 0
         for edge in edges:
             held += step[start:edge]
@@ -146,7 +148,9 @@ def json_objects(chunks: Iterable[bytes], remarks: Remarks) -> Iterator[bytes]:
         yield bytes(held)
 
 
-def _object_edges(chunks: Iterable[bytes]) -> Iterator[tuple[bytes, list[int]]]:
+def _object_edges(
+    chunks: Iterable[bytes], event_line: re.Pattern[bytes]
+) -> Iterator[tuple[bytes, list[int]]]:
     """The text in steps, each with the places where outermost objects begin and end, by turns.
 
     A line that was cut would swallow the rest, so a line that starts an event ends any object.
@@ -156,7 +160,7 @@ def _object_edges(chunks: Iterable[bytes]) -> Iterator[tuple[bytes, list[int]]]:
         while step:
             edges = braces.edges(step)
             begins = set(edges[inside::2])
-            lines = _EVENT_LINE.finditer(step)
+            lines = event_line.finditer(step)
             swallowed = (m.start() for m in lines if step.index(b"{", m.start()) not in begins)
             end = next(swallowed, len(step))
             edges = [edge for edge in edges if edge <= end]
@@ -185,9 +189,12 @@ _JSON = re.compile(rb'[\[\],\s]*(?:\{\s*"|[\[\]]\s*\Z)')
 
 
 class Container:
-    """`encoding` is None for a file that is none of them."""
+    """A file that may hold events. Its `encoding` is None if it does not."""
 
-    def __init__(self, text: TextInput) -> None:
+    def __init__(self, text: TextInput, first_fields: Iterable[bytes] = ()) -> None:
+        """`first_fields` are the fields that a JSON event can start with, with their quotes."""
+        event_line = re.compile(rb"\n\[?\{(?:%b)" % b"|".join(map(re.escape, first_fields)))
+        self._json_objects = partial(json_objects, event_line=event_line)
         self.label, self._text = text.label, text
         self._read = text.chunks
         self.head = head = self._head()
@@ -208,7 +215,7 @@ class Container:
         stage = Stage("Reading events", "bytes", self._text.size)
         chunks = tracked(self._chunks(remarks), stage, len)
         if not self.is_recording:
-            split = msgpack_values if self.encoding == "msgpack" else json_objects
+            split = msgpack_values if self.encoding == "msgpack" else self._json_objects
             yield from (Message(0, None, payload) for payload in split(chunks, remarks))
             return
         recording = RecordingReader(chunks, self.label)
@@ -216,7 +223,7 @@ class Container:
             if self.encoding == "msgpack":
                 yield message
             else:
-                events = json_objects([message.payload], remarks)
+                events = self._json_objects([message.payload], remarks)
                 yield from (Message(message.source, None, event) for event in events)
         if recording.cut:
             remarks.cut()

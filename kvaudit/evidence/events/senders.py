@@ -13,7 +13,7 @@ from msgspec.structs import astuple
 
 from kvaudit.core.records import Releases
 from kvaudit.evidence.events.wire import Batch, Stored, StoredArray, StoredWithDigests, in_own_pool
-from kvaudit.schemes.table import Release
+from kvaudit.schemes.spec import Release
 
 Traits = frozenset[str]
 """Of one store event: its fields, `_TRAITS`, and such as `map without medium`."""
@@ -33,6 +33,11 @@ class Dialect(NamedTuple):
     never: Traits
     foreign: Traits
     """Another engine's fields. A later release may well add one."""
+    typical: tuple[Traits, ...] = ()
+    """Sets of traits that make it the likeliest of the engines that fit. A larger set wins."""
+
+    def likelihood(self, traits: Traits) -> int:
+        return max((len(each) for each in self.typical if each <= traits), default=0)
 
     def window(self, traits: Traits) -> Releases | None:
         windows = [self.releases[trait] for trait in traits if trait in self.releases]

@@ -1,0 +1,47 @@
+"""LMCache's rows in the catalog: inside the engine's process, and as a server of its own."""
+
+from __future__ import annotations
+
+from kvaudit.engines.lmcache import keys, mp_keys
+from kvaudit.engines.lmcache.mp_store import L2Layout
+from kvaudit.engines.lmcache.store import InProcessLayout
+from kvaudit.engines.row import Engine, InFront, Installed
+from kvaudit.schemes.table import Caveat
+
+_VLLM = InFront("vllm", options="algo=sha256,seed=0", example="0.30")
+_NO_REPORTS = {"LMCACHE_TRACK_USAGE": "false", "VLLM_NO_USAGE_STATS": "1"}
+
+ENGINE = Engine(
+    name="lmcache",
+    title="LMCache, in-process",
+    newest_release="0.5.7",
+    generations=keys.GENERATIONS,
+    caveats=(Caveat("0.4.0", "0.4.1", "this release was not examined"),),
+    guesses=keys.GUESSES,
+    unconfirmed=(
+        "Releases 0.3.8 and 0.4.0 were not examined.",
+        "Without a seed, algo=builtin is taken to run with no vLLM beside it. With vLLM and no "
+        "PYTHONHASHSEED its root is random: write seed=random.",
+        "Blocks from the first media input on get no key. vLLM's xxhash algorithms, and the "
+        "integer ones of vLLM up to 0.10.1, are not covered.",
+    ),
+    layouts=(InProcessLayout(),),
+    installed=Installed(f"{__package__}.installed", environment=_NO_REPORTS),
+    in_front=_VLLM,
+)
+
+MP_ENGINE = Engine(
+    name="lmcache-mp",
+    title="LMCache, multiprocess",
+    newest_release="0.5.7",
+    generations=mp_keys.GENERATIONS,
+    guesses=mp_keys.GUESSES,
+    unconfirmed=(
+        "Up to 0.4.5 the root of blake3 is random if the server can import a vLLM older than 0.29 "
+        "and PYTHONHASHSEED is unset. Give it as root.",
+        "Blocks from the first media input on get no key.",
+    ),
+    layouts=(L2Layout(),),
+    installed=Installed(f"{__package__}.mp_installed", environment=_NO_REPORTS),
+    in_front=_VLLM,
+)

@@ -1,0 +1,48 @@
+"""The row in which an engine lists its parts. Each `engines/NAME/engine.py` exports one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvaudit.evidence.events.reader import ReaderType
+from kvaudit.schemes.table import SchemeTable
+from kvaudit.stores.layout import Layout
+
+
+class Installed(NamedTuple):
+    """The program for `check --installed`. `engines/installed.py` says how to write one."""
+
+    module: str
+    options: tuple[str, ...] = ("algo",)
+    """Those that its `setup` takes. Every engine also has `seed`."""
+    environment: Mapping[str, str] = {}
+    """Variables that turn off the engine's usage reports."""
+
+
+class InFront(NamedTuple):
+    """The engine that computes a store's pages, and has a prefix cache of its own."""
+
+    engine: str
+    options: str
+    """Options that all its generations take. They must not decide which requests collide."""
+    example: str
+    """A release to show in messages."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine(SchemeTable):
+    """An engine's table of generations, and its other parts. Each of those is optional."""
+
+    layouts: tuple[Layout, ...] = ()
+    """The ways in which it names stored pages."""
+    event_readers: tuple[ReaderType, ...] = ()
+    installed: Installed | None = None
+    in_front: InFront | None = None
+    salt_ids: tuple[Callable[[bytes], int], ...] = ()
+    """The ways in which it turns a salt into the integer that a log may show instead."""
+    chat_rules: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """If its server renders chat requests: the first release that follows each optional rule."""
+    tried_last: bool = False
+    """Whether another engine is likelier when names or events fit both."""

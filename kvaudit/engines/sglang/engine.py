@@ -1,0 +1,26 @@
+"""SGLang's row in the catalog."""
+
+from __future__ import annotations
+
+from kvaudit.engines.row import Engine, Installed
+from kvaudit.engines.sglang.events import SglangReader
+from kvaudit.engines.sglang.keys import GENERATIONS
+from kvaudit.engines.sglang.store import SglangLayout
+
+ENGINE = Engine(
+    name="sglang",
+    title="SGLang",
+    newest_release="1.0.1",
+    generations=GENERATIONS,
+    one_manager=True,
+    unconfirmed=(
+        "Without lora_id, the id is derived from lora_name and lora_path. That holds for adapters "
+        "given at start-up. One loaded at run time has a random id, which the log must give.",
+        "Blocks from the first media input on get no key, and elastic expert parallelism is not "
+        "covered.",
+        "The event schemes do not cover 1.0.1's reserved salts, or its tokens from 1,000,000 up.",
+    ),
+    layouts=(SglangLayout(),),
+    event_readers=(SglangReader,),
+    installed=Installed(f"{__package__}.installed"),
+)
