@@ -1,0 +1,130 @@
+"""`rollback` undoes an in-place run, and `purge` makes it final."""
+
+from __future__ import annotations
+
+import os
+import stat
+from array import array
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from kvaudit.core.changes import CONTROL, HALFWAY, Phase
+from kvaudit.core.errors import InputError, OperationFailed
+from kvaudit.files.walk import walk
+from kvaudit.migration.in_place import Restoration, Transaction
+from kvaudit.migration.journal import Journal, Run, clear_litter, runs_of
+from kvaudit.migration.other_writers import locked
+
+_NOTHING_IS_LOST = (
+    "Nothing is lost: once that is mended, repeat the command, or run `kvaudit rollback`"
+)
+
+
+@dataclass(frozen=True)
+class RollbackResult:
+    target: str
+    restored: int
+    """Files that were given their old names again."""
+    earlier_runs: int
+    """In-place runs before this one. Each takes one more rollback."""
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PurgeResult:
+    target: str
+    runs: int
+    files: int
+    bytes: int
+    linked: int = 0
+    """Of `files`, those whose contents are still on disk, under a hard link elsewhere."""
+
+
+def rollback(target: str | os.PathLike[str]) -> RollbackResult:
+    """Undoes the latest in-place run, finished or not. What it invalidated is reachable again."""
+    root = Path(target)
+    with locked(root, exclusive=True) as descriptor, resumable(root):
+        runs = [run for run in runs_of(root) if run.phase is not Phase.DISPLACED]
+        if any(run.phase is Phase.PURGING for run in runs):
+            raise InputError(f"{root}: is past the point of no return; repeat `kvaudit purge`")
+        if not runs:
+            clear_litter(root)
+            raise InputError(f"{root}: has no in-place run to roll back, or it has been purged")
+        *earlier, latest = runs
+        if latest.phase.is_litter:  # it had not begun, or its rollback had all but ended
+            clear_litter(root)
+            return RollbackResult(str(root), 0, len(earlier))
+        with closing(Journal(latest)) as journal:
+            restoration = Transaction(latest, journal, descriptor).roll_back()
+    return RollbackResult(str(root), restoration.restored, len(earlier), (*_notes(restoration),))
+
+
+def purge(target: str | os.PathLike[str]) -> PurgeResult:
+    """Deletes the quarantine and the journals. No rollback is possible afterwards."""
+    root = Path(target)
+    with locked(root, exclusive=True), resumable(root, "Once that is mended, purge again"):
+        runs = runs_of(root)
+        if any(run.phase.is_midway for run in runs):
+            raise InputError(f"{HALFWAY.format(root)} A purge now would delete sound entries")
+        if not runs:
+            _refuse_wrong_folder(root)
+        files, size, linked = _count_quarantined([run.enter(Phase.PURGING) for run in runs])
+        clear_litter(root)
+    return PurgeResult(str(root), len(runs), files, size, linked)
+
+
+def _count_quarantined(runs: list[Run]) -> tuple[int, int, int]:
+    """The files, their bytes, and how many of them also have a name outside the quarantine."""
+    files = size = 0
+    inodes, links = array("Q"), array("Q")
+    for run in runs:
+        for file in walk(Path(run.path)):
+            if "/" in file.name:  # on a shelf, and so not the journal
+                files, size = files + 1, size + max(file.size, 0)
+                status = os.lstat(os.path.join(run.path, file.name))
+                if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
+                    inodes.append(status.st_ino)
+                    links.append(status.st_nlink)
+    _, inode, names = np.unique(inodes, return_inverse=True, return_counts=True)
+    return files, size, int(np.count_nonzero(np.asarray(links) > names[inode]))
+
+
+def _refuse_wrong_folder(root: Path) -> None:
+    """Exit 0 would tell a script that the pages are gone, while a quarantine nearby holds them."""
+    advice = "Nothing was purged. Name the folder that was changed with --in-place"
+    for folder in Path(os.path.realpath(root)).parents:
+        if _has_quarantine(folder):
+            raise InputError(f"{root} has no quarantine, but {folder} has. {advice}")
+    for above, folders, _ in os.walk(root):
+        if CONTROL in folders and _has_quarantine(Path(above)):  # its name can hold a salt
+            raise InputError(f"{root} has no quarantine, but a folder in it has. {advice}")
+
+
+def _has_quarantine(folder: Path) -> bool:
+    with suppress(OSError, InputError):
+        return bool(runs_of(folder))
+    return False
+
+
+@contextmanager
+def resumable(root: Path, advice: str = _NOTHING_IS_LOST) -> Iterator[None]:
+    """Words a failure of the disk. The error's own text names a file, which can hold a salt."""
+    try:
+        yield
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else type(error).__name__
+        raise OperationFailed(f"{root}: {cause}. {advice}") from None
+
+
+def _notes(restoration: Restoration) -> Iterator[str]:
+    if restoration.interference:
+        yield f"Files that something else has changed since the audit: {restoration.interference}."
+    if restoration.displaced:
+        yield (
+            "Files that stay in the quarantine, as others have their names now: "
+            f"{restoration.displaced:,}. `kvaudit purge` deletes them."
+        )
