@@ -27,17 +27,21 @@ LEEWAY = 3
 def strike(arguments, number, step):
     ours, theirs = os.pipe()
     if (child := os.fork()) == 0:
-        steps, code = itertools.count(), 1
+        steps, code, received = itertools.count(), 1, []
+
+        def interrupt(*_):
+            received.append(True)
+            raise KeyboardInterrupt
 
         def announce(*_):
             if (now := next(steps)) == step:
                 os.write(theirs, b".")
-            elif now == step + LEEWAY:
+            elif now == step + LEEWAY and not received:  # a cleanup's writes must not wait
                 for _ in range(3000):
                     time.sleep(0.01)
 
         try:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGINT, interrupt)
             before_each_write(pytest.MonkeyPatch(), announce)
             main(list(map(str, arguments)))
         except SystemExit as stopped:
