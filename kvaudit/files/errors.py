@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import errno
 import json
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 
@@ -54,6 +57,19 @@ def bad_document(file: object, text: bytes, error: BaseException) -> InputError:
 def unreadable(file: object, error: OSError) -> KvauditError:
     kind = InputError if error.errno in _WRONG_PATH else OperationFailed
     return kind(f"{file}: cannot be read: {error.strerror or 'input/output error'}")
+
+
+def system_cause(error: OSError) -> str:
+    """Not the error's own text: that names a file, and a file's name can hold a salt."""
+    return os.strerror(error.errno) if error.errno else type(error).__name__
+
+
+@contextmanager
+def reporting_disk_errors(place: object, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OperationFailed(f"{place}: {system_cause(error)}. {advice}") from None
 
 
 def cause_of(error: BaseException) -> str:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from kvaudit.core.changes import NewFile
 from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.files import disk
+from kvaudit.files.errors import system_cause
 from kvaudit.files.walk import check_name
 
 _LONGEST_STEM = 200  # Bytes. Leaves room for the suffix in a name of 255.
@@ -60,8 +61,7 @@ def staged(destination: Path) -> Iterator[Stage]:
                 disk.rename(str(final), stage.folder)  # So that a failure leaves no result.
                 raise
     except OSError as error:
-        # The error's own text names a file, and a file name can hold a salt.
-        cause = os.strerror(error.errno) if error.errno else type(error).__name__
+        cause = system_cause(error)
         raise OperationFailed(f"{destination}: could not be written: {cause}") from None
 
 

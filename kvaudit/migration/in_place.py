@@ -19,6 +19,8 @@ from kvaudit.files.walk import not_a_folder, parent
 from kvaudit.migration.journal import Folder, Item, Journal, Run, clear_litter
 from kvaudit.migration.other_writers import Interference, changed_in_use, compare
 
+NO_DATA_LOST = "Nothing is lost: once that is mended, repeat the command, or run `kvaudit rollback`"
+
 
 class Shuttle:
     def __init__(self, root: Path, descriptor: int, journal: Journal) -> None:

@@ -67,6 +67,10 @@ class Interference(NamedTuple):
     def touches_audited(self) -> bool:
         return bool(self.replaced or self.evicted)
 
+    @property
+    def wrote_files(self) -> bool:
+        return bool(self.added or self.replaced)
+
     def __bool__(self) -> bool:
         return any(self)
 

@@ -6,22 +6,19 @@ import os
 import stat
 from array import array
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from kvaudit.core.changes import CONTROL, HALFWAY, Phase
-from kvaudit.core.errors import InputError, OperationFailed
+from kvaudit.core.errors import InputError
+from kvaudit.files.errors import reporting_disk_errors
 from kvaudit.files.walk import walk
-from kvaudit.migration.in_place import Restoration, Transaction
+from kvaudit.migration.in_place import NO_DATA_LOST, Restoration, Transaction
 from kvaudit.migration.journal import Journal, Run, clear_litter, runs_of
 from kvaudit.migration.other_writers import locked
-
-_NOTHING_IS_LOST = (
-    "Nothing is lost: once that is mended, repeat the command, or run `kvaudit rollback`"
-)
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,7 @@ class PurgeResult:
 def rollback(target: str | os.PathLike[str]) -> RollbackResult:
     """Undoes the latest in-place run, finished or not. What it invalidated is reachable again."""
     root = Path(target)
-    with locked(root, exclusive=True) as descriptor, resumable(root):
+    with locked(root, exclusive=True) as descriptor, reporting_disk_errors(root, NO_DATA_LOST):
         runs = [run for run in runs_of(root) if run.phase is not Phase.DISPLACED]
         if any(run.phase is Phase.PURGING for run in runs):
             raise InputError(f"{root}: is past the point of no return; repeat `kvaudit purge`")
@@ -66,7 +63,10 @@ def rollback(target: str | os.PathLike[str]) -> RollbackResult:
 def purge(target: str | os.PathLike[str]) -> PurgeResult:
     """Deletes the quarantine and the journals. No rollback is possible afterwards."""
     root = Path(target)
-    with locked(root, exclusive=True), resumable(root, "Once that is mended, purge again"):
+    with (
+        locked(root, exclusive=True),
+        reporting_disk_errors(root, "Once that is mended, purge again"),
+    ):
         runs = runs_of(root)
         if any(run.phase.is_midway for run in runs):
             raise InputError(f"{HALFWAY.format(root)} A purge now would delete sound entries")
@@ -108,16 +108,6 @@ def _has_quarantine(folder: Path) -> bool:
     with suppress(OSError, InputError):
         return bool(runs_of(folder))
     return False
-
-
-@contextmanager
-def resumable(root: Path, advice: str = _NOTHING_IS_LOST) -> Iterator[None]:
-    """Words a failure of the disk. The error's own text names a file, which can hold a salt."""
-    try:
-        yield
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno else type(error).__name__
-        raise OperationFailed(f"{root}: {cause}. {advice}") from None
 
 
 def _notes(restoration: Restoration) -> Iterator[str]:

@@ -1,41 +1,28 @@
-"""What the in-place runs in a folder, above it or below it mean to any other command."""
+"""Finds unfinished in-place runs in a folder, its parents and its subfolders."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from kvaudit.core.changes import CONTROL, HALFWAY, Phase
 from kvaudit.core.errors import InputError, KvauditError, NotEnoughEvidence
+from kvaudit.core.findings import Notice
+from kvaudit.files.errors import reporting_disk_errors
+from kvaudit.migration.in_place import NO_DATA_LOST
 from kvaudit.migration.journal import runs_of
 
 
-class Standing(NamedTuple):
-    doubts: list[str]
-    """Why the folder may be neither the old cache nor the new one."""
-    notes: list[str]
+def in_place_run_notices(root: Path, nested: Iterable[str] = ()) -> tuple[Notice, ...]:
+    """A doubt for each run that may be unfinished, and a note for each quarantine.
 
-    def require_whole(self) -> None:
-        if self.doubts:
-            raise InputError(self.doubts[0].removesuffix("."))
-
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Half a cache can fail to open in many ways, and each would mislead."""
-        try:
-            yield
-        except KvauditError as error:
-            if not self.doubts:
-                raise
-            raise NotEnoughEvidence(f"{self.doubts[0]}\nAs it stands: {error}") from None
-
-
-def standing_of(root: Path, nested: Iterable[str] = ()) -> Standing:
-    """`nested` are folders in `root` that have runs of their own. Their names can hold salts."""
-    standing = Standing(list(_unfinished_above(root)), [])
+    `nested` lists the folders in `root` that have runs of their own. No notice names them, because
+    a name can hold a salt.
+    """
+    notices = list(_unfinished_in_parents(root))
     places = [(root, str(root)), *((root / name, f"A folder in {root}") for name in nested)]
     for folder, label in places:
         try:
@@ -43,19 +30,64 @@ def standing_of(root: Path, nested: Iterable[str] = ()) -> Standing:
         except (PermissionError, InputError) as error:
             if folder == root and isinstance(error, InputError):
                 raise
-            standing.doubts.append(
-                f"{label} has a {CONTROL} that cannot be read, so it may be half-migrated."
-            )
+            text = f"{label} has a {CONTROL} that cannot be read, so it may be half-migrated."
+            notices.append(Notice("unreadable-journal", text, is_doubt=True))
             continue
         if any(phase.is_midway for phase in phases):
-            standing.doubts.append(HALFWAY.format(label))
+            notices.append(_half_migrated(label))
         elif phases - {Phase.PREPARING, Phase.RESTORED}:
-            standing.notes.append(f"{label} holds a quarantine, until `kvaudit purge` empties it.")
-    return standing
+            text = f"{label} holds a quarantine, until `kvaudit purge` empties it."
+            notices.append(Notice("quarantine", text))
+    return tuple(notices)
 
 
-def _unfinished_above(root: Path) -> Iterator[str]:
+def refuse_if_half_migrated(root: Path, nested: Iterable[str] = ()) -> None:
+    with reporting_disk_errors(root, NO_DATA_LOST):
+        notices = in_place_run_notices(root, nested)
+    if doubt := _first_doubt(notices):
+        raise InputError(doubt.removesuffix("."))
+
+
+@contextmanager
+def blaming_unfinished_run(notices: Iterable[Notice]) -> Iterator[None]:
+    """Names an unfinished run ahead of any error, because it is the likely cause.
+
+    `notices` come from `in_place_run_notices`.
+    """
+    try:
+        yield
+    except KvauditError as error:
+        if doubt := _first_doubt(notices):
+            raise NotEnoughEvidence(f"{doubt}\nAs it stands: {error}") from None
+        raise
+
+
+def _first_doubt(notices: Iterable[Notice]) -> str | None:
+    return next((notice.text for notice in notices if notice.is_doubt), None)
+
+
+def _unfinished_in_parents(root: Path) -> Iterator[Notice]:
     for folder in Path(os.path.realpath(root)).parents if root.is_dir() else ():
         with suppress(OSError, InputError):
             if any(run.phase.is_midway for run in runs_of(folder)):
-                yield HALFWAY.format(folder)
+                yield _half_migrated(folder)
+
+
+def _half_migrated(place: object) -> Notice:
+    return Notice("half-migrated", HALFWAY.format(place), is_doubt=True)
+
+
+# The interface that the stages used before `Notice`. Delete it once they have switched.
+
+
+class Standing(NamedTuple):
+    doubts: list[str]
+    notes: list[str]
+
+    def blamed(self) -> AbstractContextManager[None]:
+        return blaming_unfinished_run([Notice("", text, is_doubt=True) for text in self.doubts])
+
+
+def standing_of(root: Path, nested: Iterable[str] = ()) -> Standing:
+    notices = in_place_run_notices(root, nested)
+    return Standing(*([n.text for n in notices if n.is_doubt == kind] for kind in (True, False)))

@@ -9,13 +9,11 @@ import pytest
 
 from kvaudit.files.walk import walk
 from kvaudit.migration import other_writers as interference
-from kvaudit.pipeline.apply import Where, delivery
-from kvaudit.pipeline.options import Options
 from tests.migration import caches
 from tests.migration.caches import interrupted_in, visible
 from tests.migration.folders import before_each_write, contents, fill
 from tests.migration.power import picture
-from tests.migration.trials import plan_of
+from tests.migration.trials import apply_plan, plan_of
 
 pytestmark = pytest.mark.usefixtures("no_syncs")
 
@@ -64,8 +62,7 @@ def disturbed_runs(cache, out, fate, mischief):
         with pytest.MonkeyPatch.context() as patch:
             before_each_write(patch, partial(_unless, last_look, intruder))
             patch.setattr(interference, "walk", partial(_noting_walk, last_look))
-            with delivery(cache, Where(out, not out, False), Options(), "") as courier:
-                said = courier.carry_out(changes, result)
+            said = apply_plan(cache, out, changes, result)
         if not intruder.has_acted:
             assert step > 5
             return

@@ -8,8 +8,9 @@ import pytest
 from kvaudit.api import purge, rollback
 from kvaudit.cli import main
 from kvaudit.core.errors import InputError
-from kvaudit.pipeline.apply import Delivery, Where, delivery
-from kvaudit.pipeline.options import Options
+from kvaudit.migration.appliers import DryRun
+from kvaudit.pipeline.apply import apply_changes, open_applier
+from kvaudit.pipeline.options import WriteOptions
 from tests.migration import caches
 from tests.migration.folders import changes_to, fill
 from tests.migration.power import Machine, Moment, picture
@@ -23,9 +24,15 @@ def plan_of(arguments):
     """What the real command hands over to be written. Each trial then needs no audit."""
     plans = []
     with pytest.MonkeyPatch.context() as patch, suppress(SystemExit):
-        patch.setattr(Delivery, "carry_out", lambda _, *plan: plans.append(plan) or plan[1])
+        patch.setattr(DryRun, "apply", lambda _, *plan: plans.append(plan) or plan[1])
         main([*map(str, arguments), "--dry-run"])
     return plans[0]
+
+
+def apply_plan(cache, out, changes, result):
+    """In place, unless `out` is given."""
+    with open_applier(WriteOptions(cache, out=out, in_place=not out), "the command") as applier:
+        return applier.resume() or apply_changes(applier, changes, result)
 
 
 def tangle(path):
@@ -88,10 +95,9 @@ class Trial:
         assert all(any(name.startswith(f"{folder}/") for name, _ in planned) for folder in folders)
 
     def run(self):
-        where = Where(None if self.in_place else self.top / "new/out", self.in_place, False)
-        if self.in_place or not where.out.exists():
-            with delivery(self.cache, where, Options(), "the command") as courier:
-                result = courier.taken_up() or courier.carry_out(self.changes, self._result)
+        out = None if self.in_place else self.top / "new/out"
+        if self.in_place or not out.exists():
+            result = apply_plan(self.cache, out, self.changes, self._result)
             assert not result.doubts
             assert not any("something else" in note for note in result.notes)
 

@@ -1,0 +1,223 @@
+"""The ways to apply a plan's changes: a dry run, a new folder, or the cache itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from kvaudit.core.changes import Changes, Phase
+from kvaudit.core.errors import KvauditError, OperationFailed
+from kvaudit.core.findings import Notice
+from kvaudit.core.results import ScanResult
+from kvaudit.files.errors import reporting_disk_errors
+from kvaudit.migration.in_place import NO_DATA_LOST, Transaction
+from kvaudit.migration.journal import Journal, Run, clear_litter, runs_of
+from kvaudit.migration.journal_header import RunFingerprint, recorded_result
+from kvaudit.migration.other_writers import Interference
+from kvaudit.migration.preflight import Footprint, check_in_place, check_out, prepare
+from kvaudit.migration.publish import publish_changes
+from kvaudit.migration.unfinished import refuse_if_half_migrated
+
+_NOTHING_CHANGED = "Nothing was changed"
+_RESUMED = Notice("resumed", "This finished an interrupted run.")
+_AUDITED_AGAIN = Notice("resumed", f"{_RESUMED.text} The counts are of a second audit.")
+_ALREADY_DONE = Notice("already-done", "It was done already, so nothing changed.")
+_NOTHING_TO_CHANGE = Notice("nothing-to-change", "There was nothing to change.")
+_NO_ENTRIES_FILE = Notice("no-entries-file", "--entries was not written, as no audit was made.")
+
+
+class Applier(Protocol):
+    """Writes changes to one kind of store. Its callers know nothing of files or renames."""
+
+    def resume(self) -> ScanResult | None:
+        """Finishes an earlier run of the same command, and refuses any other unfinished run.
+
+        None means that an audit must follow.
+        """
+
+    def refuse_unfinished(self, nested: Iterable[str] = ()) -> None:
+        """Raises if a run left the store, or one of the `nested` stores in it, half-migrated."""
+
+    def preflight(self, changes: Changes) -> tuple[Notice, ...]:
+        """Raises if `apply` would fail. Leaves the store as it is."""
+
+    def apply(self, changes: Changes, result: ScanResult) -> ScanResult:
+        """Makes the checks of `preflight`, then the changes. Adds the outcome to `result`."""
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """Checks what another applier would do."""
+
+    applier: Applier | None
+    """None for a read-only target, such as a listing."""
+    must_pass: bool = True
+    """False if the user named no destination. A failed check of `--in-place` is then a note."""
+
+    def resume(self) -> None:
+        self.refuse_unfinished()
+
+    def refuse_unfinished(self, nested: Iterable[str] = ()) -> None:
+        if self.applier:
+            self.applier.refuse_unfinished(nested)
+
+    def preflight(self, changes: Changes) -> tuple[Notice, ...]:
+        try:
+            return self.applier.preflight(changes) if self.applier else ()
+        except OperationFailed as error:
+            if self.must_pass:
+                raise
+            return (Notice("in-place-would-fail", f"--in-place would fail: {error}."),)
+
+    def apply(self, changes: Changes, result: ScanResult) -> ScanResult:
+        return _with_notices(result, *self.preflight(changes))
+
+
+@dataclass(frozen=True)
+class NewFolder:
+    """Writes the result to `out`, and leaves `root` as it is."""
+
+    root: Path
+    out: Path
+    only: str | None = None
+
+    def resume(self) -> None:
+        """`out` appears whole or not at all, so an interrupted run just starts again."""
+        self.refuse_unfinished()
+
+    def refuse_unfinished(self, nested: Iterable[str] = ()) -> None:
+        refuse_if_half_migrated(self.root, nested)
+
+    def preflight(self, changes: Changes) -> tuple[Notice, ...]:
+        with reporting_disk_errors(self.out, _NOTHING_CHANGED):
+            if check_out(changes, self.out):
+                return ()
+        return (Notice("copying", f"Files cannot be linked into {self.out}, so each is copied."),)
+
+    def apply(self, changes: Changes, result: ScanResult) -> ScanResult:
+        result = _with_notices(result, *self.preflight(changes))
+        if interference := publish_changes(changes, self.out, self.only).interference:
+            result = _with_notices(result, _other_writer(interference, "None of them was carried."))
+        return replace(result, written=str(self.out))
+
+
+class _EarlierRun(NamedTuple):
+    """A run of the same command, which is finished by now."""
+
+    result: ScanResult
+    needs_audit: bool
+    """Whether the evidence or the cache has changed since, so that more entries may have to go."""
+    was_interrupted: bool
+
+
+@dataclass
+class InPlace:
+    """Changes `root` itself, under a journal, so that the run can be resumed or rolled back."""
+
+    root: Path
+    descriptor: int
+    """Of `root`, which the caller has locked."""
+    fingerprint: RunFingerprint
+    only: str | None = None
+    reveal: bool = False
+    wants_entries: bool = False
+    earlier: _EarlierRun | None = None
+    """What `resume` found."""
+
+    def resume(self) -> ScanResult | None:
+        with reporting_disk_errors(self.root, NO_DATA_LOST):
+            self.earlier = earlier = self._finish_earlier_run()
+        if earlier is None or earlier.needs_audit:
+            self.refuse_unfinished()
+            return None
+        return _with_notices(earlier.result, *([_NO_ENTRIES_FILE] if self.wants_entries else []))
+
+    def refuse_unfinished(self, nested: Iterable[str] = ()) -> None:
+        refuse_if_half_migrated(self.root, nested)
+
+    def preflight(self, changes: Changes) -> tuple[Notice, ...]:
+        self._footprint(changes)
+        return ()
+
+    def apply(self, changes: Changes, result: ScanResult) -> ScanResult:
+        result, earlier = replace(result, written=result.target, in_place=True), self.earlier
+        footprint = self._footprint(changes)
+        with reporting_disk_errors(self.root, NO_DATA_LOST):
+            if footprint.folders:
+                header = self.fingerprint.header(result, reveal=self.reveal)
+                run = prepare(changes, footprint, header)
+                with closing(Journal(run)) as journal:
+                    notices = _in_place_notices(self._transaction(run, journal).finish())
+            else:
+                clear_litter(self.root)
+                if earlier and not (earlier.result.doubts or result.doubts):
+                    return earlier.result  # the second audit confirms it
+                notices = [_NOTHING_TO_CHANGE]
+        if earlier and earlier.was_interrupted:
+            notices.append(_AUDITED_AGAIN)
+        return _with_notices(result, *notices)
+
+    @contextmanager
+    def explaining_second_audit(self) -> Iterator[None]:
+        """An error after `resume` must not hide that the interrupted run was finished."""
+        try:
+            yield
+        except KvauditError as error:
+            if not (self.earlier and self.earlier.was_interrupted):
+                raise
+            again = "Its evidence may have changed since, so it was run again"
+            raise type(error)(f"{_RESUMED.text} {again}: {error}") from None
+
+    def _finish_earlier_run(self) -> _EarlierRun | None:
+        runs = [run for run in runs_of(self.root) if run.phase.is_midway or run.phase is Phase.DONE]
+        if not runs:
+            return None
+        run = runs[-1]
+        with closing(Journal(run)) as journal:
+            if not self.fingerprint.same_command(journal.header):
+                return None
+            result = recorded_result(journal.header, str(self.root), reveal=self.reveal)
+            # Other evidence may condemn more entries, unless none is left.
+            is_empty = result.actions["invalidate"] == result.entries["total"]
+            needs_audit = not (is_empty or self.fingerprint.same_inputs(journal.header))
+            if run.phase.is_midway:
+                interference = self._transaction(run, journal).finish()
+                result = _with_notices(result, _RESUMED, *_in_place_notices(interference))
+                # The operator must hear of another writer before anything more is changed.
+                needs_audit &= not interference.wrote_files
+                return _EarlierRun(result, needs_audit, was_interrupted=True)
+            run.enter(Phase.DONE)  # in case that run was killed before its last sync
+            interference = self._transaction(run, journal).since_planned()
+        if interference.added if is_empty else interference:
+            return None  # the cache has been used since, so that result no longer describes it
+        return _EarlierRun(_with_notices(result, _ALREADY_DONE), needs_audit, was_interrupted=False)
+
+    def _footprint(self, changes: Changes) -> Footprint:
+        with reporting_disk_errors(self.root, _NOTHING_CHANGED):
+            return check_in_place(changes)
+
+    def _transaction(self, run: Run, journal: Journal) -> Transaction:
+        return Transaction(run, journal, self.descriptor, self.only)
+
+
+def _in_place_notices(interference: Interference) -> list[Notice]:
+    if not interference.wrote_files:
+        return [_other_writer(interference, "Stop every writer.")] if interference else []
+    advice = "None was rekeyed, and what remains is not audited. Stop every writer, and scan again."
+    return [_other_writer(interference, advice, is_doubt=True)]
+
+
+def _other_writer(interference: Interference, advice: str, *, is_doubt: bool = False) -> Notice:
+    text = f"Files that something else changed during the run: {interference}. {advice}"
+    return Notice("other-writer", text, is_doubt)
+
+
+def _with_notices(result: ScanResult, *notices: Notice) -> ScanResult:
+    return replace(
+        result,
+        doubts=(*result.doubts, *(notice.text for notice in notices if notice.is_doubt)),
+        notes=(*result.notes, *(notice.text for notice in notices if not notice.is_doubt)),
+    )
