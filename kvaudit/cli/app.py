@@ -8,18 +8,22 @@ from typing import Annotated, NamedTuple
 
 import typer
 
+from kvaudit.cli.cache import (
+    invalidate_command,
+    migrate_command,
+    purge_command,
+    rollback_command,
+    scan_command,
+    verify_command,
+)
 from kvaudit.cli.check import check_command
 from kvaudit.cli.command import Command
 from kvaudit.cli.demo import demo_command
 from kvaudit.cli.explain import explain_command
 from kvaudit.cli.hash import hash_command
-from kvaudit.cli.invalidate import invalidate_command
-from kvaudit.cli.migrate import migrate_command
 from kvaudit.cli.process import signals_as_ctrl_c, standard_streams
 from kvaudit.cli.progress import progress_bars
-from kvaudit.cli.quarantine import purge_command, rollback_command
 from kvaudit.cli.record import record_command
-from kvaudit.cli.scan import scan_command, verify_command
 from kvaudit.cli.schemes import schemes_command
 from kvaudit.core.errors import KvauditError, NotEnoughEvidence, OperationFailed
 

@@ -64,7 +64,7 @@ def check_command(
 ) -> None:
     """Probe a key function: different requests must get different keys, and equal ones equal."""
     from kvaudit.api import check
-    from kvaudit.cli.reporting import emit
+    from kvaudit.cli.output import emit
 
     result = check(
         scheme,

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from kvaudit.cli.options import Format, ReportFlags
-from kvaudit.cli.reporting import emit
+from kvaudit.cli.output import emit
 from tests.captures import store_and_log
 from tests.report.results import awkward_results, checked
 
