@@ -1,4 +1,4 @@
-"""The command line: one thin module a command. Heavy imports wait until a command runs."""
+"""The command line. Its commands are thin, and import nothing heavy until they run."""
 
 from kvaudit.cli.app import main
 

@@ -3,67 +3,51 @@
 import os
 import sys
 import traceback
-from collections.abc import Callable
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from kvaudit.cli.cache import (
-    invalidate_command,
-    migrate_command,
-    purge_command,
-    rollback_command,
-    scan_command,
-    verify_command,
-)
+from kvaudit.cli import cache
 from kvaudit.cli.check import check_command
-from kvaudit.cli.command import Command
 from kvaudit.cli.demo import demo_command
 from kvaudit.cli.explain import explain_command
 from kvaudit.cli.hash import hash_command
+from kvaudit.cli.options import CommandFunction
 from kvaudit.cli.process import signals_as_ctrl_c, standard_streams
 from kvaudit.cli.progress import progress_bars
+from kvaudit.cli.project import project_defaults
 from kvaudit.cli.record import record_command
 from kvaudit.cli.schemes import schemes_command
 from kvaudit.core.errors import KvauditError, NotEnoughEvidence, OperationFailed
 
-app = typer.Typer(
-    help="Audit an LLM server's KV cache for keys shared across tenants and adapters, and "
-    "migrate it when an upgrade changes the hash.",
-    epilog="Exit codes: 0 clean or done, 1 findings, 2 bad input or usage, 3 not enough evidence, "
-    "4 the operation failed. To see it work, run: kvaudit demo",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-
 
 class Listed(NamedTuple):
-    function: Callable[..., None]
+    function: CommandFunction
     summary: str
     example: str
+    """The arguments of the example that ends the command's help."""
 
 
-_EVIDENCE = "store --requests requests.jsonl"
+_STORE = "store --requests requests.jsonl"
 COMMANDS = {
-    "scan": Listed(scan_command, "Find entries shared across tenants or adapters.", _EVIDENCE),
-    "verify": Listed(verify_command, "Scan, and check every page's contents.", _EVIDENCE),
+    "scan": Listed(cache.scan_command, "Find entries shared across tenants or adapters.", _STORE),
+    "verify": Listed(cache.verify_command, "Scan, and check every page's contents.", _STORE),
     "migrate": Listed(
-        migrate_command,
-        "Carry the sound entries to a new release's keys.",
-        f"{_EVIDENCE} --to vllm@0.31 --dry-run",
+        cache.migrate_command,
+        "Move the sound entries to a new release's keys.",
+        f"{_STORE} --to vllm@0.31 --dry-run",
     ),
     "invalidate": Listed(
-        invalidate_command,
-        "Remove an adapter, a tenant or some prompts.",
-        f"{_EVIDENCE} --adapter acme --dry-run",
+        cache.invalidate_command,
+        "Remove the entries of an adapter, a tenant or some prompts.",
+        f"{_STORE} --adapter acme --dry-run",
     ),
-    "rollback": Listed(rollback_command, "Undo the latest in-place run.", "store"),
-    "purge": Listed(purge_command, "Empty the quarantine, for good.", "store"),
+    "rollback": Listed(cache.rollback_command, "Undo the latest in-place run.", "store"),
+    "purge": Listed(cache.purge_command, "Delete what in-place runs have quarantined.", "store"),
     "check": Listed(
         check_command,
-        "Probe a key function before a release.",
+        "Test a key function before you release it.",
         "--hasher keys.py:block_keys --fields lora_id:int,salt",
     ),
     "record": Listed(
@@ -78,11 +62,48 @@ COMMANDS = {
     ),
     "schemes": Listed(schemes_command, "List each engine's key schemes, by release.", ""),
     "explain": Listed(explain_command, "Say what a rule means.", "namespace-collision"),
-    "demo": Listed(demo_command, "Watch a cache go wrong, and mend it.", ""),
+    "demo": Listed(demo_command, "Watch a cache give wrong answers, and repair it.", ""),
 }
-for _name, (_function, _summary, _example) in COMMANDS.items():
-    _line = f"kvaudit {_name} {_example}".strip()
-    app.command(_name, cls=Command, short_help=_summary, epilog=_line)(_function)
+
+
+class _Program(TyperGroup):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        # Only help is drawn by rich. It would box and wrap usage errors too, which scripts search.
+        self.rich_markup_mode = "rich"
+        super().format_help(ctx, formatter)
+
+
+class _Command(TyperCommand):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        self.rich_markup_mode = "rich"
+        super().format_help(ctx, formatter)
+        # Rich would wrap an epilog in a narrow terminal, and then it could not be copied.
+        formatter.write(
+            f"\nExample:\n  kvaudit {self.name} {COMMANDS[ctx.info_name].example}".rstrip()
+        )
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Takes the defaults from the project's file. Help works even if that file is broken."""
+        if not (ctx.resilient_parsing or set(args) & set(ctx.help_option_names)):
+            values, _, _ = self.make_parser(ctx).parse_args(list(args))
+            given = {name for name, value in values.items() if isinstance(value, str)}
+            ctx.default_map = project_defaults(ctx, given)
+        return super().parse_args(ctx, args)
+
+
+app = typer.Typer(
+    cls=_Program,
+    help="Audit an LLM server's KV cache for keys shared across tenants and adapters, and "
+    "migrate it when an upgrade changes the hash.",
+    epilog="Exit codes: 0 clean or done, 1 findings, 2 bad input or usage, 3 not enough evidence, "
+    "4 the operation failed.\n\nTo see it work, run: kvaudit demo",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _name, _listed in COMMANDS.items():
+    app.command(_name, cls=_Command, short_help=_listed.summary)(_listed.function)
 
 
 def _show_version(asked: bool) -> None:
@@ -114,16 +135,16 @@ def _run(arguments: list[str] | None) -> None:
             with progress_bars():
                 app(arguments, prog_name="kvaudit")
         finally:
-            sys.stdout.flush()  # here, a full disk is still an error of ours
+            sys.stdout.flush()  # a full disk must fail here, where we can still report it
     except KvauditError as error:
-        # Only advice has several lines. Any other line end comes from a name.
+        # Only NotEnoughEvidence has several lines. In other errors, a line end is part of a name.
         _complain(*str(error).split("\n") if isinstance(error, NotEnoughEvidence) else [str(error)])
         sys.exit(error.exit_code)
     except OSError as error:
         _complain(error.strerror or type(error).__name__)  # its file name may hold a salt
         sys.exit(OperationFailed.exit_code)
     except Exception as error:
-        # A message can quote input, and exit code 1 would pass for findings.
+        # A traceback could quote a salt, and Python's exit code 1 would mean findings.
         frames = traceback.extract_tb(error.__traceback__)
         places = (f"  {os.path.basename(f.filename)}:{f.lineno} in {f.name}" for f in frames)
         _complain(f"internal error ({type(error).__name__}); please report:", *places)

@@ -5,67 +5,101 @@ from typing import Annotated
 
 import typer
 
-from kvaudit.cli.options import FailOn, ReportFlags, Threshold, option, with_groups
+from kvaudit.cli.options import FailOn, Format, ReportFile, ReportFormat, Threshold, option
+from kvaudit.cli.output import check_outputs, emit
+from kvaudit.pipeline.options import paths
 
 
-@with_groups
 def check_command(
-    report: ReportFlags,
     scheme: Annotated[
         str | None,
-        typer.Argument(metavar="[SCHEME]", help="A built-in scheme, such as vllm@0.30."),
+        typer.Argument(metavar="SCHEME", help="A built-in scheme, such as vllm@0.30."),
     ] = None,
     hasher: Annotated[
         str | None,
-        option("Subject", "--hasher", metavar="FILE.py:FUNCTION", help="Your own key function."),
+        option(
+            "What to check", "--hasher", metavar="FILE.py:FUNCTION", help="Your own key function."
+        ),
     ] = None,
     fields: Annotated[
         str | None,
         option(
-            "Subject", "--fields", metavar="LIST", help="What it takes, as in lora_id:int,salt."
+            "What to check",
+            "--fields",
+            metavar="LIST",
+            help="The request fields that it takes, such as lora_id:int,salt.",
         ),
     ] = None,
     installed: Annotated[
         str | None,
         option(
-            "Subject",
+            "What to check",
             "--installed",
             metavar="ENGINE",
-            help="The real code of vllm, sglang, lmcache, lmcache-mp or trtllm.",
+            help="Run the real code of this engine. `kvaudit schemes` lists the engines.",
         ),
     ] = None,
     python: Annotated[
         str | None,
-        option("Subject", "--python", metavar="PATH", help="The Python that the subject runs in."),
+        option(
+            "What to check",
+            "--python",
+            metavar="PATH",
+            help="The Python to run the key function or engine in.",
+        ),
     ] = None,
     seed: Annotated[
         str | None,
-        option("Subject", "--seed", metavar="N", help="Its PYTHONHASHSEED. Default: unset."),
+        option(
+            "What to check",
+            "--seed",
+            metavar="N",
+            help="The PYTHONHASHSEED to run it with. Default: unset.",
+        ),
     ] = None,
     timeout: Annotated[
         float | None,
-        option("Subject", "--timeout", metavar="SECONDS", help="The longest wait for one answer."),
+        option(
+            "What to check",
+            "--timeout",
+            metavar="SECONDS",
+            help="How long to wait for each answer.",
+        ),
     ] = None,
     block_size: Annotated[
-        int, option("Subject", "--block-size", metavar="N", help="Tokens a block.")
+        int, option("What to check", "--block-size", metavar="N", help="Tokens in a block.")
     ] = 16,
     lock: Annotated[
         Path | None,
-        option("Gate", "--lock", metavar="FILE", help="Fail if keys differ from this file."),
+        option(
+            "Release gate",
+            "--lock",
+            metavar="FILE",
+            help="Fail if the keys differ from this lock file.",
+        ),
     ] = None,
     update_lock: Annotated[
-        bool, option("Gate", "--update-lock", help="Write the lock file instead.")
+        bool,
+        option("Release gate", "--update-lock", help="Write the current keys to the lock file."),
     ] = False,
     waive: Annotated[
         list[str] | None,
-        option("Gate", "--waive", metavar="RULE[:FIELD]", help="Accept a finding. Repeatable."),
+        option(
+            "Release gate", "--waive", metavar="RULE[:FIELD]", help="Accept a finding. Repeatable."
+        ),
     ] = None,
+    format: ReportFormat = Format.text,
+    output: ReportFile = None,
     fail_on: FailOn = Threshold.medium,
 ) -> None:
-    """Probe a key function: different requests must get different keys, and equal ones equal."""
+    """Test that a key function gives different requests different keys, and equal ones the same."""
     from kvaudit.api import check
-    from kvaudit.cli.output import emit
 
+    code = paths(python or None, (hasher or "").rpartition(":")[0] or None)
+    if update_lock:
+        check_outputs(output, code, {"--lock": lock})
+    else:
+        check_outputs(output, [*code, *paths(lock)])
     result = check(
         scheme,
         hasher=hasher,
@@ -79,5 +113,5 @@ def check_command(
         update_lock=update_lock,
         waive=waive or (),
     )
-    emit(result, report, fail_on=fail_on.value)
+    emit(result, format, output, fail_on.value)
     raise typer.Exit(result.exit_code(fail_on.value))

@@ -13,8 +13,8 @@ def demo_command(
     folder: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[DIR]",
-            help="A new or empty folder that keeps the snapshots. Default: a temporary one.",
+            metavar="DIR",
+            help="A new or empty folder to keep the snapshots in. Default: a temporary one.",
             show_default=False,
         ),
     ] = None,

@@ -11,7 +11,9 @@ from kvaudit.core.errors import InputError
 def explain_command(
     rule: Annotated[
         str | None,
-        typer.Argument(metavar="[RULE]", help="Such as weak-key. Leave it out to list them all."),
+        typer.Argument(
+            metavar="RULE", help="A rule, such as weak-key. Leave it out to list them all."
+        ),
     ] = None,
 ) -> None:
     """Say what a rule means, what is at risk, and how to fix it."""

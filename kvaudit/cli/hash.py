@@ -8,14 +8,7 @@ from typing import Annotated
 
 import typer
 
-from kvaudit.cli.options import (
-    AdapterPaths,
-    ChatTemplate,
-    FieldPaths,
-    TokenizerName,
-    assignments,
-    option,
-)
+from kvaudit.cli.options import assignments, option, option_of_scan
 from kvaudit.cli.process import stdout_is_closed
 from kvaudit.core.errors import InputError
 
@@ -23,17 +16,14 @@ from kvaudit.core.errors import InputError
 def hash_command(
     scheme: Annotated[
         str,
-        typer.Argument(metavar="SCHEME", help="A name or a release, such as vllm@0.30.0:seed=0."),
+        typer.Argument(metavar="SCHEME", help="A scheme or a release, such as vllm@0.30.0:seed=0."),
     ],
-    requests: Annotated[
-        list[Path],
-        typer.Option(metavar="FILE", help="A request log, a folder of them, or -. Repeatable."),
-    ],
+    requests: Annotated[list[Path], option_of_scan("requests")],
     block_size: Annotated[int, typer.Option(metavar="N", min=1, help="Tokens in a block.")],
-    field: FieldPaths = None,
-    adapter_path: AdapterPaths = None,
-    tokenizer: TokenizerName = None,
-    chat_template: ChatTemplate = None,
+    field: Annotated[list[str] | None, option_of_scan("fields")] = None,
+    adapter_path: Annotated[list[str] | None, option_of_scan("adapter_paths")] = None,
+    tokenizer: Annotated[str | None, option_of_scan("tokenizer")] = None,
+    chat_template: Annotated[Path | None, option_of_scan("chat_template")] = None,
     engine: Annotated[
         str | None,
         option(
@@ -44,7 +34,7 @@ def hash_command(
         ),
     ] = None,
 ) -> None:
-    """Print each request's block keys, one JSON line a request."""
+    """Print each request's block keys, as one line of JSON."""
     from kvaudit.engines.catalog import get_scheme
     from kvaudit.evidence.requests import (
         RequestLog,

@@ -1,49 +1,24 @@
-"""Groups of options that several commands take."""
+"""Builds the commands' parameters from the options that `pipeline/options.py` declares."""
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, get_args, get_type_hints
 
 import typer
 
 from kvaudit.core.errors import InputError
+from kvaudit.pipeline.options import Flag, MigrateOptions, ScanOptions
 
-if TYPE_CHECKING:
-    from kvaudit.pipeline.options import AuditOptions
+CommandFunction = Callable[..., None]
 
-
-def option(panel: str, *flags: str, help: str, metavar: str | None = None) -> Any:
-    return typer.Option(*flags, help=help, metavar=metavar, rich_help_panel=panel)
-
-
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Lets a command take a dataclass of options, whose fields Typer sees one by one."""
-    parameters: list[inspect.Parameter] = []
-    groups: dict[str, Any] = {}
-    for name, parameter in inspect.signature(command).parameters.items():
-        if isinstance(parameter.annotation, type) and dataclasses.is_dataclass(
-            parameter.annotation
-        ):
-            groups[name] = parameter.annotation
-            parameters += inspect.signature(parameter.annotation).parameters.values()
-        else:
-            parameters.append(parameter)
-
-    @functools.wraps(command)
-    def flattened(**given: Any) -> None:
-        for name, group in groups.items():
-            fields = [field.name for field in dataclasses.fields(group)]
-            given[name] = group(**{field: given.pop(field) for field in fields})
-        command(**given)
-
-    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
-    flattened.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    flattened.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return flattened
+_PATH_METAVARS = ("FILE", "DIR", "CONFIG_JSON")
+_LAST_PANELS = ("Output", "Speed")
+_NOT_REPEATED = ("out", "in_place", "dry_run", "trust_log", "entries", "reveal")
+"""Options of `migrate` that a suggested command does not take over from this one."""
 
 
 class Format(str, Enum):
@@ -62,232 +37,85 @@ class Threshold(str, Enum):
     high = "high"
 
 
-TargetArgument = Annotated[
-    Path,
-    typer.Argument(
-        metavar="TARGET", help="A snapshot, an engine's store folder, a listing or an event file."
-    ),
+def option(panel: str | None, *names: str, help: str, metavar: str | None = None) -> Any:
+    """Without a `metavar` it is a switch, beside which Typer would print <bool>."""
+    plain = help.replace("[", r"\[")  # rich would take [word] for a style, and drop it
+    return typer.Option(*names, help=plain, metavar=metavar or "", rich_help_panel=panel)
+
+
+ReportFormat = Annotated[
+    Format,
+    option("Output", "--format", metavar="FORMAT", help=f"One of {', '.join(Format)}."),
 ]
-ToScheme = Annotated[
-    str | None,
-    option("Schemes", "--to", metavar="SCHEME", help="The scheme to compare. Default: the newest."),
-]
-FieldPaths = Annotated[
-    list[str] | None,
-    option(
-        "Evidence",
-        "--field",
-        metavar="FIELD=PATH",
-        help="Where the log keeps a field, such as tokens=body.input_ids. Repeatable.",
-    ),
-]
-AdapterPaths = Annotated[
-    list[str] | None,
-    option(
-        "Evidence",
-        "--adapter-path",
-        metavar="NAME=PATH",
-        help="An adapter's path, as the engine was given it, if the log lacks it. Repeatable.",
-    ),
-]
-TokenizerName = Annotated[
-    str | None,
-    option(
-        "Evidence",
-        "--tokenizer",
-        metavar="NAME_OR_DIR",
-        help="Read OpenAI request bodies and batch files with this model's tokenizer.",
-    ),
-]
-ChatTemplate = Annotated[
-    Path | None,
-    option(
-        "Evidence",
-        "--chat-template",
-        metavar="FILE",
-        help="The server's chat template, if it is not the tokenizer's own.",
-    ),
+ReportFile = Annotated[
+    Path | None, option("Output", "--output", "-o", metavar="FILE", help="Write the report here.")
 ]
 FailOn = Annotated[
-    Threshold, option("Output", "--fail-on", help="Exit 1 on a finding this severe, or more.")
+    Threshold,
+    option(
+        "Output",
+        "--fail-on",
+        metavar="SEVERITY",
+        help=f"Exit 1 on a finding of this severity or higher: {', '.join(Threshold)}.",
+    ),
 ]
 
 
-@dataclasses.dataclass(frozen=True)
-class ReportFlags:
-    format: Annotated[Format, option("Output", "--format", help="Form of the report.")] = (
-        Format.text
-    )
-    output: Annotated[
-        Path | None,
-        option("Output", "--output", "-o", metavar="FILE", help="Write the report here."),
-    ] = None
+def option_of_scan(name: str) -> Any:
+    """The flag of a field of `ScanOptions`, for another command that takes it too."""
+    (field,) = (field for field in dataclasses.fields(ScanOptions) if field.name == name)
+    return _option_for(field)
 
 
-@dataclasses.dataclass(frozen=True)
-class ResultFlags:
-    out: Annotated[
-        Path | None, option("Result", "--out", metavar="DIR", help="Write a new cache here.")
-    ] = None
-    in_place: Annotated[
-        bool, option("Result", "--in-place", help="Change the cache itself. It can be rolled back.")
-    ] = False
-    dry_run: Annotated[
-        bool, option("Result", "--dry-run", help="Show the plan, and check that it can be applied.")
-    ] = False
+def with_options(
+    declared: type[ScanOptions],
+    target: str = "A snapshot, an engine's store folder, a listing of its names, or an event file.",
+) -> Callable[[CommandFunction], CommandFunction]:
+    """Gives a command the argument TARGET, with `target` as its help, and the declared flags.
 
-    def keywords(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+    The command gets them as its first parameter, in one instance of `declared`.
+    """
 
+    def decorate(command: CommandFunction) -> CommandFunction:
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            values = {f.name: _parsed(f, given.pop(f.name)) for f in _flag_fields(declared)}
+            command(declared(given.pop("target"), **values), **given)
 
-@dataclasses.dataclass(frozen=True)
-class ModelFlags:
-    model: Annotated[
-        str | None,
-        option(
-            "Model",
-            "--model",
-            metavar="NAME_OR_DIR",
-            help="Compare pages with what this model computes. --adapter-path gives its adapters.",
-        ),
-    ] = None
-    device: Annotated[
-        str, option("Model", "--device", metavar="DEVICE", help="Where it runs, such as cuda:0.")
-    ] = "cpu"
+        types = get_type_hints(declared)
+        argument = Annotated[Path, typer.Argument(metavar="TARGET", help=target)]
+        _, *own = inspect.signature(command).parameters.values()
+        parameters = [
+            inspect.Parameter("target", inspect.Parameter.KEYWORD_ONLY, annotation=argument),
+            *(_parameter(field, types[field.name]) for field in _flag_fields(declared)),
+            *(each.replace(kind=each.KEYWORD_ONLY) for each in own),
+        ]
+        # Typer shows the panels in the order of their first options.
+        parameters.sort(key=lambda each: [_panel(each) == last for last in _LAST_PANELS[::-1]])
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        return run
 
-    def keywords(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    def repeated(self) -> list[str]:
-        device = [] if self.device == "cpu" else ["--device", self.device]
-        return [] if self.model is None else ["--model", self.model, *device]
+    return decorate
 
 
-@dataclasses.dataclass(frozen=True)
-class AuditFlags:
-    requests: Annotated[
-        list[Path] | None,
-        option(
-            "Evidence",
-            "--requests",
-            metavar="FILE",
-            help="A request log, a folder of them, or - for standard input. Repeatable.",
-        ),
-    ] = None
-    field: FieldPaths = None
-    skip_bad_lines: Annotated[
-        bool,
-        option(
-            "Evidence",
-            "--skip-bad-lines",
-            help="Count a log's bad lines and go on. The result is then never clean.",
-        ),
-    ] = False
-    events: Annotated[
-        list[Path] | None,
-        option(
-            "Evidence",
-            "--events",
-            metavar="FILE",
-            help="An engine's KV events, or a recording of them. Repeatable.",
-        ),
-    ] = None
-    adapter_path: AdapterPaths = None
-    tokenizer: TokenizerName = None
-    chat_template: ChatTemplate = None
-    only: Annotated[
-        str | None,
-        option("Evidence", "--only", metavar="TEXT", help="Only names that contain TEXT."),
-    ] = None
-    min_coverage: Annotated[
-        float,
-        option(
-            "Evidence",
-            "--min-coverage",
-            metavar="SHARE",
-            help="How much of the cache the evidence must explain.",
-        ),
-    ] = 0.95
-    from_scheme: Annotated[
-        str | None,
-        option(
-            "Schemes",
-            "--from",
-            metavar="SCHEME",
-            help="The oldest scheme that wrote here. Detected if left out.",
-        ),
-    ] = None
-    engine: Annotated[
-        str | None,
-        option(
-            "Schemes",
-            "--engine",
-            metavar="SCHEME",
-            help="For LMCache: the oldest vLLM in front of it, or none if vLLM's prefix cache was "
-            "off. Default: any release.",
-        ),
-    ] = None
-    block_size: Annotated[
-        int | None,
-        option(
-            "Schemes", "--block-size", metavar="N", help="Tokens a block. Detected if left out."
-        ),
-    ] = None
-    entries: Annotated[
-        Path | None,
-        option("Output", "--entries", metavar="FILE", help="Write one JSON line an entry."),
-    ] = None
-    reveal: Annotated[bool, option("Output", "--reveal", help="Print salts in the report.")] = False
-    jobs: Annotated[
-        int | None,
-        option(
-            "Speed", "--jobs", "-j", metavar="N", help="Processes that hash. Default: one a core."
-        ),
-    ] = None
-    scheduler: Annotated[
-        str | None,
-        option(
-            "Speed",
-            "--scheduler",
-            metavar="ADDRESS",
-            help="Hash on this Dask cluster. The log is sent to it.",
-        ),
-    ] = None
-
-    def keywords(self, report: ReportFlags) -> "AuditOptions":
-        return {
-            "requests": self.requests or [],
-            "events": self.events or [],
-            "adapter_paths": assignments("--adapter-path", "NAME=PATH", self.adapter_path),
-            "fields": assignments("--field", "FIELD=PATH", self.field),
-            "skip_bad_lines": self.skip_bad_lines,
-            "tokenizer": self.tokenizer,
-            "chat_template": self.chat_template,
-            "only": self.only,
-            "min_coverage": self.min_coverage,
-            "from_scheme": self.from_scheme,
-            "engine": self.engine,
-            "block_size": self.block_size,
-            "entries": self.entries,
-            "reveal": self.reveal,
-            "pictures": report.format is Format.html,
-            "jobs": self.jobs,
-            "scheduler": self.scheduler,
-        }
-
-    def repeated(self) -> list[str]:
-        """The words that give a following command the same evidence."""
-        words: list[str] = []
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            declared = field.type.__metadata__[0]  # type: ignore[union-attr]
-            if value != field.default and declared.rich_help_panel != "Output":
-                for each in value if isinstance(value, list) else [value]:
-                    words += [declared.default] if each is True else [declared.default, str(each)]
-        return words
+def words_to_repeat(options: ScanOptions) -> list[str]:
+    """The flags that give a suggested `kvaudit migrate` the same evidence and settings."""
+    words: list[str] = []
+    for field in _flag_fields(type(options)):
+        value, flag = getattr(options, field.name), field.metadata["flag"].names[0]
+        is_for_migrate = field.name in MigrateOptions.__dataclass_fields__
+        if not is_for_migrate or field.name in _NOT_REPEATED or value == field.default:
+            continue
+        if isinstance(value, Mapping):
+            value = tuple(f"{name}={each}" for name, each in value.items())
+        for each in value if isinstance(value, tuple) else [value]:
+            words += [flag] if each is True else [flag, str(each)]
+    return words
 
 
-def assignments(flag: str, shape: str, given: list[str] | None) -> dict[str, str]:
+def assignments(flag: str, shape: str, given: Sequence[str] | None) -> dict[str, str]:
+    """Parses the values of a repeated flag whose `shape` is like NAME=VALUE."""
     found: dict[str, str] = {}
     for item in given or ():
         name, _, value = item.partition("=")
@@ -296,3 +124,43 @@ def assignments(flag: str, shape: str, given: list[str] | None) -> dict[str, str
         if found.setdefault(name, value) != value:
             raise InputError(f"{flag} gives {name} twice, with different values")
     return found
+
+
+def _flag_fields(declared: type[ScanOptions]) -> Iterator[dataclasses.Field[Any]]:
+    return (field for field in dataclasses.fields(declared) if "flag" in field.metadata)
+
+
+def _is_repeatable(field: dataclasses.Field[Any]) -> bool:
+    return field.default == () or field.default_factory is dict
+
+
+def _option_for(field: dataclasses.Field[Any]) -> Any:
+    flag: Flag = field.metadata["flag"]
+    help = f"{flag.help} Repeatable." if _is_repeatable(field) else flag.help
+    return option(flag.panel, *flag.names, help=help, metavar=flag.metavar)
+
+
+def _parameter(field: dataclasses.Field[Any], hint: Any) -> inspect.Parameter:
+    kind: Any = next((each for each in (bool, int, float) if each in (hint, *get_args(hint))), str)
+    if field.metadata["flag"].metavar in _PATH_METAVARS:
+        kind = Path
+    default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
+    if _is_repeatable(field):
+        kind, default = list[kind], None
+    annotation = Annotated[kind, _option_for(field)]
+    return inspect.Parameter(
+        field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )
+
+
+def _panel(parameter: inspect.Parameter) -> str | None:
+    panel: str | None = parameter.annotation.__metadata__[0].rich_help_panel
+    return panel
+
+
+def _parsed(field: dataclasses.Field[Any], value: Any) -> Any:
+    """What Typer gives for a flag, as its field wants it."""
+    if field.default_factory is dict:
+        flag = field.metadata["flag"]
+        return assignments(flag.names[0], flag.metavar, value)
+    return tuple(value or ()) if _is_repeatable(field) else value

@@ -1,40 +1,67 @@
-"""Sends a report where the user asked for it."""
+"""Checks where a command will write, and sends its report there."""
 
 from __future__ import annotations
 
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from rich.console import Console
-
-from kvaudit.cli.options import Format, ReportFlags
+from kvaudit.cli.options import Format
+from kvaudit.cli.project import PROJECT_FILES
 from kvaudit.core.errors import OperationFailed
-from kvaudit.core.findings import Severity
-from kvaudit.core.results import ScanResult
-from kvaudit.files.output import write_output
-from kvaudit.report import text
-from kvaudit.report.run import Result, Run, notes
-from kvaudit.report.terminal import printable
-from kvaudit.report.words.scan import headline, obstacles
+from kvaudit.pipeline.options import PathLike, paths
+
+if TYPE_CHECKING:
+    from kvaudit.core.findings import Severity
+    from kvaudit.report.run import Result
+
+
+def check_outputs(
+    output: Path | None,
+    inputs: Iterable[Path] = (),
+    files: Mapping[str, PathLike | None] = {},
+    new_folders: Mapping[str, PathLike | None] = {},
+    cache: Path | None = None,
+) -> None:
+    """Refuses, before any long work, an output that would replace an input or another output.
+
+    `output` is the value of -o. The command's other outputs are given by flag.
+    """
+    from kvaudit.files.output import check_distinct, check_output
+
+    report: dict[str, PathLike] = {"-o": output} if output else {"standard output": "/dev/stdout"}
+    check_distinct({**report, **files, **new_folders})
+    for file in paths(output, *files.values()):  # a new folder never replaces anything
+        check_output(file, [*inputs, *paths(PROJECT_FILES)], cache)
 
 
 def emit(
     result: Result,
-    report: ReportFlags,
-    *,
-    evidence: Sequence[str] | None = None,
-    private: bool = False,
+    format: Format,
+    output: Path | None,
     fail_on: Severity | None = None,
+    repeated: Sequence[str] | None = None,
+    *,
+    private: bool = False,
 ) -> None:
-    """`fail_on` is None for a command whose exit code does not depend on its findings."""
-    is_printed_text = report.format is Format.text and not report.output
+    """Prints or writes the report. `Run` explains `fail_on` and `repeated`."""
+    from kvaudit.files.output import write_output
+    from kvaudit.report.run import Run
+
+    writer, run = import_module(f"kvaudit.report.{format.value}"), Run(fail_on, repeated)
+    is_printed_text = format is Format.text and not output
     try:
         if is_printed_text:
-            text.render(result, Console(highlight=False), evidence)
+            from rich.console import Console
+
+            writer.render(result, Console(highlight=False), repeated)
+        elif output:
+            write_output(output, [writer.dumps(result, run).encode()], private=private)
         else:
-            _write(result, report, Run(fail_on, evidence), private)
+            sys.stdout.write(writer.dumps(result, run))
         sys.stdout.flush()
     except (OSError, OperationFailed) as error:
         _print_remarks(result)
@@ -46,22 +73,23 @@ def emit(
         _print_remarks(result)
 
 
-def _write(result: Result, report: ReportFlags, run: Run, private: bool) -> None:
-    document: str = import_module(f"kvaudit.report.{report.format.value}").dumps(result, run)
-    if report.output:
-        write_output(report.output, [document.encode()], private=private)
-    else:
-        sys.stdout.write(document)
-
-
 def _print_remarks(result: Result) -> None:
+    """Doubts and notes go to standard error too when the user may not read the report."""
+    from kvaudit.core.results import ScanResult
+    from kvaudit.report.run import notes
+    from kvaudit.report.terminal import printable
+    from kvaudit.report.words.scan import obstacles
+
     refusals = obstacles(result) if isinstance(result, ScanResult) else []
     for line in (*result.doubts, *refusals, *notes(result)):
         print("kvaudit:", printable(line), file=sys.stderr)
 
 
 def _what_was_done(result: Result) -> str:
-    """To follow the error of a lost report, which would otherwise read as if nothing changed."""
+    """Follows the error of a lost report, which would otherwise read as if nothing had changed."""
+    from kvaudit.core.results import ScanResult
+    from kvaudit.report.words.scan import headline
+
     if not (isinstance(result, ScanResult) and result.written):
         return ""
     outcome = headline(result)

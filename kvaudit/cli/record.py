@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kvaudit.cli.options import option
+from kvaudit.cli.output import check_outputs
 from kvaudit.cli.process import ending_signals
 
 if TYPE_CHECKING:
@@ -32,7 +34,8 @@ def record_command(
         Path, typer.Option("--output", "-o", metavar="FILE", help="A new file to record into.")
     ],
     duration: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Stop after this long, or on Ctrl-C.")
+        float | None,
+        typer.Option(metavar="SECONDS", help="Stop after this long. Default: on Ctrl-C."),
     ] = None,
     replay: Annotated[
         list[str] | None,
@@ -43,19 +46,21 @@ def record_command(
         ),
     ] = None,
     bind: Annotated[
-        bool, typer.Option("--bind", help="Listen, for an engine whose tcp endpoint has no *.")
+        bool, option(None, "--bind", help="Listen, for an engine whose tcp endpoint has no *.")
     ] = False,
     topic: Annotated[
-        str, typer.Option(metavar="TEXT", help="Only topics that start with this.")
+        str, typer.Option(metavar="TEXT", help="Record only the topics that start with TEXT.")
     ] = "",
     interval: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Between HTTP polls; 0.5 by default.")
+        float | None,
+        typer.Option(metavar="SECONDS", help="The time between HTTP polls. Default: 0.5."),
     ] = None,
 ) -> None:
     """Record a running engine's KV events, for scan to read."""
     from kvaudit.evidence.recorder.session import record
     from kvaudit.report.terminal import printable
 
+    check_outputs(output)
     with _stop_signals() as received, _live_count() as show:
 
         def until(tally: Tally) -> bool:

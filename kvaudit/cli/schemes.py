@@ -27,9 +27,11 @@ class Format(str, Enum):
 
 def schemes_command(
     engine: Annotated[
-        str | None, typer.Argument(metavar="[ENGINE]", help="List this engine's schemes only.")
+        str | None, typer.Argument(metavar="ENGINE", help="List this engine's schemes only.")
     ] = None,
-    output_format: Annotated[Format, typer.Option("--format", help="How to print.")] = Format.TEXT,
+    output_format: Annotated[
+        Format, typer.Option("--format", help="How to print the list.")
+    ] = Format.TEXT,
 ) -> None:
     """List the key schemes: their releases, their options, and what is unconfirmed."""
     from kvaudit.engines.catalog import ENGINES, get_engine

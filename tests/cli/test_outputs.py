@@ -72,6 +72,11 @@ def test_check_overwrites_no_input(kvaudit, output):
     assert (run.code, "would be written over" in run.err) == (2, True)
 
 
+def test_record_overwrites_no_project_file(kvaudit):
+    run = kvaudit("record", "ipc://absent", "--duration", "0.01", "-o", "pyproject.toml")
+    assert (run.code, "would be written over" in run.err) == (2, True)
+
+
 def test_a_log_on_standard_input_is_an_input():
     command = sys.executable, "-m", "kvaudit", "scan", STORE, "--requests", "-"
     with open("requests.jsonl") as log:
@@ -82,8 +87,8 @@ def test_a_log_on_standard_input_is_an_input():
     "arguments",
     [
         (*MIGRATE, "-o", "new", "--entries", "model/../new"),
-        (*MIGRATE, "-o", "new", "--out", "new"),
-        (*MIGRATE, "--entries", "new", "--out", "new/store"),
+        (*MIGRATE[:-1], "-o", "new", "--out", "new"),
+        (*MIGRATE[:-1], "--entries", "new", "--out", "new/store"),
         ("check", "vllm@0.31", "--update-lock", "--lock", "new", "-o", "new"),
     ],
 )

@@ -79,8 +79,7 @@ def test_another_tools_pyproject_is_left_alone(kvaudit, project):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_the_table_counts_in_any_spelling(kvaudit, project, text, encoding):
     project(text.replace("LOCK", str(LOCK)), "pyproject.toml", encoding=encoding)
-    run = kvaudit("check", "trtllm-v2-scope-u32")
-    assert (run.code, "key-drift" in run.out) == (1, True)
+    assert kvaudit("check", "no-such-scheme").err.startswith("kvaudit: pyproject.toml sets lock\n")
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,19 @@
 """Help, completion, the version, and reports at the widths that people use."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
 from importlib.metadata import version
+from typing import Annotated
 
 import pytest
+import typer
+from typer.main import get_command
 
-from kvaudit.cli.app import COMMANDS
+from kvaudit.cli.app import COMMANDS, app
+from kvaudit.cli.options import option
 from tests.captures import CAPTURES, store_and_log
 
 REPORTS = [
@@ -35,20 +40,51 @@ def test_help_fits_and_ends_with_an_example(kvaudit, monkeypatch, command, colum
     *_, heading, example = shown.out.splitlines()
     assert (shown.code, heading) == (0, "Example:")
     assert max(map(len, shown.out.splitlines())) <= columns
+    assert "…" not in shown.out
     assert shlex.split(example)[:2] == ["kvaudit", command]
     assert all(
         word in shown.out.partition(heading)[0] for word in example.split() if word[0] == "-"
     )
 
 
-def test_help_has_groups(kvaudit):
-    lines = kvaudit("migrate", "--help").out.splitlines()
-    assert lines[0] == "Usage: kvaudit migrate TARGET --to SCHEME [OPTIONS]"
-    assert {"Evidence:", "Schemes:", "Result:", "Output:"} <= set(lines)
+def test_an_example_is_not_wrapped_in_a_narrow_terminal(kvaudit, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    assert kvaudit("migrate", "--help").out.endswith(f" {COMMANDS['migrate'].example}\n")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_rich_drops_no_word_of_the_help(kvaudit, monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "300")
+    shown, declared = kvaudit(command, "--help").out, get_command(app).commands[command]
+    assert declared.help in shown
+    for parameter in declared.params:
+        assert parameter.help in shown
+        assert (parameter.metavar or "") in shown
+
+
+def test_a_help_text_may_hold_brackets(capsys):
+    program = typer.Typer()
+
+    @program.command()
+    def command(x: Annotated[str, option(None, "-x", metavar="X", help="NAME[:a=b] [red]")]): ...
+
+    program(["--help"], standalone_mode=False)
+    assert "NAME[:a=b] [red]" in capsys.readouterr().out
+
+
+def test_help_has_panels_with_output_and_speed_last(kvaudit):
+    panels = re.findall(r"^╭─ ([\w ]+) ─", kvaudit("migrate", "--help").out, re.MULTILINE)
+    assert panels[2:] == ["Evidence", "Schemes", "Result", "Model", "Output", "Speed"]
+
+
+def test_a_usage_error_is_one_plain_line(kvaudit, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "30")
+    run = kvaudit("migrate", "store")
+    assert (run.code, run.err.splitlines()[-1]) == (2, "Error: Missing option '--to'.")
 
 
 @pytest.mark.parametrize("arguments", REPORTS, ids=lambda arguments: arguments[0])
-@pytest.mark.parametrize("columns", [80, 120])
+@pytest.mark.parametrize("columns", [80, pytest.param(120, marks=pytest.mark.slow)])
 def test_a_piped_report_fits_and_is_plain(kvaudit, monkeypatch, arguments, columns):
     monkeypatch.setenv("COLUMNS", str(columns))
     shown = kvaudit(*arguments).out

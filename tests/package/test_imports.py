@@ -53,7 +53,7 @@ def test_a_package_imports_only_those_below_it(layer):
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [
-        (["--help"], {"numpy", "rich", "msgspec"}),
+        (["--help"], {"numpy", "msgspec"}),
         (
             ["scan", STORE / "store", "--requests", STORE / "requests.jsonl"],
             {"torch", "transformers", "distributed", "zmq", "loky"},

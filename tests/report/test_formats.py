@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from kvaudit.cli.options import Format, ReportFlags
+from kvaudit.cli.options import Format
 from kvaudit.cli.output import emit
 from tests.captures import store_and_log
 from tests.report.results import awkward_results, checked
@@ -20,7 +20,7 @@ every_format = pytest.mark.parametrize("form", Format, ids=lambda form: form.val
 @every_format
 @pytest.mark.parametrize("result", awkward_results(), ids=["scan", "check"])
 def test_any_result_can_be_written_to_a_file(form, result, tmp_path, capsys):
-    emit(result, ReportFlags(form, tmp_path / "report"), fail_on="medium")
+    emit(result, form, tmp_path / "report", fail_on="medium")
     assert result.findings[0].rule in (tmp_path / "report").read_text("utf-8")
     assert capsys.readouterr().out == ""
 
@@ -28,7 +28,7 @@ def test_any_result_can_be_written_to_a_file(form, result, tmp_path, capsys):
 @every_format
 def test_doubts_and_stale_waivers_reach_the_log_when_the_report_does_not(form, tmp_path, capsys):
     result = checked(doubts=("few keys",), stale_waivers=("weak-key",))
-    emit(result, ReportFlags(form, tmp_path / "report"))
+    emit(result, form, tmp_path / "report")
     for told in (capsys.readouterr().err, (tmp_path / "report").read_text()):
         assert "few keys" in told
         assert "stale" in told
@@ -54,5 +54,5 @@ def test_help_loads_no_format(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "kvaudit", *arguments]
     run = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
-    assert "kvaudit.cli.explain" in imported
+    assert "kvaudit.cli.cache" in imported
     assert imported.isdisjoint({"numpy", "kvaudit.report"})
