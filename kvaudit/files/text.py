@@ -4,74 +4,27 @@ from __future__ import annotations
 
 import codecs
 import io
+import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple, cast
 
 import numpy as np
 
+from kvaudit.core.errors import KvauditError
 from kvaudit.core.request import Location
 from kvaudit.files import limits
 from kvaudit.files.compression import inflated, is_compressed
 from kvaudit.files.errors import CutShort, refused
-from kvaudit.files.source import Source, peek
-
-_SAMPLE_BYTES = 4 << 10
-_MARKS = (  # UTF-32's starts like UTF-16's, so it goes first
-    (codecs.BOM_UTF32_LE, "UTF-32LE"),
-    (codecs.BOM_UTF32_BE, "UTF-32BE"),
-    (codecs.BOM_UTF16_LE, "UTF-16LE"),
-    (codecs.BOM_UTF16_BE, "UTF-16BE"),
-)
-
-
-def normalised(chunks: Iterable[bytes], label: str) -> Iterator[bytes]:
-    """Plain UTF-8 passes through untouched. Whether it is valid is for its parser to say."""
-    head, chunks = peek(chunks, _SAMPLE_BYTES)
-    if encoding := wide_encoding(head):
-        chunks = _transcoded(chunks, encoding, label)
-    _, chunks = peek(chunks, len(codecs.BOM_UTF8))
-    yield next(chunks := _with_line_feeds(chunks)).removeprefix(codecs.BOM_UTF8)
-    yield from chunks
-
-
-def wide_encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero that is half of every ASCII character.
-    sample = head[:_SAMPLE_BYTES]
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > max(len(sample) // 8, 4 * min(even, odd)):
-        return "UTF-16LE" if odd > even else "UTF-16BE"
-    return None
-
-
-def _transcoded(chunks: Iterable[bytes], encoding: str, label: str) -> Iterator[bytes]:
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    for chunk in chunks:
-        try:
-            text = decoder.decode(chunk)
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(encoding).count("\n")
-            raise refused(Location(label, line), f"not valid {encoding}") from None
-        line += text.count("\n")
-        yield text.encode()
-    if decoder.getstate()[0]:
-        raise refused(Location(label, line), f"the {encoding} text is cut short", CutShort)
-
-
-def _with_line_feeds(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    after_return = False
-    for chunk in chunks:
-        text = chunk.removeprefix(b"\n") if after_return else chunk
-        after_return = chunk.endswith(b"\r") if chunk else after_return
-        yield text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
-
+from kvaudit.files.source import CHUNK_BYTES, Source, peek
 
 PIECE_BYTES = 4 << 20
+
+# Damaged UTF-16 or UTF-32 becomes the byte 0xFF. The parser then refuses it and names the line.
+_AS_BAD_BYTE = "kvaudit.bad-byte"
+codecs.register_error(_AS_BAD_BYTE, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
 class Piece(NamedTuple):
@@ -103,7 +56,7 @@ class TextInput:
         """About how many bytes of text. Unless it is a plain file, known once it has been read."""
         if self._source.size is not None:
             head = next(self._source.chunks(), b"")
-            if not (is_compressed(head) or wide_encoding(head)):
+            if not is_compressed(head) and _encoding(head).startswith("utf-8"):
                 self.size = self._source.size
 
     def chunks(self) -> Iterator[bytes]:
@@ -111,11 +64,19 @@ class TextInput:
         return inflated(self._source.chunks(), self.label)
 
     def text(self) -> Iterator[bytes]:
-        """`chunks` as UTF-8 with no byte order mark, and with LF for every line end."""
-        total = 0
-        for chunk in normalised(self.chunks(), self.label):
+        """The text as UTF-8, with no byte order mark and with LF for every line end.
+
+        Bytes that are not UTF-8 pass through, because a listing's file names may hold them.
+        """
+        head, chunks = peek(self.chunks(), 4)
+        stream, encoding, total = _ChunkStream(chunks), _encoding(head), 0
+        errors = "surrogateescape" if encoding.startswith("utf-8") else _AS_BAD_BYTE
+        reader = io.TextIOWrapper(cast(BinaryIO, stream), encoding, errors)
+        while chunk := reader.read(CHUNK_BYTES).encode(errors="surrogateescape"):
             total += len(chunk)
             yield chunk
+        if stream.error:
+            raise stream.error
         self.size = total
 
     def pieces(self, size: int = PIECE_BYTES) -> Iterator[Piece]:
@@ -129,6 +90,29 @@ class TextInput:
                 limit = limits.mebibytes(limits.MAX_DOCUMENT_BYTES)
                 raise refused(self.label, f"larger than {limit}")
         return _without_marks(bytes(text))
+
+
+class _ChunkStream(io.BufferedIOBase):
+    """An error ends the stream and is kept, so that the text before it is still delivered."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks = filter(None, chunks)
+        self.error: KvauditError | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def read1(self, size: int = -1) -> bytes:
+        try:
+            return next(self._chunks, b"")
+        except KvauditError as error:
+            self.error = error
+            return b""
+
+
+def _encoding(head: bytes) -> str:
+    is_print0 = head[1:4] == b"\0%b/" % head[:1]  # `find . -print0` starts like UTF-16
+    return "utf-8" if is_print0 else json.detect_encoding(head)
 
 
 def line_pieces(text: Iterable[bytes], label: str, size: int) -> Iterator[Piece]:

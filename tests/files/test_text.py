@@ -9,9 +9,11 @@ import zipfile
 import pytest
 
 from kvaudit.core.errors import InputError
+from kvaudit.evidence.salts import read_salts
 from kvaudit.files import compression
 from kvaudit.files import objects as nesting
 from kvaudit.files import source as chunks
+from kvaudit.files import text as decoding
 from kvaudit.files.records import record_pieces, strings
 from kvaudit.files.text import TextInput
 from tests.files.forms import ARRANGED, SAVED, jsonl
@@ -21,7 +23,7 @@ RECORDS = [{"n": [n, n], "text": '}{ "\\" ] 租户 😀\n'} for n in range(150)]
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
-    for module in (chunks, compression, nesting):
+    for module in (chunks, compression, decoding, nesting):
         monkeypatch.setattr(module, "CHUNK_BYTES", 7)
 
     def make(data):
@@ -85,12 +87,25 @@ def test_an_array_of_names(source):
             list(strings(source(broken).text(), "file"))
 
 
-def test_broken_utf_16_is_placed(source):
-    good = "one\ntwo\n".encode("utf-16")
-    with pytest.raises(InputError, match="file:3: not valid UTF-16"):
-        source(good + b"\x00\xdca\x00").whole()
-    with pytest.raises(InputError, match=r"file:3: .* cut short"):
-        source(good + b"a").whole()
+def test_broken_utf_16_is_placed(source, tmp_path):
+    for damage in (b"\x00\xdca\x00", b"\x80\xdc", b"a"):
+        source("one\ntwo\n".encode("utf-16") + damage)
+        with pytest.raises(InputError, match="file:3: not valid UTF"):
+            read_salts(tmp_path / "file")
+
+
+@pytest.mark.parametrize("data", [b"caf\xe9/a\n\xff\n\xe7\xa7", b".\0./a\0", b"c\0c/a\0"])
+def test_file_names_keep_their_bytes(source, data):
+    assert source(data).whole() == data
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_the_lines_before_a_cut_are_read(tmp_path, encoding):
+    (tmp_path / "file").write_bytes(gzip.compress(jsonl(RECORDS).encode(encoding))[:-8])
+    pieces = TextInput(tmp_path / "file").pieces()
+    assert len(list(next(pieces).lines())) == len(RECORDS)
+    with pytest.raises(InputError, match="gzip data is cut short"):
+        next(pieces)
 
 
 def test_binary_is_only_inflated(source):
