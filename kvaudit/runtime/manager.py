@@ -1,4 +1,4 @@
-"""Joins the pool, the tree and the allocator under one scheme."""
+"""The cache's public interface: it starts sequences, and saves and restores snapshots."""
 
 from __future__ import annotations
 
@@ -6,43 +6,17 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
-import torch
-
-from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
-from kvaudit.engines.catalog import get_scheme
 from kvaudit.runtime import persistence
-from kvaudit.runtime.pool import PageAllocator, PagePool, PageShape, Usage
+from kvaudit.runtime.pool import CacheState, Usage
 from kvaudit.runtime.sequence import KVCache
-from kvaudit.runtime.tree import DEFAULT_PRIORITY, Keyer, Match, RadixTree, Token
+from kvaudit.runtime.tree import DEFAULT_PRIORITY, Match, Token
 
 
-class KVCacheManager:
+class KVCacheManager(CacheState):
     """A paged KV cache with prefix reuse, for one thread."""
 
-    def __init__(
-        self,
-        scheme: Scheme | str,
-        shape: PageShape,
-        *,
-        pages: int,
-        block_size: int,
-        dtype: torch.dtype = torch.float32,
-        device: torch.device | str = "cpu",
-        enable_block_reuse: bool = True,
-        enable_partial_reuse: bool = True,
-    ) -> None:
-        self.scheme = get_scheme(scheme) if isinstance(scheme, str) else scheme
-        self.block_size = block_size
-        self.enable_block_reuse = enable_block_reuse
-        self.enable_partial_reuse = enable_partial_reuse
-        self.keyer = Keyer(self.scheme, block_size)
-        self.pool = PagePool(pages, block_size, shape, dtype, device)
-        self.tree = RadixTree(block_size)
-        self.allocator = PageAllocator(self.pool, self.tree)
-        self.open_sequences: set[KVCache] = set()
-        self.records_writers = True
-        """False while the cache descends from a snapshot that did not say what is foreign."""
+    open_sequences: set[KVCache]
 
     @property
     def usage(self) -> Usage:

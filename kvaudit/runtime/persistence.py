@@ -1,23 +1,21 @@
-"""Between a live cache and a snapshot."""
+"""Saves a cache as a snapshot, and restores one."""
 
 from __future__ import annotations
 
 from collections import defaultdict, deque
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kvaudit.core.errors import InputError
 from kvaudit.engines.catalog import get_scheme
+from kvaudit.runtime.pool import CacheState
 from kvaudit.runtime.tree import Block, Node, Token, logged
 from kvaudit.stores.snapshot import IndexLine, Snapshot, write_snapshot
 from kvaudit.stores.snapshot.manifest import INDEX
 from kvaudit.stores.snapshot.shards import DTYPES
 
-if TYPE_CHECKING:
-    from kvaudit.runtime.manager import KVCacheManager
 
-
-def save(cache: KVCacheManager, path: Path) -> None:
+def save(cache: CacheState, path: Path) -> None:
     index = (_index_line(block, cache.records_writers) for block in cache.tree)
     write_snapshot(
         path, cache.pool.tensor, index, scheme=str(cache.scheme), block_size=cache.block_size
@@ -35,7 +33,7 @@ def _index_line(block: Block, records_writers: bool) -> dict[str, Any]:
     }
 
 
-def restore(cache: KVCacheManager, path: Path) -> None:
+def restore(cache: CacheState, path: Path) -> None:
     """Loads each block that a request could reach, parents first.
 
     A migration can leave a block whose parent is gone, or a short block beside a sibling that
@@ -70,7 +68,7 @@ def restore(cache: KVCacheManager, path: Path) -> None:
         cache.allocator.release(held)
 
 
-def _check_fit(cache: KVCacheManager, snapshot: Snapshot, path: Path) -> None:
+def _check_fit(cache: CacheState, snapshot: Snapshot, path: Path) -> None:
     if get_scheme(snapshot.scheme) != cache.scheme:
         raise InputError(
             f"{path}: its keys are {snapshot.scheme} and the cache's are {cache.scheme}; "
@@ -93,13 +91,13 @@ def _check_fit(cache: KVCacheManager, snapshot: Snapshot, path: Path) -> None:
 
 
 def _checked_parent(
-    cache: KVCacheManager,
+    cache: CacheState,
     above: Block | None,
     line: IndexLine,
     tokens: tuple[Token, ...],
     path: Path,
 ) -> Node:
-    """The node that a line hangs from. Its key is computed anew, since it decides who is served."""
+    """The line's parent node. The line's key is recomputed, because it decides who gets a hit."""
     try:
         parent = above or cache.tree.root(cache.keyer.root(line.scope))
         if cache.keyer.child(line.scope, parent, tokens) != line.key:

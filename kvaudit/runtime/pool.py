@@ -1,15 +1,17 @@
-"""The tensor that holds every page, and who has each: reference counts and eviction."""
+"""The tensor that holds every page, and the allocator that counts references and evicts."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from kvaudit.runtime.tree import Block, RadixTree
+from kvaudit.core.scheme import Scheme
+from kvaudit.engines.catalog import get_scheme
+from kvaudit.runtime.tree import Block, Keyer, RadixTree
 
 
 class PageShape(NamedTuple):
@@ -64,17 +66,17 @@ class PagePool:
 
 
 class Usage(NamedTuple):
-    """Pages, which always add up to the pool."""
+    """Counts of pages. They add up to the size of the pool."""
 
     free: int
     held: int
     """In use by an open sequence."""
     cached: int
-    """Reusable, and the first to go when pages run out."""
+    """Reusable, and evicted when pages run out."""
 
 
 class PageAllocator:
-    """A page is free once no sequence holds it and no block of the tree names it."""
+    """A page is free once no sequence holds it and no block of the tree uses it."""
 
     def __init__(self, pool: PagePool, tree: RadixTree) -> None:
         self._pool = pool
@@ -98,7 +100,7 @@ class PageAllocator:
             idle = (block for page, block in self._published.items() if page not in self._holders)
             self.drop(min(idle, key=lambda block: (block.priority, block.last_used)))
         pages = [self._free.pop() for _ in range(wanted)]
-        # Else the unused slots of a short block would carry the last owner's KV into a snapshot.
+        # Or a short block's unused slots would leak the last owner's KV into a snapshot.
         self._pool.erase(pages)
         self.hold(pages)
         return pages
@@ -107,7 +109,7 @@ class PageAllocator:
         self._holders.update(pages)
 
     def release(self, pages: Sequence[int]) -> None:
-        """Lets go of a path, last page first, so that a prefix outlives what follows it."""
+        """Releases the last page first, so that a prefix is evicted after what follows it."""
         for page in reversed(pages):
             self._holders[page] -= 1
             if self._holders[page]:
@@ -130,3 +132,31 @@ class PageAllocator:
             del self._published[block.page]
             if block.page not in self._holders:
                 self._free.append(block.page)
+
+
+class CacheState:
+    """The pool and the tree of one cache, which sequences and snapshots work on."""
+
+    def __init__(
+        self,
+        scheme: Scheme | str,
+        shape: PageShape,
+        *,
+        pages: int,
+        block_size: int,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str = "cpu",
+        enable_block_reuse: bool = True,
+        enable_partial_reuse: bool = True,
+    ) -> None:
+        self.scheme = get_scheme(scheme) if isinstance(scheme, str) else scheme
+        self.block_size = block_size
+        self.enable_block_reuse = enable_block_reuse
+        self.enable_partial_reuse = enable_partial_reuse
+        self.keyer = Keyer(self.scheme, block_size)
+        self.pool = PagePool(pages, block_size, shape, dtype, device)
+        self.tree = RadixTree(block_size)
+        self.allocator = PageAllocator(self.pool, self.tree)
+        self.open_sequences: set[Any] = set()
+        self.records_writers = True
+        """False after restoring a snapshot that did not say which pages are foreign."""

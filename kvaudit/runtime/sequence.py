@@ -4,25 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
+
+import torch
 
 from kvaudit.core.scope import Scope
+from kvaudit.runtime.pool import CacheState
 from kvaudit.runtime.tree import Block, Match, Node, Token
 
-if TYPE_CHECKING:
-    import torch
-
-    from kvaudit.runtime.manager import KVCacheManager
-
 MAX_HELD_TO_RESUME = 0.97
-"""Above this share of the pool no sequence starts, which leaves the running ones room to grow."""
+"""No sequence starts while more of the pool is held, so that the running ones can grow."""
 
 
 @dataclass
 class _HeldPage:
     number: int
     foreign: bool = False
-    """Whether it holds KV of another namespace, or KV computed from such."""
+    """Whether it holds KV of another namespace, or KV computed from a foreign page."""
 
 
 class KVCache:
@@ -34,7 +32,7 @@ class KVCache:
 
     def __init__(
         self,
-        manager: KVCacheManager,
+        manager: CacheState,
         scope: Scope,
         tokens: Sequence[Token],
         match: Match,
@@ -44,7 +42,7 @@ class KVCache:
         self.status: Literal["new", "active", "closed"] = "new"
         self.capacity = self.history_length = match.length
         self.pool = manager.pool
-        self._manager = manager
+        self._state = manager
         self._allocator = manager.allocator
         self._block_size = manager.block_size
         self._priority = priority
@@ -81,7 +79,7 @@ class KVCache:
         return True
 
     def resize(self, capacity: int, history_length: int | None = None) -> bool:
-        """Holds just the pages for `capacity` tokens. False, and no change, if they run out."""
+        """Holds the pages for `capacity` tokens. If there are too few, returns False unchanged."""
         self._require("active")
         history = self.history_length if history_length is None else history_length
         if not self.history_length <= history <= capacity:
@@ -110,16 +108,16 @@ class KVCache:
         return self.pool.read(self.page_table, layer, length)
 
     def commit(self, tokens: Sequence[Token]) -> None:
-        """Names the next tokens, whose KV is written, and publishes each block that they fill."""
+        """Records the next tokens, whose KV is written, and publishes each block that they fill."""
         self._require("active")
         if not tokens:
             return
         if not self._committing:
             raise RuntimeError("the sequence has stopped committing")
         self._require_room(len(self._tokens) + len(tokens))
-        reusable = self._manager.enable_block_reuse
+        reusable = self._state.enable_block_reuse
         if reusable:
-            self._manager.keyer.chain(self.scope, tokens)  # Refuses a bad token before any change.
+            self._state.keyer.chain(self.scope, tokens)  # Refuses a bad token before any change.
         self._tokens += tokens
         self.history_length = max(self.history_length, len(self._tokens))
         while reusable and len(self._path) < len(self._tokens) // self._block_size:
@@ -138,8 +136,8 @@ class KVCache:
             was_committing
             and self.status == "active"
             and len(self._tokens) % self._block_size
-            and self._manager.enable_block_reuse
-            and self._manager.keyer.reuses_partly(self.scope)
+            and self._state.enable_block_reuse
+            and self._state.keyer.reuses_partly(self.scope)
         ):
             self._publish_next()
 
@@ -149,7 +147,7 @@ class KVCache:
         self._allocator.release(self.page_table)
         self._pages = []
         self.status = "closed"
-        self._manager.open_sequences.discard(self)
+        self._state.open_sequences.discard(self)
 
     def __enter__(self) -> KVCache:
         return self
@@ -158,8 +156,8 @@ class KVCache:
         self.close()
 
     def _publish_next(self) -> Block | None:
-        """Offers the block after the path to the tree. Returns whichever block has its key."""
-        tree, keyer = self._manager.tree, self._manager.keyer
+        """Offers the sequence's next block to the tree. Returns the block that has its key."""
+        tree, keyer = self._state.tree, self._state.keyer
         parent: Node = self._path[-1] if self._path else tree.root(keyer.root(self.scope))
         start = len(self._path) * self._block_size
         tokens = tuple(self._tokens[start : start + self._block_size])
@@ -172,10 +170,10 @@ class KVCache:
         return parent.children.get(key)
 
     def _spread_foreign(self) -> None:
-        """Marks each page that may yet be written while a foreign page comes before it.
+        """Marks as foreign each page that can still be written and follows a foreign page.
 
         KV between history and capacity can be computed at any moment, so this runs whenever that
-        range or the page table changes. KV within the history is past being affected.
+        range or the page table changes. KV within the history is already computed.
         """
         if self.history_length == self.capacity:
             return

@@ -1,4 +1,4 @@
-"""Greedy generation through the cache, and the never-hit run to compare it with."""
+"""Greedy generation through the cache, and an uncached run to compare it with."""
 
 from __future__ import annotations
 

@@ -11,7 +11,9 @@ from kvaudit.core.scope import Namespace, Scope
 
 Token = int | bytes
 """A token id, or the 32-byte digest that stands for an image."""
+LoggedToken = int | dict[str, str]
 
+_FIELDS = ("lora_id", "salt")
 DEFAULT_PRIORITY = 35
 PARTIAL_MATCH_FANOUT = 32
 """With this many siblings or more, only a key can match: comparing tokens would cost too much."""
@@ -19,7 +21,7 @@ PARTIAL_MATCH_FANOUT = 32
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """A root, or the part of a block that has children."""
+    """A root of the tree, and the base class of a block."""
 
     key: bytes
     children: dict[bytes, Block] = field(default_factory=dict, init=False)
@@ -128,15 +130,14 @@ def _common_prefix(left: Sequence[Token], right: Sequence[Token]) -> int:
     return next(differences, min(len(left), len(right)))
 
 
-LoggedToken = int | dict[str, str]
-
-
 def logged(tokens: Sequence[Token]) -> list[LoggedToken]:
     """Tokens as a request log or a snapshot's index spells them."""
     return [{"digest": token.hex()} if isinstance(token, bytes) else token for token in tokens]
 
 
 class Keyer:
+    """Computes the keys of a tree's blocks under one scheme."""
+
     def __init__(self, scheme: Scheme, block_size: int) -> None:
         if not scheme.chained or scheme.reach:
             raise ValueError(f"a key of {scheme} does not stand for a prefix, so it fits no tree")
@@ -167,9 +168,6 @@ def _request(scope: Scope, tokens: Sequence[Token]) -> Request:
         return Request.of({"tokens": logged(tokens), **scope.as_record()})
     except OverflowError:
         raise ValueError("a token must be an integer from 0 to 2^64-1") from None
-
-
-_FIELDS = ("lora_id", "salt")
 
 
 class ReuseScope(Scope):

@@ -43,16 +43,18 @@ def rules(result):
     return {finding.rule for finding in result.findings}
 
 
+@pytest.mark.usefixtures("no_syncs")
+@pytest.mark.parametrize("seeds", [[0], pytest.param(SEEDS, marks=pytest.mark.slow)], ids=len)
 @pytest.mark.parametrize("records_writers", [True, False], ids=["writers", "trusted log"])
 @pytest.mark.parametrize("pages", [ROOMY, TIGHT], ids=["roomy", "evicting"])
 @pytest.mark.parametrize(
     ("old", "new", "scopes"), UPGRADES, ids=[f"{old} to {new}" for old, new, _ in UPGRADES]
 )
 def test_no_poison_survives_and_a_second_migration_changes_nothing(
-    tmp_path, old, new, scopes, pages, records_writers
+    tmp_path, old, new, scopes, pages, records_writers, seeds
 ):
     foreign_reads = carried = 0
-    for seed in SEEDS:
+    for seed in seeds:
         before, once, twice = (tmp_path / f"{name}-{seed}" for name in ("old", "once", "twice"))
         tracer, requests = Tracer(), list(workload(seed, scopes))
         cache = tracer_cache(old, pages)
