@@ -12,7 +12,7 @@ from kvaudit.pipeline.check import KeyFunction
 from kvaudit.pipeline.options import PathLike
 from kvaudit.probes.examiner import NOT_RESTARTED
 from kvaudit.report import text
-from kvaudit.report.run import Run
+from kvaudit.report.common import Run
 
 
 def assert_keys_sound(

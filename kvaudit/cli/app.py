@@ -152,6 +152,6 @@ def _run(arguments: list[str] | None) -> None:
 
 
 def _complain(*lines: str) -> None:
-    from kvaudit.report.terminal import printable
+    from kvaudit.report.common import printable
 
     print("kvaudit:", "\n".join(map(printable, lines)), file=sys.stderr)

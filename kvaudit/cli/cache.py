@@ -94,7 +94,7 @@ def invalidate_command(
 def rollback_command(target: ChangedCache) -> None:
     """Undo the latest in-place run, finished or interrupted."""
     from kvaudit.api import rollback
-    from kvaudit.report.terminal import counted, printable
+    from kvaudit.report.common import counted, printable
 
     with _advice_on_interrupt(target):
         result = rollback(target)
@@ -120,7 +120,7 @@ def rollback_command(target: ChangedCache) -> None:
 def purge_command(target: ChangedCache) -> None:
     """Delete what in-place runs have quarantined. This is the point of no return."""
     from kvaudit.api import purge
-    from kvaudit.report.terminal import counted, printable
+    from kvaudit.report.common import counted, printable
 
     with _advice_on_interrupt(target):
         result = purge(target)
@@ -154,7 +154,7 @@ def _advice_on_interrupt(target: PathLike) -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         from kvaudit.migration.journal import runs_of
-        from kvaudit.report.terminal import printable
+        from kvaudit.report.common import printable
 
         advice = f"{target} is not half-migrated. To go on, repeat the command."
         if os.path.isdir(target) and any(run.phase.is_midway for run in runs_of(Path(target))):

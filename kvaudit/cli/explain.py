@@ -17,7 +17,7 @@ def explain_command(
     ] = None,
 ) -> None:
     """Say what a rule means, what is at risk, and how to fix it."""
-    from kvaudit.report import manual
+    from kvaudit.report import rules as manual
     from kvaudit.report.rules import GUIDES
 
     if rule is not None and rule not in GUIDES:

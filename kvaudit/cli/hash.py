@@ -44,7 +44,7 @@ def hash_command(
         require_matches,
     )
     from kvaudit.evidence.requests.text.protocol import FORWARDED_IDS, rules_of
-    from kvaudit.report.terminal import printable
+    from kvaudit.report.common import printable
 
     chosen = get_scheme(scheme)
     if chosen.warning:

@@ -16,7 +16,7 @@ from kvaudit.pipeline.options import PathLike, paths
 
 if TYPE_CHECKING:
     from kvaudit.core.findings import Severity
-    from kvaudit.report.run import Result
+    from kvaudit.report.common import Result
 
 
 def check_outputs(
@@ -49,7 +49,7 @@ def emit(
 ) -> None:
     """Prints or writes the report. `Run` explains `fail_on` and `repeated`."""
     from kvaudit.files.output import write_output
-    from kvaudit.report.run import Run
+    from kvaudit.report.common import Run
 
     writer, run = import_module(f"kvaudit.report.{format.value}"), Run(fail_on, repeated)
     is_printed_text = format is Format.text and not output
@@ -76,9 +76,8 @@ def emit(
 def _print_remarks(result: Result) -> None:
     """Doubts and notes go to standard error too when the user may not read the report."""
     from kvaudit.core.results import ScanResult
-    from kvaudit.report.run import notes
-    from kvaudit.report.terminal import printable
-    from kvaudit.report.words.scan import obstacles
+    from kvaudit.report.common import notes, printable
+    from kvaudit.report.words import obstacles
 
     refusals = obstacles(result) if isinstance(result, ScanResult) else []
     for line in (*result.doubts, *refusals, *notes(result)):
@@ -88,11 +87,11 @@ def _print_remarks(result: Result) -> None:
 def _what_was_done(result: Result) -> str:
     """Follows the error of a lost report, which would otherwise read as if nothing had changed."""
     from kvaudit.core.results import ScanResult
-    from kvaudit.report.words.scan import headline
+    from kvaudit.report.words import _scan_headline
 
     if not (isinstance(result, ScanResult) and result.written):
         return ""
-    outcome = headline(result)
+    outcome = _scan_headline(result)
     done = f". Only the report is lost: `kvaudit {result.command}` finished"
     done += f" ({outcome.word}: {outcome.summary})"
     if result.in_place and result.actions["keep"] < result.entries["total"]:

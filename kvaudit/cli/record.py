@@ -58,7 +58,7 @@ def record_command(
 ) -> None:
     """Record a running engine's KV events, for scan to read."""
     from kvaudit.evidence.recorder.session import record
-    from kvaudit.report.terminal import printable
+    from kvaudit.report.common import printable
 
     check_outputs(output)
     with _stop_signals() as received, _live_count() as show:
@@ -94,7 +94,7 @@ def _summary(result: RecordResult, output: Path, *, replayed: bool) -> Iterator[
 
 
 def _counts(tally: Tally, *, always: bool = False) -> str:
-    from kvaudit.report.terminal import counted
+    from kvaudit.report.common import counted
 
     parts = (
         (counted(tally.batches, "batch", "batches"), True),

@@ -9,7 +9,7 @@ from typing import Any
 from kvaudit.core.entries import Action, Status
 from kvaudit.core.findings import Finding
 from kvaudit.core.results import CheckResult, Recomputed, ScanResult
-from kvaudit.report.run import Result, Run
+from kvaudit.report.common import Result, Run
 
 SCHEMA = 1
 

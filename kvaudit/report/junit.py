@@ -10,8 +10,17 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from kvaudit.audit.labels import listing
 from kvaudit.core.findings import Finding
 from kvaudit.core.results import CheckResult
-from kvaudit.report.run import Result, Run, command, details, notes, subject, untested, waived
-from kvaudit.report.terminal import printable
+from kvaudit.report.common import (
+    Result,
+    Run,
+    command,
+    details,
+    notes,
+    printable,
+    subject,
+    untested,
+    waived,
+)
 
 LOCATIONS_SHOWN = 20
 

@@ -5,7 +5,7 @@ from xml.etree.ElementTree import TreeBuilder
 
 import kvaudit
 from kvaudit.report import html
-from kvaudit.report.run import Run
+from kvaudit.report.common import Run
 from tests.audit.caches import keys, request, vllm_name, write_lines
 
 OLD = "vllm@0.30:seed=0"

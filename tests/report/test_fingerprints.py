@@ -11,7 +11,7 @@ import pytest
 
 from kvaudit.core.findings import Finding
 from kvaudit.report import sarif
-from kvaudit.report.run import Run
+from kvaudit.report.common import Run
 from tests.audit.caches import (
     flipped,
     index_lines,

@@ -1,7 +1,7 @@
 import json
 
+from kvaudit.report.common import Run
 from kvaudit.report.json import dumps
-from kvaudit.report.run import Run
 from tests.report.results import HIGH, MEDIUM, PAIR, checked, scanned
 
 

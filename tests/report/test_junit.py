@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 import pytest
 
 from kvaudit.core.findings import SEVERITIES
+from kvaudit.report.common import Run
 from kvaudit.report.junit import dumps
-from kvaudit.report.run import Run
 from tests.captures import FIXTURES
 from tests.report.results import HIGH, MEDIUM, PAIR, awkward_results, checked, scanned
 

@@ -9,7 +9,7 @@ from jsonschema import ValidationError
 
 from kvaudit.core.findings import RULES, Finding
 from kvaudit.core.request import Location
-from kvaudit.report.run import Run
+from kvaudit.report.common import Run
 from kvaudit.report.sarif import dumps
 from tests.captures import FIXTURES, store_and_log
 from tests.report.results import HIGH, MEDIUM, PAIR, awkward_results, checked, scanned

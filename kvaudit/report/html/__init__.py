@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from kvaudit.core.results import CheckResult
+from kvaudit.report import words as check_words
+from kvaudit.report import words as scan_words
+from kvaudit.report.common import Result, Run, command, subject
 from kvaudit.report.html import check, scan
 from kvaudit.report.html.page import page
-from kvaudit.report.run import Result, Run, command, subject
-from kvaudit.report.words import check as check_words
-from kvaudit.report.words import scan as scan_words
 
 
 def dumps(result: Result, run: Run) -> str:
     if isinstance(result, CheckResult):
-        headline, facts = check_words.headline(result), check_words.subject(result)
+        headline, facts = check_words._check_headline(result), check_words._check_facts(result)
         sections = check.sections(result)
     else:
-        headline, facts = scan_words.headline(result), scan_words.subject(result)
+        headline, facts = scan_words._scan_headline(result), scan_words._scan_facts(result)
         sections = scan.sections(result, run)
     return page(command(result), subject(result), headline, facts, result.doubts, list(sections))

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from xml.etree.ElementTree import Element
 
 from kvaudit.core.results import PROPERTIES, CheckResult, Outcome, Property
+from kvaudit.report import words
+from kvaudit.report.common import notes
 from kvaudit.report.html.findings import findings
 from kvaudit.report.html.markup import name, tag
 from kvaudit.report.html.page import Section, listed, next_steps
-from kvaudit.report.run import notes
-from kvaudit.report.words import check as words
 
 
 def sections(result: CheckResult) -> Iterator[Section]:
@@ -21,7 +21,7 @@ def sections(result: CheckResult) -> Iterator[Section]:
     yield from listed("waived", "Waived", list(map(words.briefly, result.waived)))
     yield from listed("untested", "Not tested", result.untested)
     yield from listed("notes", "Notes", list(notes(result)))
-    yield from next_steps(words.steps(result))
+    yield from next_steps(words._check_steps(result))
 
 
 def _probes(table: Mapping[str, Mapping[Property, Outcome]]) -> Iterator[Element]:

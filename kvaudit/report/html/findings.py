@@ -7,12 +7,10 @@ from xml.etree.ElementTree import Element
 
 from kvaudit.audit.labels import listing
 from kvaudit.core.findings import RULES, Finding
-from kvaudit.report.causes import main_causes, places
+from kvaudit.report.common import comparison, counted, main_causes, pair, places
 from kvaudit.report.html.markup import LONGEST_NAME, Content, clipped, code, more, prose, tag
 from kvaudit.report.html.page import Section
 from kvaudit.report.rules import GUIDES
-from kvaudit.report.run import comparison, pair
-from kvaudit.report.terminal import counted
 
 CAUSES_SHOWN = 30
 EXAMPLES_SHOWN = 8

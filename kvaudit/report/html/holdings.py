@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 from kvaudit.core.results import Holding, ScanResult
 from kvaudit.report.html import marks
 from kvaudit.report.html.markup import name, tag
-from kvaudit.report.words.scan import MEANINGS
+from kvaudit.report.words import MEANINGS
 
 SHORTEST_BAR = 0.04
 

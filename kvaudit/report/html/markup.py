@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
 
-from kvaudit.report.terminal import counted, printable
+from kvaudit.report.common import counted, printable
 
 Content = Element | str | Iterable["Content"] | None
 

@@ -7,10 +7,10 @@ from statistics import fmean
 from xml.etree.ElementTree import Element
 
 from kvaudit.core.results import Meeting, ScanResult, SchemeSummary
+from kvaudit.report.common import counted
 from kvaudit.report.html import marks
 from kvaudit.report.html.markup import clipped, name, tag
 from kvaudit.report.html.page import Section, figures
-from kvaudit.report.terminal import counted
 
 
 def meetings(result: ScanResult) -> Iterator[Section]:

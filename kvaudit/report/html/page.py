@@ -9,10 +9,9 @@ from importlib.resources import files
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, tostring
 
+from kvaudit.report.common import counted, release
 from kvaudit.report.html import marks
 from kvaudit.report.html.markup import Content, bullets, clipped, code, name, tag
-from kvaudit.report.run import release
-from kvaudit.report.terminal import counted
 from kvaudit.report.words import Headline, Step
 
 

@@ -7,11 +7,11 @@ from itertools import accumulate
 from xml.etree.ElementTree import Element
 
 from kvaudit.core.results import ScanResult
+from kvaudit.report import words
 from kvaudit.report.html import marks
 from kvaudit.report.html.holdings import holdings
 from kvaudit.report.html.markup import clipped, tag
 from kvaudit.report.html.page import Section
-from kvaudit.report.words import scan as words
 
 ACTIONS = {
     "keep": "the name stays as it is",

@@ -7,10 +7,10 @@ from xml.etree.ElementTree import Element
 
 from kvaudit.core.entries import UNSAFE
 from kvaudit.core.results import Branch, Rest, ScanResult, Tree
+from kvaudit.report.common import counted
 from kvaudit.report.html import marks
 from kvaudit.report.html.markup import Content, name, tag
 from kvaudit.report.html.page import Section, figures
-from kvaudit.report.terminal import counted
 
 BLOCKS_DRAWN = 6
 PITCH = marks.SIDE + 1

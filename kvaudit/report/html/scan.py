@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kvaudit.core.results import ScanResult
+from kvaudit.report import words
+from kvaudit.report.common import Run
 from kvaudit.report.html.findings import findings
 from kvaudit.report.html.meetings import meetings, schemes
 from kvaudit.report.html.page import Section, listed, next_steps
 from kvaudit.report.html.plan import plan
 from kvaudit.report.html.prefix_trees import prefix_trees
 from kvaudit.report.html.statuses import statuses
-from kvaudit.report.run import Run
-from kvaudit.report.words import scan as words
 
 
 def sections(result: ScanResult, run: Run) -> Iterator[Section]:
@@ -24,4 +24,4 @@ def sections(result: ScanResult, run: Run) -> Iterator[Section]:
     yield from findings(result.findings, "Findings" + " before the change" * bool(result.written))
     yield from listed("obstacles", "Before you can migrate", words.obstacles(result))
     yield from listed("notes", "Notes", result.notes)
-    yield from next_steps(words.steps(result, run.evidence))
+    yield from next_steps(words._scan_steps(result, run.evidence))

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kvaudit.core.results import ScanResult
+from kvaudit.report import words
+from kvaudit.report.common import counted
 from kvaudit.report.html import marks
 from kvaudit.report.html.holdings import holdings
 from kvaudit.report.html.markup import tag
 from kvaudit.report.html.page import Section
-from kvaudit.report.terminal import counted
-from kvaudit.report.words import scan as words
 
 
 def statuses(result: ScanResult, *, by_namespace: bool) -> Iterator[Section]:

@@ -1,10 +1,11 @@
-"""What every format knows of a run, and the words that they share."""
+"""What every format needs: the run, the parts of either kind of result, and safe strings."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, zip_longest
 
 from kvaudit.core.findings import Example, Finding, Severity
 from kvaudit.core.results import CheckResult, ScanResult
@@ -75,3 +76,36 @@ def details(finding: Finding) -> list[str]:
     """The finding in full, a line at a time."""
     example = finding.example
     return [finding.message, *([comparison(example), *pair(example)] if example else [])]
+
+
+LOCATIONS_SHOWN = 4
+
+
+def main_causes(findings: Sequence[Finding], most: int) -> list[list[Finding]]:
+    by_cause: dict[object, list[Finding]] = {}
+    for finding in findings:
+        cause = finding.rule, finding.scheme, finding.pattern or finding.message
+        by_cause.setdefault(cause, []).append(finding)
+    causes = list(by_cause.values())
+    by_rule: dict[object, list[int]] = {}
+    for number, alike in enumerate(causes):
+        # Each scheme has its turn too: what the new one leaves unfixed must not be cut off.
+        by_rule.setdefault((alike[0].rule, alike[0].scheme), []).append(number)
+    in_turn = [n for n in chain.from_iterable(zip_longest(*by_rule.values())) if n is not None]
+    return [causes[number] for number in sorted(in_turn[:most])]
+
+
+def places(finding: Finding) -> str:
+    file = finding.locations[0].file
+    lines = [place.line for place in finding.locations if place.file == file][:LOCATIONS_SHOWN]
+    more = ", ..." if len(finding.locations) > len(lines) else ""
+    return f"{file}:{', '.join(map(str, sorted(lines)))}{more}"
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelled out, so that it cannot steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(count: int, one: str, many: str | None = None) -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"

@@ -1,4 +1,4 @@
-"""What a report says of a cache."""
+"""The sentences that the text and HTML reports share."""
 
 from __future__ import annotations
 
@@ -8,10 +8,29 @@ import shlex
 from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
-from kvaudit.core.results import ScanResult
-from kvaudit.report.terminal import counted
-from kvaudit.report.words import Headline, Step
+from kvaudit.audit.labels import listing
+from kvaudit.core.errors import InputError
+from kvaudit.core.findings import Finding, Verdict
+from kvaudit.core.results import CheckResult, Outcome, ScanResult
+from kvaudit.core.scope import Scope
+from kvaudit.engines.catalog import get_scheme
+from kvaudit.report.common import counted
+
+
+class Headline(NamedTuple):
+    word: str
+    tone: Verdict
+    summary: str
+
+
+class Step(NamedTuple):
+    """A command to run next."""
+
+    purpose: str
+    command: str
+
 
 MEANINGS = {
     "sound": "one block claims the key, and its whole prefix is sound",
@@ -27,7 +46,7 @@ AFTER_IN_PLACE = {
 KINDS = {"snapshot": "snapshot", "store": "store", "listing": "listing", "events": "event stream"}
 
 
-def headline(result: ScanResult) -> Headline:
+def _scan_headline(result: ScanResult) -> Headline:
     entries = result.entries
     total = counted(entries["total"], "entry", "entries")
     if result.command == "invalidate":
@@ -60,7 +79,7 @@ def headline(result: ScanResult) -> Headline:
     return Headline(result.verdict.upper(), result.verdict, summary)
 
 
-def subject(result: ScanResult) -> list[str]:
+def _scan_facts(result: ScanResult) -> list[str]:
     parts = [f"{result.target} ({KINDS[result.kind]})"]
     if result.from_scheme:
         parts += [result.from_scheme, f"blocks of {result.block_size}"]
@@ -98,7 +117,7 @@ def _is_unchanged(result: ScanResult) -> bool:
     return result.actions["keep"] == result.entries["total"]
 
 
-def steps(result: ScanResult, evidence: Sequence[str] | None) -> Iterator[Step]:
+def _scan_steps(result: ScanResult, evidence: Sequence[str] | None) -> Iterator[Step]:
     if result.in_place and result.actions["keep"] < result.entries["total"]:
         for name, effect in AFTER_IN_PLACE.items():
             yield Step(effect, shlex.join(["kvaudit", name, _argument(result.target)]))
@@ -159,3 +178,69 @@ def _free_name(stem: str, ending: str, command: Sequence[str]) -> str:
         folder /= os.pardir
     names = (folder / f"{stem}{f'-{n}' * (n > 1)}{ending}" for n in count(1))
     return str(next(name for name in names if not os.path.lexists(name)))
+
+
+MARKS: dict[Outcome | None, str] = {
+    "pass": "ok",
+    "fail": "FAIL",
+    "waived": "waived",
+    "untested": "?",
+    None: "-",
+}
+MARKS_EXPLAINED: dict[Outcome | None, str] = {"untested": "not tested", None: "does not apply"}
+
+
+def _check_headline(result: CheckResult) -> Headline:
+    return Headline(result.verdict.upper(), result.verdict, _summary(result))
+
+
+def _summary(result: CheckResult) -> str:
+    if result.findings:
+        summary = f"{counted(len(result.findings), 'fault')} in these keys"
+    elif result.doubts:
+        summary = "the probes do not show that these keys are sound"
+    else:
+        summary = f"the probes found no {'new ' if result.waived else ''}fault in these keys"
+    counts = {"waived finding": len(result.waived), "stale waiver": len(result.stale_waivers)}
+    return ", ".join([summary, *(counted(n, noun) for noun, n in counts.items() if n)])
+
+
+def _check_facts(result: CheckResult) -> list[str]:
+    where = f"{result.subject} ({result.source})" if result.source else result.subject
+    return [where, f"blocks of {result.block_size}", counted(result.requests, "request")]
+
+
+def same_keys(result: CheckResult) -> str | None:
+    if result.equals is None:
+        return None
+    same = listing(result.equals, most=len(result.equals)) if result.equals else None
+    return f"Its keys are those of {same or 'no built-in scheme'}."
+
+
+def briefly(finding: Finding) -> str:
+    fields = f" ({', '.join(finding.fields)})" if finding.fields else ""
+    return f"{finding.rule}{fields}: {finding.message}"
+
+
+def _check_steps(result: CheckResult) -> Iterator[Step]:
+    if rules := {finding.rule for finding in result.findings}:
+        yield from _hash_step(result)
+        rule = rules.pop() if len(rules) == 1 else "RULE"
+        yield Step("For the risk and the remedy:", f"kvaudit explain {rule}")
+
+
+def _hash_step(result: CheckResult) -> Iterator[Step]:
+    """Only where `kvaudit hash` would print this subject's keys for the pairs."""
+    examples = [finding.example for finding in result.findings if finding.example]
+    name = result.subject if result.equals is None else next(iter(result.equals), "")
+    try:
+        scheme = get_scheme(name)
+        suffixes = [scheme.suffix(Scope.of(r)) for example in examples for r in example.requests]
+    except (InputError, ValueError):
+        return
+    if examples and not scheme.unstable:
+        sizes = {example.block_size for example in examples}
+        size = str(sizes.pop()) if len(sizes) == 1 else "N"
+        command = ["kvaudit", "hash", name, "--requests", "-", "--block-size", size]
+        whole = " (the suffix is part of each)" if any(suffixes) else ""
+        yield Step(f"To see a pair's keys{whole}, paste its two lines into:", shlex.join(command))
