@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import tee
 from pathlib import Path
 
 import numpy as np
@@ -14,19 +13,24 @@ from kvaudit.core.columns import NONE
 from kvaudit.core.errors import InputError
 from kvaudit.core.records import EventStream
 from kvaudit.core.scope import FIELDS, Scope
-from kvaudit.engines.catalog import candidates, generations_in, get_engine, get_scheme
+from kvaudit.engines.catalog import (
+    candidates,
+    event_readers,
+    generations_in,
+    get_engine,
+    get_scheme,
+    layouts,
+)
 from kvaudit.evidence.events.reader import is_event_file, read_events
 from kvaudit.files.text import TextInput
-from kvaudit.files.walk import walk
 from kvaudit.pipeline.options import Options, paths
 from kvaudit.schemes.views import SHORT
-from kvaudit.stores.events import pool_of
-from kvaudit.stores.folder import read_folder
-from kvaudit.stores.layouts import LAYOUTS, layout_of
+from kvaudit.stores.backend import FolderBackend
+from kvaudit.stores.events import event_target
 from kvaudit.stores.listing import read_listing
-from kvaudit.stores.named import Sorter
 from kvaudit.stores.snapshot import is_snapshot
 from kvaudit.stores.snapshot.target import read_snapshot
+from kvaudit.stores.store import read_store
 from kvaudit.stores.target import Target
 
 
@@ -37,12 +41,8 @@ def open_folder(path: Path, only: str | None = None) -> Target:
         if only:
             raise InputError(f"--only selects by file name, and {path} is a snapshot")
         return read_snapshot(path)
-    nested: list[str] = []
-    files, first = tee(walk(path, nested))
-    layout = layout_of((file.name for file in first), only) or LAYOUTS[0]
-    del first  # or it would hold on to every file
-    folder = read_folder(path, Sorter(layout, LAYOUTS, only), files)
-    return replace(folder, nested=nested)
+    backend = FolderBackend(path)
+    return replace(read_store(path, backend, layouts(), only), nested=backend.nested)
 
 
 def readings(path: Path, options: Options) -> Iterator[Target]:
@@ -51,18 +51,20 @@ def readings(path: Path, options: Options) -> Iterator[Target]:
         yield open_folder(path, options.only)
         return
     text = TextInput(path)
-    if not is_event_file(text):
-        yield read_listing(text, options.only)
+    if not is_event_file(text, event_readers()):
+        yield read_listing(text, layouts(), options.only)
         return
     if options.only:
         raise InputError(f"--only selects by file name, and {path} is an event stream")
     named = _named_engine(options)
-    stream = read_events(text, engine=named, adapter_paths=options.adapter_paths)
+    stream = read_events(text, event_readers(), engine=named, adapter_paths=options.adapter_paths)
     likeliest, *others = stream.senders
-    yield pool_of(path, replace(stream, senders={likeliest: stream.senders[likeliest]}))
+    yield event_target(path, stream, get_engine(likeliest))
     for engine in others if named is None else ():
-        stream = read_events(text, engine=engine, adapter_paths=options.adapter_paths)
-        yield pool_of(path, replace(stream, senders={engine: stream.senders[engine]}))
+        stream = read_events(
+            text, event_readers(), engine=engine, adapter_paths=options.adapter_paths
+        )
+        yield event_target(path, stream, get_engine(engine))
 
 
 def streams_for(target: Target, options: Options) -> list[EventStream]:
@@ -70,7 +72,10 @@ def streams_for(target: Target, options: Options) -> list[EventStream]:
     own = [target.stream] if target.stream is not None else []
     engine = next(iter(target.hints.engines), None)
     files = (file for file in dict.fromkeys(paths(options.events)) if file != target.path)
-    read = (read_events(f, engine=engine, adapter_paths=options.adapter_paths) for f in files)
+    read = (
+        read_events(f, event_readers(), engine=engine, adapter_paths=options.adapter_paths)
+        for f in files
+    )
     return own + [_seen_from(target, stream) for stream in read]
 
 

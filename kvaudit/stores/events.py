@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,33 +11,32 @@ from kvaudit.core.columns import NONE
 from kvaudit.core.entries import Entries, Form, SchemeHints
 from kvaudit.core.records import EventStream
 from kvaudit.core.scheme import Scheme
-from kvaudit.engines.catalog import generations_in
+from kvaudit.schemes.table import SchemeTable
 from kvaudit.stores.target import Target
 
 
 @dataclass(frozen=True, repr=False)
-class Announced(Form):
+class EventHash(Form):
     generations: frozenset[str] = frozenset()
-    """Those of the releases that spell their events like this stream."""
+    """The generations of the releases that can have sent the stream."""
 
     def allows(self, scheme: Scheme) -> bool:
         return super().allows(scheme) and scheme.name in self.generations
 
-    def under(self, scheme: Scheme, suffix: str) -> Announced:
-        return Announced(scheme.key_size, suffix, self.generations)
+    def under(self, scheme: Scheme, suffix: str) -> EventHash:
+        return EventHash(scheme.key_size, suffix, self.generations)
 
 
-def pool_of(path: Path, stream: EventStream) -> Target:
-    generations = frozenset(
-        name
-        for engine, releases in stream.senders.items()
-        for name in generations_in(engine, stream.key_kind, releases)
-    )
+def event_target(path: Path, stream: EventStream, sender: SchemeTable) -> Target:
+    """`sender` is the engine that is taken to have sent the stream."""
+    releases = stream.senders[sender.name]
+    stream = replace(stream, senders={sender.name: releases})
+    generations = frozenset(sender.generations_in(stream.key_kind, releases))
     count, width = stream.live.shape
     entries = Entries(
         keys=stream.live,
         form=np.zeros(count, np.int32),
-        forms=[Announced(width, generations=generations)],
+        forms=[EventHash(width, generations=generations)],
         damaged=np.zeros(count, np.bool_),
     )
     hints = SchemeHints(
@@ -46,7 +45,7 @@ def pool_of(path: Path, stream: EventStream) -> Target:
         short_keys=stream.short_keys,
         block_size=stream.block_size if len(stream.block_sizes) == 1 else None,
         usual_block_size=stream.block_size,
-        one_writer=next(iter(stream.senders.values())),
+        one_writer=releases,
         evicted_keys=stream.records.keys,
         has_merged_blocks=bool((stream.restated != NONE).any()),
     )

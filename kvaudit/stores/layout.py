@@ -1,121 +1,77 @@
-"""The base class for an engine's way of naming files, and the checks of size that they share."""
+"""The base class for an engine's way of naming stored pages, and the checks that layouts share."""
 
 from __future__ import annotations
 
-import errno
-import os
-import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvaudit.core.columns import Mask, Table
 from kvaudit.core.entries import Entries, Form
-from kvaudit.core.errors import InputError, OperationFailed
+from kvaudit.core.errors import InputError
 from kvaudit.core.pages import ELEMENT_BYTES, Geometry, PageLayout, Unsupported
 from kvaudit.core.scheme import Scheme
+from kvaudit.stores.backend import Backend, Unreadable
 from kvaudit.stores.target import Destination, Upgrade
+
+TEMPORARY = "Leftover temporary files, which no engine reads"
+PARTIAL_PAGES = "they hold part of a page: a side pool, or a pipeline or context rank's"
+HEAD_BYTES = 512
+"""Enough of a file to tell the size of its header."""
+
+_ZIP_END_BYTES = 22
+_ZIP_COMMENT_BYTES = 1 << 16
 
 Sizes = NDArray[np.int64]
 """By entry. -1 for anything but a regular file."""
 
-Content = Literal["data", "zeros", "empty", "unreadable"]
 
-T = TypeVar("T")
+@dataclass(frozen=True, repr=False, eq=False)
+class Store:
+    """All that a layout sees of a store: its entries, and the backend that holds their bytes."""
 
-_READ_BYTES = 128 << 10
-_GLANCE_BYTES = 512
+    entries: Entries
+    backend: Backend
 
+    @property
+    def forms(self) -> Sequence[Form]:
+        return self.entries.forms
 
-def whole_sizes(classes: np.ndarray, sizes: Sizes) -> Sizes:
-    """By entry: the size of a whole file of its class."""
-    whole = np.zeros(len(sizes), np.int64)
-    for rows in rows_by_class(classes):
-        whole[rows] = largest_agreed(sizes[rows][sizes[rows] > 0])
-    return whole
-
-
-def rows_by_class(classes: np.ndarray) -> list[np.ndarray]:
-    order = np.argsort(classes, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(classes[order])) + 1) if len(order) else []
+    def read(self, row: int, start: int = 0, length: int | None = None) -> bytes | None:
+        return self.backend.read(self.entries.name(row), start, length)
 
 
-def largest_agreed(sizes: np.ndarray) -> int:
-    """The largest size that two files have, else the largest, else 0.
-
-    A full disk can cut most files at one length, but no fault makes several of them longer.
-    """
-    distinct, counts = np.unique(sizes, return_counts=True)
-    agreed = distinct[counts > 1]
-    return int((agreed if len(agreed) else distinct).max(initial=0))
-
-
-def peek(root: Path | None, name: str, look: Callable[[BinaryIO], T]) -> T | None:
-    """What `look` makes of a file. None if it is out of reach, or was evicted since the listing."""
-    if root is None:
-        return None
-    try:
-        with open(os.path.join(root, name), "rb", buffering=0, opener=_without_waiting) as file:
-            return look(file)
-    except FileNotFoundError:
-        return None
-    except OSError as error:  # its file name may hold a salt
-        raise OperationFailed(f"cannot read a file in {root}: {error.strerror}") from None
-
-
-def _without_waiting(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW)
-
-
-def page_content(file: BinaryIO, start: int, *, to_the_end: bool) -> Content:
-    """What a file holds from `start` on. Unless `to_the_end`, it stops at the first data."""
-    descriptor, has_data = file.fileno(), False
-    position, step = os.lseek(descriptor, start, os.SEEK_SET), _GLANCE_BYTES
-    try:
-        while chunk := os.read(descriptor, _READ_BYTES if to_the_end else step):
-            position, step = position + len(chunk), _READ_BYTES
-            has_data = has_data or chunk != bytes(len(chunk))
-            if has_data and not to_the_end:
-                return "data"
-    except OSError as error:
-        if error.errno not in (errno.EIO, errno.EBADMSG):
-            raise
-        return "unreadable"
-    if position != os.fstat(descriptor).st_size:
-        return "unreadable"
-    return "data" if has_data else "zeros" if position else "empty"
-
-
-def archive_is_whole(file: BinaryIO) -> bool | None:
-    """`torch.save` writes a zip archive, which ends in its directory. None for any other file."""
-    return zipfile.is_zipfile(file) if file.read(4) == b"PK\3\4" else None
+class Rank(NamedTuple):
+    number: int
+    ranks: int
+    """How many the engine has. Each writes a file of its own for every block."""
 
 
 @dataclass(frozen=True)
 class PageKind:
+    """What a name or a configuration says about the tensor in a file."""
+
     model: str
     orders: tuple[str, ...]
     """As `PageLayout.axes`, the likeliest first."""
     dtype: str | None = None
     rank: int = 0
     ranks: int = 1
-    """Of tensor parallelism."""
+    """The size of tensor parallelism."""
     may_join_ranks: bool = False
+    """Whether one file may hold the pages of all ranks."""
     layers: tuple[int, ...] | None = None
     blocks: int | None = 1
     """None if a page holds its whole prefix."""
     slots: int | None = None
-    """Tokens in a block, unless that is the keys' block size."""
+    """Tokens in a block, if that differs from the keys' block size."""
     compact: bool = False
     padded: bool = False
-    payload: Callable[[bytes], bytes] = bytes
-    """A file without its header."""
 
     def layouts(self, geometry: Geometry, block_size: int) -> list[PageLayout]:
         if self.dtype and self.dtype not in ELEMENT_BYTES:
@@ -145,44 +101,31 @@ class PageKind:
         ]
 
     def _heads(self, rank: int, heads: int) -> range:
-        """With more ranks than heads, neighbours hold the same one."""
+        """With more ranks than heads, neighbouring ranks hold the same head."""
         first = rank * heads // self.ranks
         return range(first, first + max(heads // self.ranks, 1))
 
 
-TEMPORARY = "Leftover temporary files, which no engine reads"
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Site:
-    """The entries of one store, and its folder if we can reach it."""
-
-    entries: Entries
-    root: Path | None
-
-    @property
-    def forms(self) -> Sequence[Form]:
-        return self.entries.forms
-
-
-class Rank(NamedTuple):
-    number: int
-    ranks: int
-    """How many the engine has. Each writes a file of its own for every block."""
-
-
 class Layout(ABC):
+    """One way to name stored pages. A subclass needs only `title`, `engines` and `parse`."""
+
     title: str
     engines: tuple[str, ...]
     spells_keys_in_hex = False
-    """Whether any key, in full-width hex, in place of an entry's own gives a name of its form."""
+    """Whether names differ only in a full-width hex key. A listing is then read much faster."""
+    hash_pattern = ""
+    """A regular expression for the part of a name that holds the hash, with H for a hex digit.
+
+    It lets a listing spell that part in upper case. It must match nowhere else, since a model, a
+    salt or a tag can be upper-case hex too.
+    """
 
     @abstractmethod
     def parse(self, name: str) -> tuple[Form, bytes] | None:
         """The form and key of an entry's name, such that `form.name(key)` is the name."""
 
     def settle(self, entries: Entries) -> Entries:
-        """Reads again, in the light of the others, the names that have two readings."""
+        """Decides the form of each ambiguous name, by looking at the other names."""
         return entries
 
     def is_metadata(self, name: str) -> bool:
@@ -190,89 +133,166 @@ class Layout(ABC):
         return False
 
     def leftover(self, name: str) -> str | None:
-        """What to call a file that the engine wrote, and from which it serves nothing."""
+        """A description, if the engine wrote this file and will never read it."""
         return TEMPORARY if name.endswith(".tmp") else None
 
     def unfinished(self, name: str) -> str | None:
-        """The name that a temporary file would have had once written. None for any other file."""
+        """The final name of a temporary file. None for any other file."""
         return name.removesuffix(".tmp") if name.endswith(".tmp") else None
 
     def is_nameless_temporary(self, name: str) -> bool:
-        """Whether the engine writes pages under such a name, which shows no key."""
+        """Whether this is a temporary file whose name shows no key."""
         return False
 
-    def never_spelled(self, site: Site) -> tuple[str, ...]:
-        """The scope fields that the release of these names spells in them, and that none holds."""
+    def never_spelled(self, store: Store) -> tuple[str, ...]:
+        """The scope fields that this release would put in a name, and that no name has."""
         return ()
 
     def model(self, form: Form) -> str | None:
         """The model that such a name shows, spelled alike for every rank, pool and release."""
         return None
 
-    def rank(self, site: Site, form: Form) -> Rank | None:
+    def rank(self, store: Store, form: Form) -> Rank | None:
         """Which rank wrote such a name, if the name or the store's configuration says."""
         return None
 
-    def view(self, site: Site, scheme: Scheme) -> Scheme:
-        """The scheme as these names show it, if they cannot tell all of its keys apart."""
+    def view(self, store: Store, scheme: Scheme) -> Scheme:
+        """The scheme with keys merged that get the same name in this store."""
         return scheme
 
-    def rules_out(self, site: Site, scheme: Scheme) -> bool:
+    def rules_out(self, store: Store, scheme: Scheme) -> bool:
         """Whether detection must not take a scheme, however many of the keys it explains."""
         return False
 
-    def new_scheme(self, site: Site, scheme: Scheme, *, is_default: bool) -> Scheme:
-        """What `--to` or its default means here, where names show a later generation."""
+    def new_scheme(self, store: Store, scheme: Scheme, *, is_default: bool) -> Scheme:
+        """The scheme to migrate to. Names may show a later generation than `scheme`."""
         return scheme
 
     def size_class(self, form: Form) -> object:
-        """Entries of one class have one size."""
+        """Entries whose forms give equal values here have the same size."""
         return form
 
-    def classes(self, site: Site) -> np.ndarray:
+    def classes(self, store: Store) -> np.ndarray:
         """By entry, the number of its size class."""
-        return Table[object]().ids(map(self.size_class, site.forms))[site.entries.form]
+        return Table[object]().ids(map(self.size_class, store.forms))[store.entries.form]
 
-    def damaged(self, site: Site, sizes: Sizes) -> Mask:
-        wrong: Mask = (sizes <= 0) | (sizes != whole_sizes(self.classes(site), sizes))
+    def damaged(self, store: Store, sizes: Sizes) -> Mask:
+        wrong: Mask = (sizes <= 0) | (sizes != whole_sizes(self.classes(store), sizes))
         return wrong
 
-    def short(self, site: Site, sizes: Sizes) -> Mask | None:
+    def short(self, store: Store, sizes: Sizes) -> Mask | None:
         """Entries that are damaged unless they hold a block that is not full."""
         return None
 
-    def header_size(self, file: BinaryIO) -> int:
-        """The bytes of an entry's file that come before its page."""
+    def header_size(self, head: bytes, size: int) -> int:
+        """The bytes before the page, in a file of `size` bytes that starts with `head`."""
         return 0
 
-    def size_notes(self, site: Site, sizes: Sizes) -> Iterable[str]:
+    def page_kind(self, store: Store, form: Form) -> PageKind | str:
+        """How `--model` reads the pages of this form, or the reason why it cannot."""
+        return "their files are in a form that kvaudit does not read, such as a pickle"
+
+    def size_notes(self, store: Store, sizes: Sizes) -> Iterable[str]:
         return ()
 
-    def block_size(self, site: Site) -> int | None:
+    def block_size(self, store: Store) -> int | None:
         return None
 
-    def has_short_keys(self, site: Site) -> bool:
+    def has_short_keys(self, store: Store) -> bool:
+        """Whether the names show only the last 8 bytes of each key."""
         return False
 
-    def notes(self, site: Site) -> Iterable[str]:
+    def notes(self, store: Store) -> Iterable[str]:
         return ()
 
-    def destination(self, site: Site, upgrade: Upgrade) -> Destination:
+    def destination(self, store: Store, upgrade: Upgrade) -> Destination:
         if upgrade.like:
             raise InputError(f"--like is for vLLM's filesystem store, and this is {self.title}")
         return Destination(lambda form, suffix: form.under(upgrade.new, suffix))
 
 
+@dataclass(frozen=True, repr=False)
+class SingleSchemeForm(Form):
+    scheme: str = ""
+    folder: str = ""
+
+    def allows(self, scheme: Scheme) -> bool:
+        return scheme.name == self.scheme
+
+    def under(self, scheme: Scheme, suffix: str) -> Form:
+        return self
+
+
+class SingleSchemeLayout(Layout):
+    """A store that has only ever had one scheme, such as that of an engine's example connector."""
+
+    scheme: str
+
+    @abstractmethod
+    def is_whole(self, store: Store, row: int, size: int) -> bool | None:
+        """Sizes vary, so only a file's content shows this. None if it does not."""
+
+    def damaged(self, store: Store, sizes: Sizes) -> Mask:
+        wrong = sizes <= 0
+        for row in np.flatnonzero(~wrong).tolist():
+            try:
+                wrong[row] = self.is_whole(store, row, int(sizes[row])) is False
+            except Unreadable:
+                wrong[row] = True
+        return wrong
+
+    def destination(self, store: Store, upgrade: Upgrade) -> Destination:
+        refusal = (
+            f"No later scheme exists for {self.title}, so there is nothing to migrate to. Remove "
+            "the unsafe entries with `kvaudit invalidate`, and give each adapter and each tenant "
+            "a folder of its own."
+        )
+        if upgrade.new.name != self.scheme:
+            raise InputError(f"--to {upgrade.new.name}: {refusal}")
+        return Destination(super().destination(store, upgrade).reform, refusals=(refusal,))
+
+
+def whole_sizes(classes: np.ndarray, sizes: Sizes) -> Sizes:
+    """By entry: the size of a whole file of its class."""
+    whole = np.zeros(len(sizes), np.int64)
+    for rows in rows_by_class(classes):
+        whole[rows] = largest_agreed(sizes[rows][sizes[rows] > 0])
+    return whole
+
+
+def rows_by_class(classes: np.ndarray) -> list[np.ndarray]:
+    order = np.argsort(classes, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(classes[order])) + 1) if len(order) else []
+
+
+def largest_agreed(sizes: np.ndarray) -> int:
+    """The largest size that two files have, else the largest, else 0.
+
+    A full disk can cut most files at one length, but no fault makes several of them longer.
+    """
+    distinct, counts = np.unique(sizes, return_counts=True)
+    agreed = distinct[counts > 1]
+    return int((agreed if len(agreed) else distinct).max(initial=0))
+
+
+def archive_is_whole(store: Store, row: int, size: int) -> bool | None:
+    """`torch.save` writes a zip archive, which has an end record. None for any other file."""
+    if store.read(row, 0, 4) != b"PK\3\4":
+        return None
+    tail = store.read(row, max(size - _ZIP_COMMENT_BYTES - _ZIP_END_BYTES, 0))
+    return None if tail is None else b"PK\5\6" in tail[: 4 - _ZIP_END_BYTES]
+
+
 def leaving_behind(
-    obstacles: Mapping[Form, str], site: Site, destination: Destination
+    obstacles: Mapping[Form, str], store: Store, destination: Destination
 ) -> Destination:
-    """`obstacles` says why some forms get no new name. If none gets one, that is a refusal."""
+    """Gives no new name to the forms in `obstacles`, and says why. Refuses if none is left."""
 
     def reform(form: Form, suffix: str) -> Form | None:
         return None if form in obstacles else destination.reform(form, suffix)
 
     reasons = tuple(dict.fromkeys(obstacles.values()))
-    if len(obstacles) < len(site.forms):
+    if len(obstacles) < len(store.forms):
         return replace(destination, reform=reform, warnings=(*reasons, *destination.warnings))
     advice = ("Start the new release on an empty folder.",) if reasons else ()
     return Destination(reform, refusals=(*reasons, *advice))

@@ -24,22 +24,115 @@ from kvaudit.core.progress import Stage, tracked
 from kvaudit.files.records import strings
 from kvaudit.files.source import peek
 from kvaudit.files.text import Piece, TextInput, line_pieces
-from kvaudit.stores.layout import TEMPORARY, Layout, Site
-from kvaudit.stores.layouts import LAYOUTS, layout_of
-from kvaudit.stores.listing_lines import (
-    HAS_COLUMNS,
-    Lines,
-    Template,
-    has_a_name_in_a_column,
-    lowered,
-    name_lines,
+from kvaudit.files.walk import File
+from kvaudit.stores.layout import TEMPORARY, Layout, Store
+from kvaudit.stores.listing_lines import HAS_COLUMNS, has_a_name_in_a_column, name_lines
+from kvaudit.stores.listing_templates import Lines, Template
+from kvaudit.stores.names import (
+    WIDEST_KEY,
+    KnownLayouts,
+    NamedTarget,
+    NameSorter,
+    hints_of,
+    notices_on_names,
 )
-from kvaudit.stores.named import WIDEST_KEY, Named, Sorter, hints_of, notices_on_names
 from kvaudit.stores.target import Target
+
+_SIZES_UNSEEN = "Only the names in a listing are read, so damaged files are not found."
+_RUN = re.compile(rf"(?:^|/){re.escape(CONTROL)}(?:/([^/]*)|$)")
+_PIECE_BYTES = 1 << 20
+_LINES_WORTH_A_TEMPLATE = 61  # A prime, so that samples do not all hit one rank or folder.
+_MISSES = 4
+_LINES_DIAGNOSED = 64
+_ARRAY = re.compile(rb'\s*\[\s*(?:"|null\s*,)')
+
+
+class ListingBackend:
+    """A file that lists a store's names. It has neither their sizes nor their bytes."""
+
+    def __init__(self, text: TextInput, known: KnownLayouts) -> None:
+        self._text, self._known = text, known
+        self.label = text.label
+
+    def pieces(self) -> Iterator[bytes]:
+        """Many bare names at a time, one a line."""
+        pieces = name_lines(_raw_pieces(self._text), self._known.is_entry)
+        return (data for data in pieces if not data.isspace())
+
+    def objects(self) -> Iterator[File]:
+        for data in self.pieces():
+            yield from (File(name, -1, 0, False) for name in map(_name, data.split(b"\n")) if name)
+
+    def read(self, name: str, start: int = 0, length: int | None = None) -> None:
+        return None
+
+    def read_config(self, name: str) -> None:
+        return None
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Listing(NamedTarget):
+    def without_names(self) -> Target:
+        return replace(self, entries=self.entries.without_keys())
+
+
+def read_listing(
+    path: Path | TextInput, layouts: Sequence[Layout] = (), only: str | None = None
+) -> Listing:
+    """A pipe can be read only once, so a caller that has looked at it passes its `TextInput`."""
+    if not layouts:  # For the callers that do not pass them yet.
+        from kvaudit.engines import catalog
+
+        layouts = catalog.layouts()
+    text, known = path if isinstance(path, TextInput) else TextInput(path), KnownLayouts(layouts)
+    backend = ListingBackend(text, known)
+
+    def best_fit(part: str) -> Layout | None:
+        return known.best_fit(known.lowered(f.name) for f in backend.objects() if part in f.name)
+
+    layout = (best_fit(only) if only else None) or best_fit("")
+    if layout is None:
+        raise _not_a_listing(backend, known)
+    sorter = _AnyCaseSorter(layout, known, only)
+    reader = _Reader(sorter, only)
+    reader.read(backend, text.size)
+    store = Store(sorter.entries(), backend)
+    notices = [*notices_on_names(sorter, store), Notice("sizes", _SIZES_UNSEEN)]
+    if any(phase.is_midway for _, phase in filter(None, map(parse_run, reader.runs))):
+        doubt = HALFWAY.format("The store that was listed")
+        notices.insert(0, Notice("half-migrated", doubt, is_doubt=True))
+    return Listing(
+        path=Path("-" if text.label == "<stdin>" else text.label),
+        kind="listing",
+        entries=store.entries,
+        hints=hints_of(layout, store),
+        notices=tuple(notices),
+        unplanned_files=sorter.others[TEMPORARY],
+        layout=layout,
+        backend=backend,
+    )
+
+
+def _raw_pieces(text: TextInput) -> Iterator[Piece]:
+    head, chunks = peek(text.text(), 4 << 10)
+    if not _ARRAY.match(head):
+        ended = (chunk.replace(b"\0", b"\n") for chunk in chunks)  # as by `find -print0`
+        yield from line_pieces(ended, text.label, _PIECE_BYTES)
+        return
+    first = 1
+    for names in strings(chunks, text.label):
+        yield Piece(text.label, first, "\n".join(names).encode(errors="surrogateescape"))
+        first += len(names)
+
+
+def _name(line: bytes) -> str:
+    """Empty if the line names no file."""
+    name = line.decode(errors="surrogateescape").strip(" \t").removeprefix("./")
+    return name if name.strip() and name not in (".", "..") and name[-1] != "/" else ""
 
 
 class _Spellings:
-    """The names of some rows, with no object for each."""
+    """How the listing spelled some of its names. They are packed to save memory."""
 
     def __init__(self) -> None:
         self._rows, self._bounds, self._text = array("q"), array("q", [0]), bytearray()
@@ -67,29 +160,33 @@ class _Listed(Entries):
         return self.spellings.get(row) or self.name(entry)
 
 
-class AnyCaseSorter(Sorter):
-    def __init__(self, layout: Layout, known: Sequence[Layout], only: str | None) -> None:
+class _AnyCaseSorter(NameSorter):
+    """Also takes hashes in upper case, and takes a repeated name once."""
+
+    def __init__(self, layout: Layout, known: KnownLayouts, only: str | None) -> None:
         super().__init__(layout, known, only)
+        self._lowered = known.lowered
         self._spellings = _Spellings()
 
     def _parse(self, name: str) -> tuple[Form, bytes] | None:
         if parsed := super()._parse(name):
             return parsed
-        if parsed := super()._parse(lowered(name)):
+        if parsed := super()._parse(self._lowered(name)):
             self._spellings.add(len(self._form), name)
         return parsed
 
-    def site(self, root: Path | None) -> Site:
-        entries = super().site(root).entries
+    def entries(self) -> Entries:
+        entries = super().entries()
         rows = _first_mentions(entries)
         kept = slice(None) if rows is None else rows
         columns = entries.keys[kept], entries.form[kept], entries.forms, entries.damaged[kept]
-        return Site(_Listed(*columns, self._spellings, rows), root)
+        return _Listed(*columns, self._spellings, rows)
 
 
 def _first_mentions(entries: Entries) -> np.ndarray | None:
-    """None if no name repeats, which a sort of one word a name nearly always shows."""
+    """The row where each name first appears. None if no name repeats."""
     words = entries.keys.view(np.uint64)
+    # Sorting 8 bytes of each name is enough to rule out repeats in nearly every listing.
     brief = np.sort(words[:, 0] + entries.form.astype(np.uint64))
     if (brief[1:] != brief[:-1]).all():
         return None
@@ -98,83 +195,10 @@ def _first_mentions(entries: Entries) -> np.ndarray | None:
     return np.asarray(np.unique(numbers, return_index=True)[1])
 
 
-_SIZES_UNSEEN = "Only the names in a listing are read, so damaged files are not found."
-_RUN = re.compile(rf"(?:^|/){re.escape(CONTROL)}(?:/([^/]*)|$)")
-_PIECE_BYTES = 1 << 20
-_LINES_WORTH_A_TEMPLATE = 61  # A prime, so as not to keep step with ranks or folders.
-_MISSES = 4
-_LINES_DIAGNOSED = 64
-_ARRAY = re.compile(rb'\s*\[\s*(?:"|null\s*,)')
-
-
-@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Listing(Named):
-    def without_names(self) -> Target:
-        return replace(self, entries=self.entries.without_keys())
-
-
-def read_listing(path: Path | TextInput, only: str | None = None) -> Named:
-    """A pipe can be read only once, so whoever has looked at it passes its `TextInput`."""
-    text = path if isinstance(path, TextInput) else TextInput(path)
-    layout = _layout(text, only) or (_layout(text, None) if only else None)
-    if layout is None:
-        raise _not_a_listing(text)
-    sorter = AnyCaseSorter(layout, LAYOUTS, only)
-    reader = _Reader(sorter, only)
-    reader.read(text)
-    site = sorter.site(None)
-    where = Path("-" if text.label == "<stdin>" else text.label)
-    notices = [*notices_on_names(sorter, site), Notice("sizes", _SIZES_UNSEEN)]
-    if any(phase.is_midway for _, phase in filter(None, map(parse_run, reader.runs))):
-        text_of_doubt = HALFWAY.format("The store that was listed")
-        notices.insert(0, Notice("half-migrated", text_of_doubt, is_doubt=True))
-    return Listing(
-        path=where,
-        kind="listing",
-        entries=site.entries,
-        hints=hints_of(layout, site),
-        notices=tuple(notices),
-        unplanned_files=sorter.others[TEMPORARY],
-        layout=layout,
-        root=None,
-    )
-
-
-def _layout(text: TextInput, only: str | None) -> Layout | None:
-    return layout_of((lowered(name) for name in _names(text) if (only or "") in name), None)
-
-
-def _pieces(text: TextInput) -> Iterator[bytes]:
-    return (data for data in name_lines(_raw_pieces(text)) if not data.isspace())
-
-
-def _raw_pieces(text: TextInput) -> Iterator[Piece]:
-    head, chunks = peek(text.text(), 4 << 10)
-    if not _ARRAY.match(head):
-        ended = (chunk.replace(b"\0", b"\n") for chunk in chunks)  # as by `find -print0`
-        yield from line_pieces(ended, text.label, _PIECE_BYTES)
-        return
-    first = 1
-    for names in strings(chunks, text.label):
-        yield Piece(text.label, first, "\n".join(names).encode(errors="surrogateescape"))
-        first += len(names)
-
-
-def _name(line: bytes) -> str:
-    """Empty if the line names no file."""
-    name = line.decode(errors="surrogateescape").strip(" \t").removeprefix("./")
-    return name if name.strip() and name not in (".", "..") and name[-1] != "/" else ""
-
-
-def _names(text: TextInput) -> Iterator[str]:
-    for data in _pieces(text):
-        yield from filter(None, map(_name, data.split(b"\n")))
-
-
 class _Reader:
-    """Takes each name once, and no folder's. Nothing that it keeps is an object for a line."""
+    """Gives the sorter each file's name, and skips folders. It keeps no object per line."""
 
-    def __init__(self, sorter: Sorter, only: str | None) -> None:
+    def __init__(self, sorter: NameSorter, only: str | None) -> None:
         self._sorter, self._only = sorter, only
         self._others = Numbering(words=2)
         self._kinds: Table[str] = Table()
@@ -183,22 +207,22 @@ class _Reader:
         self.runs: set[str] = set()
         """The folders of in-place runs. What is in them is no part of the store."""
 
-    def read(self, text: TextInput) -> None:
-        pieces = tracked(_pieces(text), Stage("Reading names", "bytes", text.size), len)
+    def read(self, backend: ListingBackend, size: int | None) -> None:
+        pieces = tracked(backend.pieces(), Stage("Reading names", "bytes", size), len)
         for data, following in pairwise(chain(pieces, [b""])):
             lines = Lines(data)
-            self._take_one_by_one(lines, self._take_alike(lines), following)
+            self._take_one_by_one(lines, self._take_by_template(lines), following)
         kind = np.asarray(self._kind, np.int32)
         if self._may_be_folders:
             folders = Numbering(words=2)
-            for data in _pieces(text):
+            for data in backend.pieces():
                 folders.number(_digests(_ancestors(list(map(_name, data.split(b"\n"))))))
             kind = kind[folders.find(self._others.values) == NONE]
         counts = np.bincount(kind).tolist()
         self._sorter.others = Counter(dict(zip(self._kinds.values, counts, strict=False)))
 
-    def _take_alike(self, lines: Lines) -> Mask:
-        """Returns the lines that are left."""
+    def _take_by_template(self, lines: Lines) -> Mask:
+        """Takes the lines that fit a template, and returns the others."""
         left = np.ones(len(lines), np.bool_)
         keys, form = np.zeros((len(lines), WIDEST_KEY), np.uint8), np.zeros(len(lines), np.int32)
         if not self._sorter.layout.spells_keys_in_hex:
@@ -258,10 +282,11 @@ def _digests(names: Iterable[str]) -> Words:
     return np.frombuffer(b"".join(digests), np.uint64).reshape(-1, 2)
 
 
-def _not_a_listing(text: TextInput) -> InputError:
-    lines = list(islice(_names(text), _LINES_DIAGNOSED))
-    if any(has_a_name_in_a_column(line.encode(errors="surrogateescape")) for line in lines):
-        return InputError(f"{text.label}: {HAS_COLUMNS}")
+def _not_a_listing(backend: ListingBackend, known: KnownLayouts) -> InputError:
+    lines = [file.name for file in islice(backend.objects(), _LINES_DIAGNOSED)]
+    encoded = (line.encode(errors="surrogateescape") for line in lines)
+    if any(has_a_name_in_a_column(line, known.is_entry) for line in encoded):
+        return InputError(f"{backend.label}: {HAS_COLUMNS}")
     first = "".join(lines[:8]).lstrip()
     is_log = first.startswith(("{", "[")) and any(
         field in first for field in ('tokens"', 'token_ids"', 'input_ids"')
@@ -269,6 +294,6 @@ def _not_a_listing(text: TextInput) -> InputError:
     cause = "no line is a name that a known engine stores" if first else "it lists no file"
     hint = " This looks like a request log: pass it with --requests." if is_log else ""
     return InputError(
-        f"{text.label}: {cause}.{hint} A target is a snapshot, an engine's store folder, an event "
-        "file, or a listing with one stored name a line, as `find` prints them"
+        f"{backend.label}: {cause}.{hint} A target is a snapshot, an engine's store folder, an "
+        "event file, or a listing with one stored name a line, as `find` prints them"
     )

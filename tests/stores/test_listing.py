@@ -7,6 +7,7 @@ from random import Random
 
 import pytest
 
+from kvaudit.engines.catalog import layouts
 from kvaudit.engines.vllm.store import VllmLayout
 from kvaudit.stores.listing import read_listing
 from tests.captures import CAPTURES, store_and_log
@@ -134,7 +135,7 @@ def test_names_read_many_at_a_time_are_those_read_one_by_one(tmp_path, monkeypat
     (path := tmp_path / "names").write_text("\n".join(names))
 
     def read():
-        listing = read_listing(path, only)
+        listing = read_listing(path, layouts(), only)
         found = map(listing.entries.name_as_given, range(len(listing.entries)))
         return sorted(name.lower() for name in found), sorted(listing.notices)
 

@@ -1,6 +1,5 @@
 """What LMCache's files hold, what lies beside them, and the secrets in their names."""
 
-import builtins
 import errno
 import os
 import shutil
@@ -156,14 +155,14 @@ def test_a_failed_migration_names_no_file(kvaudit, tmp_path, monkeypatch, code):
 def test_an_unreadable_header_names_no_file(kvaudit, tmp_path, monkeypatch):
     store, evidence = copy_of(FS, tmp_path)
     cut(store / next(name for name in names_in(store) if "alice" in name), 100)
-    real = builtins.open
+    real = os.open
 
     def failing(path, *arguments, **options):
         if "alice" in str(path):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
         return real(path, *arguments, **options)
 
-    monkeypatch.setattr(builtins, "open", failing)
+    monkeypatch.setattr(os, "open", failing)
     run = kvaudit("scan", store, *evidence)
     assert (run.code, "Permission denied" in run.err) == (4, True)
     assert_discreet(run)

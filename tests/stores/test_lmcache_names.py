@@ -4,8 +4,8 @@ import struct
 
 import pytest
 
-from kvaudit.engines.catalog import get_scheme
-from kvaudit.stores.layouts import layout_of
+from kvaudit.engines.catalog import get_scheme, layouts
+from kvaudit.stores.names import KnownLayouts
 from tests.captures import store_and_log
 from tests.stores.support import copy_of, having, names_in, plan, vectors, write_store
 
@@ -40,7 +40,7 @@ def migrated(kvaudit, tmp_path, files, *options, requests=(BLOCK,)):
 def test_the_engine_s_name_is_read_and_written_back(case):
     scheme, key = get_scheme(case["scheme"]), bytes.fromhex(case["keys"][0])
     for name in file_names(case):
-        form, parsed = layout_of([name], None).parse(name)
+        form, parsed = KnownLayouts(layouts()).best_fit([name]).parse(name)
         assert (parsed, form.suffix, form.name(key)) == (key, case["suffix"], name)
         assert form.allows(scheme)
         assert form.under(scheme, case["suffix"]).name(key) == name
@@ -53,7 +53,7 @@ def test_each_name_leads_to_that_of_every_other_generation_that_needs_no_more():
             same_parts = old["first_name"][:5] == new["first_name"][:5]
             if old["request"] == new["request"] and same_engine and same_parts:
                 for name, expected in zip(file_names(old), file_names(new), strict=True):
-                    form, _ = layout_of([name], None).parse(name)
+                    form, _ = KnownLayouts(layouts()).best_fit([name]).parse(name)
                     form = form.under(get_scheme(new["scheme"]), new["suffix"])
                     assert form.name(bytes.fromhex(new["keys"][0])) == expected
 

@@ -4,7 +4,7 @@ import pytest
 
 from kvaudit.engines.sglang.store import SglangLayout
 from kvaudit.stores.layout import Rank
-from kvaudit.stores.named import Sorter
+from kvaudit.stores.names import KnownLayouts, NameSorter
 from tests.captures import CAPTURES, MIGRATIONS, store_and_log
 from tests.stores.support import having, names_in, plan, vectors, write_store
 
@@ -26,10 +26,10 @@ def store_of(tmp_path, tails):
 
 
 def site_of(*tails):
-    sorter = Sorter(LAYOUT, [], None)
+    sorter = NameSorter(LAYOUT, KnownLayouts([]), None)
     for tail in tails:
         assert sorter.add(f"{'a' * 64}{tail}.bin") is None
-    return sorter.site(None)
+    return sorter.entries()
 
 
 @pytest.fixture

@@ -13,7 +13,15 @@ from kvaudit.core.columns import Mask
 from kvaudit.core.entries import Form
 from kvaudit.core.scheme import Scheme
 from kvaudit.engines.lmcache import names
-from kvaudit.stores.layout import Layout, Rank, Site, Sizes, leaving_behind, rows_by_class
+from kvaudit.stores.layout import (
+    Layout,
+    PageKind,
+    Rank,
+    Sizes,
+    Store,
+    leaving_behind,
+    rows_by_class,
+)
 from kvaudit.stores.target import Destination, Upgrade
 
 _SALTLESS = "lmcache-mp-0.4.2"
@@ -25,11 +33,24 @@ _FILE = re.compile(
     r"([^@]+@0x[0-9a-f]{8,})(@[0-9a-f]{1,8}|)@([0-9a-f]{64}|[0-9a-f]{16})(@[^@]+|)\.data"
 )
 
+_COMPRESSED = (
+    "File sizes nearly all differ, as they do when a serde compresses the chunks. So kvaudit "
+    "cannot tell a file that was cut short from a whole one."
+)
+_ONE_GROUP = (
+    "Files from before LMCache 0.4.7 are named as object group 0. That is right for a model whose "
+    "layers all have one kind of KV; start a hybrid model on an empty folder."
+)
+_SPLIT = (
+    "From 0.4.7 LMCache splits this model's chunks into several object groups, so they cannot be "
+    "renamed across that release."
+)
+
 
 @dataclass(frozen=True, repr=False)
 class Object(Form):
     worker: str = ""
-    """Folder, model and rank."""
+    """StoreTarget, model and rank."""
     group: str = ""
 
     def name(self, key: bytes) -> str:
@@ -51,6 +72,7 @@ _form = lru_cache(maxsize=4096)(Object)
 class L2Layout(Layout):
     title = "LMCache's multiprocess L2 store"
     engines = ("lmcache-mp",)
+    hash_pattern = r"@0[xX]H{8,}(?:@H{1,8})?@H{16,64}(?=(?:@[^/]*)?\.data\Z)"
 
     def parse(self, name: str) -> tuple[Form, bytes] | None:
         folder, slash, file = name.rpartition("/")
@@ -66,35 +88,39 @@ class L2Layout(Layout):
     def unfinished(self, name: str) -> str | None:
         return names.unfinished(name)
 
-    def never_spelled(self, site: Site) -> tuple[str, ...]:
+    def never_spelled(self, store: Store) -> tuple[str, ...]:
         """LMCache's TensorRT-LLM connector sends no salt. It came after names gained a group."""
-        is_bare = all(isinstance(f, Object) and f.group and not f.suffix for f in site.forms)
+        is_bare = all(isinstance(f, Object) and f.group and not f.suffix for f in store.forms)
         return ("salt",) if is_bare else ()
 
-    def rules_out(self, site: Site, scheme: Scheme) -> bool:
+    def rules_out(self, store: Store, scheme: Scheme) -> bool:
         """If any name holds a salt, the connector sends salts."""
-        return scheme.options.get("connector") == "saltless" and any(f.suffix for f in site.forms)
+        return scheme.options.get("connector") == "saltless" and any(f.suffix for f in store.forms)
 
     def model(self, form: Form) -> str:
         return _model_and_rank(form)[0].replace(names.SEPARATOR, "/")
 
-    def rank(self, site: Site, form: Form) -> Rank:
+    def rank(self, store: Store, form: Form) -> Rank:
         ranks, rank = divmod(int(_model_and_rank(form)[1], 16) >> 16, 256)
         return Rank(rank, ranks)
 
-    def damaged(self, site: Site, sizes: Sizes) -> Mask:
-        wrong: Mask = super().damaged(site, sizes) & ~self._compressed(site, sizes)
+    def page_kind(self, store: Store, form: Form) -> PageKind:
+        rank, ranks = self.rank(store, form)
+        return PageKind(_model_and_rank(form)[0], names.AXES, rank=rank, ranks=ranks)
+
+    def damaged(self, store: Store, sizes: Sizes) -> Mask:
+        wrong: Mask = super().damaged(store, sizes) & ~self._compressed(store, sizes)
         return wrong
 
-    def size_notes(self, site: Site, sizes: Sizes) -> Iterator[str]:
-        if self._compressed(site, sizes).any():
+    def size_notes(self, store: Store, sizes: Sizes) -> Iterator[str]:
+        if self._compressed(store, sizes).any():
             yield _COMPRESSED
 
-    def _compressed(self, site: Site, sizes: Sizes) -> Mask:
+    def _compressed(self, store: Store, sizes: Sizes) -> Mask:
         """The files of each class whose sizes nearly all differ, as a serde makes them."""
         compressed = np.zeros(len(sizes), np.bool_)
-        hashes = site.entries.keys.view(np.uint64)[:, 0]
-        for members in rows_by_class(self.classes(site)):
+        hashes = store.entries.keys.view(np.uint64)[:, 0]
+        for members in rows_by_class(self.classes(store)):
             rows = members[sizes[members] > 0]
             # Two tenants' copies of one chunk compress alike, so each hash counts once.
             distinct = rows[np.unique(hashes[rows], return_index=True)[1]]
@@ -104,31 +130,17 @@ class L2Layout(Layout):
                 compressed[rows] = counts[-1] == 1 or found[-1] % _RAW_PAGE_UNIT != 0
         return compressed
 
-    def destination(self, site: Site, upgrade: Upgrade) -> Destination:
-        objects = [form for form in site.forms if isinstance(form, Object)]
+    def destination(self, store: Store, upgrade: Upgrade) -> Destination:
+        objects = [form for form in store.forms if isinstance(form, Object)]
         split = {each.worker for each in objects if each.group not in ("", "@0")}
         grouped = upgrade.new.name not in _GROUPLESS
         crossing = [each for each in objects if bool(each.group) != grouped]
         obstacles: dict[Form, str] = {each: _SPLIT for each in crossing if each.worker in split}
         warnings = (_ONE_GROUP,) if grouped and len(crossing) > len(obstacles) else ()
-        plain = super().destination(site, upgrade)
-        return leaving_behind(obstacles, site, replace(plain, warnings=warnings))
+        plain = super().destination(store, upgrade)
+        return leaving_behind(obstacles, store, replace(plain, warnings=warnings))
 
 
 def _model_and_rank(form: Form) -> list[str]:
     assert isinstance(form, Object)
     return form.worker.rpartition("/")[2].split("@")
-
-
-_COMPRESSED = (
-    "File sizes nearly all differ, as they do when a serde compresses the chunks. So kvaudit "
-    "cannot tell a file that was cut short from a whole one."
-)
-_ONE_GROUP = (
-    "Files from before LMCache 0.4.7 are named as object group 0. That is right for a model whose "
-    "layers all have one kind of KV; start a hybrid model on an empty folder."
-)
-_SPLIT = (
-    "From 0.4.7 LMCache splits this model's chunks into several object groups, so they cannot be "
-    "renamed across that release."
-)

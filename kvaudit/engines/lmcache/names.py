@@ -12,6 +12,8 @@ from kvaudit.core.scheme import Scheme
 
 DISK, CONNECTOR = "pt", "data"
 DASH, SEPARATOR = "-", "-SEP-"
+AXES = ("KLNHD", "LNKHD", "LNHKD")
+"""The orders in which a chunk's tensor may be stored."""
 
 
 class Spelling(NamedTuple):

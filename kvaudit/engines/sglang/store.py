@@ -15,14 +15,15 @@ from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Scheme
 from kvaudit.engines.sglang import keys
 from kvaudit.stores.layout import (
+    PARTIAL_PAGES,
     TEMPORARY,
     Layout,
+    PageKind,
     Rank,
-    Site,
     Sizes,
+    Store,
     archive_is_whole,
     leaving_behind,
-    peek,
 )
 from kvaudit.stores.target import Destination, Upgrade
 
@@ -53,6 +54,29 @@ _FORMAT = re.compile(r"-(?:unified-token-major|hnd|declared-[0-9a-f]{24})$")
 _CONTEXT_RANKS = re.compile(r"(?:_cp\d+_\d+)?(?:_tp\d+_dcp\d+_\d+_page\d+)?$")
 _PAIR = re.compile(r"_(\d{1,4})_(\d{1,4})$")
 _DTYPE_MARK = "-dtype_"
+_AXES = ("KNLHD", "KLNHD", "KHNLD")
+"""page_first; layer_first and page_first_direct; page_head."""
+
+_NAMES_DIFFER = (
+    "SGLang's file names hold the model from 0.5.2 on, and not before, so pages cannot be renamed "
+    "across that release."
+)
+_ARCHIVES_END = (
+    "{} SGLang 0.5.1, where files changed from torch archives to raw bytes. Neither side can read "
+    "the other's."
+)
+_LAYOUT_CHANGES = (
+    "{} SGLang 0.5.14, where the default page layout changed from layer_first to page_first. "
+    "Names and sizes stay the same, so pages from the other side would be read in the wrong "
+    "order. Run the new release with the old one's --hicache-mem-layout, and pass --same-layout."
+)
+_DTYPE_NEEDED = (
+    "SGLang 1.0.1 looks up only names that hold the KV dtype, and some sound pages have none in "
+    "their name. Add the dtype that the old release ran with, as torch spells it: for example "
+    "--to sglang@1.0.1:dtype=bfloat16."
+)
+_DTYPE_UNREAD = "SGLang 1.0.1 wrote names that hold a KV dtype, and no older release finds them."
+_OTHER_DTYPE = "Names that already hold {} keep it. An engine that runs with {} will not find them."
 
 
 @dataclass(frozen=True, repr=False)
@@ -151,6 +175,7 @@ class SglangLayout(Layout):
     title = "SGLang's HiCache file store"
     engines = ("sglang",)
     spells_keys_in_hex = True
+    hash_pattern = r"(?<![^/])H{64}(?=(?:[._][^/]*)?\.bin\Z)"
 
     def parse(self, name: str) -> tuple[Form, bytes] | None:
         folder, slash, file = name.rpartition("/")
@@ -161,7 +186,7 @@ class SglangLayout(Layout):
 
     def settle(self, entries: Entries) -> Entries:
         """A dtype shows where a model's name ends. A name without a pool shows where it starts."""
-        pages = _pages(Site(entries, None))
+        pages = _pages(entries)
         found = {page.served for page in pages if page.model and not page.pool}
         models = sorted(found, key=len, reverse=True)
         return replace(entries, forms=[_with_model(page, models) for page in pages])
@@ -179,11 +204,20 @@ class SglangLayout(Layout):
     def model(self, form: Form) -> str | None:
         return form.model if isinstance(form, Page) else None
 
-    def rank(self, site: Site, form: Form) -> Rank | None:
+    def rank(self, store: Store, form: Form) -> Rank | None:
         return form.rank if isinstance(form, Page) else None
 
-    def new_scheme(self, site: Site, scheme: Scheme, *, is_default: bool) -> Scheme:
-        have_dtype = [page.names_dtype for page in _pages(site)]
+    def page_kind(self, store: Store, form: Form) -> PageKind | str:
+        assert isinstance(form, Page)
+        if not form.tail:
+            return PageKind("", _AXES)
+        rank = form.rank
+        if form.pool or rank is None or form.ranks != f"_{rank.number}_{rank.ranks}":
+            return PARTIAL_PAGES
+        return PageKind(form.model or "", _AXES, form.dtype or None, rank.number, rank.ranks)
+
+    def new_scheme(self, store: Store, scheme: Scheme, *, is_default: bool) -> Scheme:
+        have_dtype = [page.names_dtype for page in _pages(store)]
         applies = any(have_dtype) and (is_default or all(have_dtype))
         if not applies or scheme.name not in _SPANS:
             return scheme
@@ -192,16 +226,16 @@ class SglangLayout(Layout):
             return keys.scheme("sglang-1.0.1", scheme.options)
         raise InputError(f"--to {scheme}: {_DTYPE_UNREAD} Pass --to sglang@1.0.1")
 
-    def damaged(self, site: Site, sizes: Sizes) -> Mask:
-        pages, entries = _pages(site), site.entries
+    def damaged(self, store: Store, sizes: Sizes) -> Mask:
+        pages, entries = _pages(store), store.entries
         archives: dict[int, bool] = {}
         is_early = np.array([not page.names_model for page in pages], np.bool_)[entries.form]
         for row in np.flatnonzero(is_early & (sizes > 0)).tolist():
-            if (whole := peek(site.root, entries.name(row), archive_is_whole)) is not None:
+            if (whole := archive_is_whole(store, row, int(sizes[row]))) is not None:
                 archives[row] = not whole
         raw_sizes = sizes.copy()
         raw_sizes[list(archives)] = 0
-        wrong = super().damaged(site, raw_sizes)
+        wrong = super().damaged(store, raw_sizes)
         wrong[list(archives)] = list(archives.values())
         # DeepSeek V4 keeps all of a page in side pools, and an empty file marks it.
         is_v4 = any(page.tail.startswith(".deepseek_v4") for page in pages)
@@ -211,12 +245,12 @@ class SglangLayout(Layout):
         wrong[may_be_empty[entries.form] & (sizes == 0)] = False
         return wrong
 
-    def destination(self, site: Site, upgrade: Upgrade) -> Destination:
-        plain, new = super().destination(site, upgrade), _span(upgrade.new, as_given=True)
+    def destination(self, store: Store, upgrade: Upgrade) -> Destination:
+        plain, new = super().destination(store, upgrade), _span(upgrade.new, as_given=True)
         wants_dtype, dtype = new[0] >= DTYPE_IN_NAME, upgrade.new.options.get("dtype")
         # A detected scheme that equals the new one is that very object, and has its release.
         old = _span(upgrade.old, as_given=upgrade.old is not upgrade.new)
-        pages = _pages(site)
+        pages = _pages(store)
         obstacles: dict[Form, str] = {
             page: _NAMES_DIFFER
             for page in pages
@@ -235,15 +269,15 @@ class SglangLayout(Layout):
         cautious = replace(plain, warnings=tuple(warnings), refusals=tuple(refusals))
         if wants_dtype and not dtype and any(not p.names_dtype and p.names_model for p in pages):
             cautious = replace(cautious, reform=_if_named_dtype, unnamed_refusal=_DTYPE_NEEDED)
-        return leaving_behind(obstacles, site, cautious)
+        return leaving_behind(obstacles, store, cautious)
 
 
 def _if_named_dtype(form: Form, suffix: str) -> Form | None:
     return form if isinstance(form, Page) and form.names_dtype else None
 
 
-def _pages(site: Site) -> list[Page]:
-    return [form for form in site.forms if isinstance(form, Page)]
+def _pages(source: Store | Entries) -> list[Page]:
+    return [form for form in source.forms if isinstance(form, Page)]
 
 
 def _span(scheme: Scheme, *, as_given: bool = False) -> tuple[Release, Release]:
@@ -259,25 +293,3 @@ def _page_changes(pages: list[Page], upgrade: Upgrade) -> Iterator[tuple[Release
         yield RAW_PAGES, _ARCHIVES_END
     if not upgrade.same_layout:
         yield PAGE_FIRST, _LAYOUT_CHANGES
-
-
-_NAMES_DIFFER = (
-    "SGLang's file names hold the model from 0.5.2 on, and not before, so pages cannot be renamed "
-    "across that release."
-)
-_ARCHIVES_END = (
-    "{} SGLang 0.5.1, where files changed from torch archives to raw bytes. Neither side can read "
-    "the other's."
-)
-_LAYOUT_CHANGES = (
-    "{} SGLang 0.5.14, where the default page layout changed from layer_first to page_first. "
-    "Names and sizes stay the same, so pages from the other side would be read in the wrong "
-    "order. Run the new release with the old one's --hicache-mem-layout, and pass --same-layout."
-)
-_DTYPE_NEEDED = (
-    "SGLang 1.0.1 looks up only names that hold the KV dtype, and some sound pages have none in "
-    "their name. Add the dtype that the old release ran with, as torch spells it: for example "
-    "--to sglang@1.0.1:dtype=bfloat16."
-)
-_DTYPE_UNREAD = "SGLang 1.0.1 wrote names that hold a KV dtype, and no older release finds them."
-_OTHER_DTYPE = "Names that already hold {} keep it. An engine that runs with {} will not find them."

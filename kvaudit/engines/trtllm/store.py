@@ -1,7 +1,4 @@
-"""The keys of TensorRT-LLM's Mooncake store connector.
-
-`<prefix>/<model>/w<world size>r<rank>/lg<layer group>/t<block size>b<page bytes>/<hash>`
-"""
+"""The names that TensorRT-LLM's Mooncake connector and its example connector store."""
 
 from __future__ import annotations
 
@@ -9,14 +6,19 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import BinaryIO
 
 from kvaudit.core.entries import Form
 from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Scheme
 from kvaudit.files.limits import MAX_BLOCK_SIZE
-from kvaudit.stores.examples import ExampleForm, ExampleLayout
-from kvaudit.stores.layout import Layout, Rank, Site, archive_is_whole
+from kvaudit.stores.layout import (
+    Layout,
+    Rank,
+    SingleSchemeForm,
+    SingleSchemeLayout,
+    Store,
+    archive_is_whole,
+)
 from kvaudit.stores.target import Destination, Upgrade
 
 _SCHEMES = ("trtllm-mooncake-0", "trtllm-mooncake")
@@ -53,9 +55,12 @@ def _page(folder: str) -> Page | None:
 
 
 class MooncakeLayout(Layout):
+    """`<prefix>/<model>/w<world size>r<rank>/lg<layer group>/t<block size>b<page bytes>/<hash>`."""
+
     title = "TensorRT-LLM's Mooncake store"
     engines = ("trtllm",)
     spells_keys_in_hex = True
+    hash_pattern = r"/t[0-9]+b[0-9]+/H{32}\Z"
 
     def parse(self, name: str) -> tuple[Form, bytes] | None:
         if (match := _NAME.fullmatch(name)) and (page := _page(match[1])):
@@ -65,53 +70,49 @@ class MooncakeLayout(Layout):
     def model(self, form: Form) -> str | None:
         return form.model if isinstance(form, Page) else None
 
-    def rank(self, site: Site, form: Form) -> Rank | None:
+    def rank(self, store: Store, form: Form) -> Rank | None:
         return form.rank if isinstance(form, Page) else None
 
-    def block_size(self, site: Site) -> int | None:
-        sizes = _block_sizes(site)
+    def block_size(self, store: Store) -> int | None:
+        sizes = _block_sizes(store)
         return sizes[0] if len(sizes) == 1 else None
 
-    def notes(self, site: Site) -> Iterator[str]:
-        if len(sizes := _block_sizes(site)) > 1:
+    def notes(self, store: Store) -> Iterator[str]:
+        if len(sizes := _block_sizes(store)) > 1:
             yield (
                 f"The names show {len(sizes)} block sizes, and one run explains only one. "
                 f"Run once for each, as with --only /t{sizes[0]}b."
             )
 
-    def destination(self, site: Site, upgrade: Upgrade) -> Destination:
+    def destination(self, store: Store, upgrade: Upgrade) -> Destination:
         if upgrade.new.name not in _SCHEMES:
             raise InputError(
                 f"--to {upgrade.new.name}: {self.title} has keys of its own. "
                 f"Pass --to {_SCHEMES[-1]}"
             )
-        return super().destination(site, upgrade)
+        return super().destination(store, upgrade)
 
 
-def _block_sizes(site: Site) -> list[int]:
-    return sorted({form.block_size for form in site.forms if isinstance(form, Page)})
+def _block_sizes(store: Store) -> list[int]:
+    return sorted({form.block_size for form in store.forms if isinstance(form, Page)})
 
 
 @dataclass(frozen=True, repr=False)
-class Block(ExampleForm):
-    scheme = "trtllm-connector-pyhash"
-
+class Block(SingleSchemeForm):
     def name(self, key: bytes) -> str:
         return f"{self.folder}{int.from_bytes(key, 'big')}.pt"
 
 
-class TrtllmConnectorLayout(ExampleLayout):
-    """`<hash of a block, in decimal>.pt`."""
+class TrtllmConnectorLayout(SingleSchemeLayout):
+    """`<hash of a block, in decimal>.pt`. The hash leaves out adapter and salt."""
 
     title = "TensorRT-LLM's example connector"
     engines = ("trtllm",)
-    scheme = Block.scheme
+    scheme = "trtllm-connector-pyhash"
 
     def parse(self, name: str) -> tuple[Form, bytes] | None:
         match = _BLOCK.fullmatch(name)
-        if match is None:
-            return None
-        return Block(8, "", match[1]), int(match[2]).to_bytes(8, "big")
+        return match and (Block(8, "", self.scheme, match[1]), int(match[2]).to_bytes(8, "big"))
 
-    def is_whole(self, file: BinaryIO) -> bool | None:
-        return archive_is_whole(file)
+    def is_whole(self, store: Store, row: int, size: int) -> bool | None:
+        return archive_is_whole(store, row, size)

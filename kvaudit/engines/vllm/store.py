@@ -5,22 +5,22 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import posixpath
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 from kvaudit.core.entries import Form
 from kvaudit.core.errors import InputError
 from kvaudit.core.scheme import Scheme
-from kvaudit.engines.vllm.example_store import Layer
+from kvaudit.engines.vllm.example_store import EXAMPLE_SCHEME, layer_numbers
 from kvaudit.files.errors import PARSE_ERRORS, bad_document, refused
 from kvaudit.files.limits import MAX_BLOCK_SIZE
 from kvaudit.files.objects import refuse_deep, refuse_huge
 from kvaudit.files.text import TextInput
-from kvaudit.stores.layout import Layout, Rank, Site
+from kvaudit.stores.layout import PARTIAL_PAGES, Layout, PageKind, Rank, Store
 from kvaudit.stores.target import Destination, Upgrade
 
 CONFIG = "config.json"
@@ -51,10 +51,34 @@ _PAGE_DEFINING = {
     "replicated_layout": "replication of pages",
 }
 
+# Older llm-d backends have no group, and name a file by the last 8 bytes of its hash.
+_NAME = re.compile(
+    r"(.*/|)([0-9a-f]{3})/([0-9a-f]{2})(_g\d+|)/(\2\3(?:[0-9a-f]{59}|[0-9a-f]{27}|[0-9a-f]{11}))"
+    r"\.bin",
+    re.DOTALL,
+)
+_RANK_FOLDER = re.compile(r"(?P<above>.*/|)(?P<store>[^/]+_[0-9a-f]{12})(?P<rank>_r\d+/)")
+_LLM_D_FOLDER = re.compile(r"(?P<model>.+)/block_size_\d+_blocks_per_file_\d+/")
+_RANK = re.compile(r"_r(\d{1,4})/$")
+_UNFINISHED = re.compile(r"(.*\.bin)(?:_[^/]*)?\.tmp", re.DOTALL)
+
+_BLOCK_AXES = ("HKND", "HNKD", "NHKD", "KNHD", "KHND")
+"""One layer's block: on a CPU, on a GPU with K and V side by side, and with the two apart."""
+_AXES = (
+    *(f"{outer}{block}" for outer in ("LB", "BL") for block in _BLOCK_AXES),
+    *("LKBNHD", "LKBHND", "LHBNKD", "BHLNKD", "BHLKND"),
+)
+
+_MAY_NEED_LIKE = (
+    "vLLM names a store's folder after its configuration, and the new release may choose another "
+    f"name and miss these pages. Start it once on an empty folder and pass its {CONFIG} as --like."
+)
+
 
 @dataclass(frozen=True)
 class StoreConfig:
-    path: Path
+    path: str
+    """For messages."""
     text: bytes
     """As plain UTF-8, which is what vLLM reads."""
     spelled: dict[str, Any]
@@ -62,8 +86,7 @@ class StoreConfig:
     """With every key as current releases spell it."""
 
     @classmethod
-    def read(cls, path: Path) -> StoreConfig:
-        text = TextInput(path).whole()
+    def parse(cls, path: str, text: bytes) -> StoreConfig:
         try:
             refuse_huge(text)
             refuse_deep(text)
@@ -94,7 +117,7 @@ class StoreConfig:
         digest = hashlib.sha256(compact.encode()).hexdigest()[:12]
         return f"{self.values['model_name'].replace('/', '_')}_{digest}"
 
-    def may_move(self, scheme: Scheme) -> bool:
+    def folder_may_change(self, scheme: Scheme) -> bool:
         """Whether a release that uses the scheme may write another configuration than this."""
         if "hash_block_size" in self.spelled:
             first_change = (0, 24)
@@ -131,19 +154,8 @@ def _respell(mapping: dict[str, Any]) -> dict[str, Any]:
     return {_RENAMED.get(key, key): value for key, value in mapping.items()}
 
 
-# Older llm-d backends have no group, and name a file by the last 8 bytes of its hash.
-_NAME = re.compile(
-    r"(.*/|)([0-9a-f]{3})/([0-9a-f]{2})(_g\d+|)/(\2\3(?:[0-9a-f]{59}|[0-9a-f]{27}|[0-9a-f]{11}))"
-    r"\.bin",
-    re.DOTALL,
-)
-_RANK_FOLDER = re.compile(r"(?P<above>.*/|)(?P<store>[^/]+_[0-9a-f]{12})(?P<rank>_r\d+/)")
-_LLM_D_FOLDER = re.compile(r"(?P<model>.+)/block_size_\d+_blocks_per_file_\d+/")
-_UNFINISHED = re.compile(r"(.*\.bin)(?:_[^/]*)?\.tmp", re.DOTALL)
-
-
 @dataclass(frozen=True, repr=False)
-class FannedOut(Form):
+class BlockFile(Form):
     folder: str = ""
     group: str = ""
 
@@ -152,19 +164,20 @@ class FannedOut(Form):
         return f"{self.folder}{digits[:3]}/{digits[3:5]}{self.group}/{digits}.bin"
 
     def allows(self, scheme: Scheme) -> bool:
-        return super().allows(scheme) and scheme.name != Layer.scheme
+        return super().allows(scheme) and scheme.name != EXAMPLE_SCHEME
 
-    def under(self, scheme: Scheme, suffix: str) -> FannedOut:
+    def under(self, scheme: Scheme, suffix: str) -> BlockFile:
         return replace(self, key_size=scheme.key_size)
 
 
-_form = lru_cache(maxsize=4096)(FannedOut)
+_form = lru_cache(maxsize=4096)(BlockFile)
 
 
 class VllmLayout(Layout):
     title = "vLLM's filesystem store"
     engines = ("vllm",)
     spells_keys_in_hex = True
+    hash_pattern = r"(?<![^/])H{3}/H{2}(?:_g[0-9]+)?/H{16,64}(?=\.bin\Z)"
 
     def parse(self, name: str) -> tuple[Form, bytes] | None:
         match = _NAME.fullmatch(name)
@@ -181,42 +194,68 @@ class VllmLayout(Layout):
         return match[1] if match else None
 
     def model(self, form: Form) -> str | None:
-        assert isinstance(form, FannedOut)
+        assert isinstance(form, BlockFile)
         if match := _RANK_FOLDER.fullmatch(form.folder):
             return match["store"].rpartition("_")[0]
         match = _LLM_D_FOLDER.match(form.folder)
         return match["model"].replace("/", "_") if match else None
 
-    def rank(self, site: Site, form: Form) -> Rank | None:
-        assert isinstance(form, FannedOut)
-        match, config = _RANK_FOLDER.fullmatch(form.folder), _config_of(site.root, form.folder)
+    def rank(self, store: Store, form: Form) -> Rank | None:
+        assert isinstance(form, BlockFile)
+        match, config = _RANK_FOLDER.fullmatch(form.folder), _config_of(store, form.folder)
         return Rank(int(match["rank"][2:-1]), config.ranks) if match and config else None
 
     def size_class(self, form: Form) -> object:
         return replace(form, key_size=0)
 
-    def has_short_keys(self, site: Site) -> bool:
-        return all(form.key_size == 8 for form in site.forms)
+    def has_short_keys(self, store: Store) -> bool:
+        return all(form.key_size == 8 for form in store.forms)
 
-    def block_size(self, site: Site) -> int | None:
-        sizes = {config.block_size for config in configs_of(site).values() if config}
+    def block_size(self, store: Store) -> int | None:
+        sizes = {config.block_size for config in _configs(store).values() if config}
         if len(sizes) > 1:
             raise InputError(
-                f"{site.root} holds stores with block sizes {sorted(sizes)}: "
+                f"{store.backend.label} holds stores with block sizes {sorted(sizes)}: "
                 "choose one store's folder name with --only"
             )
         return sizes.pop() if sizes else None
 
-    def destination(self, site: Site, upgrade: Upgrade) -> Destination:
-        if upgrade.new.name == Layer.scheme:
-            raise InputError(f"--to {Layer.scheme} is the example connector's, not this store's")
-        configs = configs_of(site)
-        if upgrade.like is None:
-            moves = any(not config or config.may_move(upgrade.new) for config in configs.values())
-            warnings = (_MAY_NEED_LIKE,) if moves and upgrade.old != upgrade.new else ()
-            return replace(super().destination(site, upgrade), warnings=warnings)
+    def page_kind(self, store: Store, form: Form) -> PageKind | str:
+        assert isinstance(form, BlockFile)
+        kind = PageKind("", _AXES, padded=True, may_join_ranks=True)
+        config, rank = _config_of(store, form.folder), _RANK.search(form.folder)
+        if config is None:
+            return kind
+        values = config.values
+        if any(values.get(f"{each}_size", 1) != 1 for each in ("pp", "pcp", "dcp")):
+            return PARTIAL_PAGES
+        try:
+            group = values["kv_cache_groups"][int(form.group[2:] or 0)]
+            return replace(
+                kind,
+                model=values["model_name"],
+                dtype=None if values["dtype"] == "auto" else str(values["dtype"]),
+                rank=int(rank[1]) if rank else 0,
+                ranks=_count(values["tp_size"]),
+                layers=layer_numbers(group["layer_names"]),
+                blocks=_count(values["blocks_per_file"]),
+                slots=_count(group["tokens_per_block"]),
+            )
+        except (LookupError, TypeError, ValueError):
+            return f"{config.path} does not describe their group"
 
-        like = StoreConfig.read(upgrade.like)
+    def destination(self, store: Store, upgrade: Upgrade) -> Destination:
+        if upgrade.new.name == EXAMPLE_SCHEME:
+            raise InputError(f"--to {EXAMPLE_SCHEME} is the example connector's, not this store's")
+        configs = _configs(store)
+        if upgrade.like is None:
+            moves = any(
+                not config or config.folder_may_change(upgrade.new) for config in configs.values()
+            )
+            warnings = (_MAY_NEED_LIKE,) if moves and upgrade.old != upgrade.new else ()
+            return replace(super().destination(store, upgrade), warnings=warnings)
+
+        like = StoreConfig.parse(str(upgrade.like), TextInput(upgrade.like).whole())
         folders, files, cautions = {}, {}, []
         for folder, config in configs.items():
             match = _RANK_FOLDER.fullmatch(folder)
@@ -227,27 +266,27 @@ class VllmLayout(Layout):
             files[f"{match['above']}{like.folder}/{CONFIG}"] = like.text
 
         def reform(form: Form, suffix: str) -> Form:
-            assert isinstance(form, FannedOut)
+            assert isinstance(form, BlockFile)
             return replace(form.under(upgrade.new, suffix), folder=folders[form.folder])
 
         return Destination(reform, tuple(dict.fromkeys(cautions)), files=files)
 
 
-_MAY_NEED_LIKE = (
-    "vLLM names a store's folder after its configuration, and the new release may choose another "
-    f"name and miss these pages. Start it once on an empty folder and pass its {CONFIG} as --like."
-)
-
-
-def configs_of(site: Site) -> dict[str, StoreConfig | None]:
+def _configs(store: Store) -> dict[str, StoreConfig | None]:
     """By rank folder, the configuration that vLLM wrote beside it."""
-    folders = {form.folder for form in site.forms if isinstance(form, FannedOut)}
-    return {folder: _config_of(site.root, folder) for folder in folders}
+    folders = {form.folder for form in store.forms if isinstance(form, BlockFile)}
+    return {folder: _config_of(store, folder) for folder in folders}
 
 
-def _config_of(root: Path | None, folder: str) -> StoreConfig | None:
-    if root and (match := _RANK_FOLDER.fullmatch(folder)):
-        path = root / match["above"] / match["store"] / CONFIG
-        if path.is_file() and not (path.is_symlink() or path.parent.is_symlink()):
-            return StoreConfig.read(path)
+def _config_of(store: Store, folder: str) -> StoreConfig | None:
+    if match := _RANK_FOLDER.fullmatch(folder):
+        name = f"{match['above']}{match['store']}/{CONFIG}"
+        if (text := store.backend.read_config(name)) is not None:
+            return StoreConfig.parse(posixpath.join(store.backend.label, name), text)
     return None
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or not 1 <= value <= MAX_BLOCK_SIZE:
+        raise ValueError
+    return value

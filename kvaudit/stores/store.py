@@ -1,15 +1,15 @@
-"""An engine's store folder."""
+"""An engine's store as a target, on any backend that has the sizes and bytes of its objects."""
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from itertools import compress
+from itertools import compress, tee
 from pathlib import Path
-from typing import BinaryIO
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,20 +19,32 @@ from kvaudit.core.columns import Table, key_bytes
 from kvaudit.core.entries import Entries, Form
 from kvaudit.core.findings import Notice
 from kvaudit.core.progress import Stage, tracked
-from kvaudit.files.walk import File, in_threads
-from kvaudit.stores.layout import Content, Layout, Site, page_content, peek
-from kvaudit.stores.named import WIDEST_KEY, Named, Sorter, hints_of, notices_on_names
+from kvaudit.files.walk import in_threads
+from kvaudit.stores.backend import Backend, Unreadable
+from kvaudit.stores.layout import HEAD_BYTES, Layout, Sizes, Store
+from kvaudit.stores.names import (
+    WIDEST_KEY,
+    KnownLayouts,
+    NamedTarget,
+    NameSorter,
+    hints_of,
+    notices_on_names,
+)
 from kvaudit.stores.target import Depth, Destination, Renaming, Target
 
-_FILES_A_SHARE = 256
+_FILES_A_BATCH = 256
+_READ_BYTES = 1 << 20
+
+Content = Literal["data", "zeros", "empty", "unreadable"]
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Folder(Named):
+class StoreTarget(NamedTarget):
+    sizes: Sizes
     stamps: NDArray[np.int64]
-    others: list[str] = field(default_factory=list)
+    others: list[str]
     """The names that are not entries, or that `--only` leaves out."""
-    unfinished_names: list[str] = field(default_factory=list)
+    unfinished_names: list[str]
     """Those of `others` that `unfinished` describes, in its order."""
 
     def with_pages_read(self, depth: Depth) -> Target:
@@ -40,13 +52,15 @@ class Folder(Named):
         if depth is Depth.NAMES:
             return self
         rows = np.flatnonzero(~self.entries.damaged)
-        shares = np.array_split(rows, len(rows) // _FILES_A_SHARE + 1)
+        batches = np.array_split(rows, len(rows) // _FILES_A_BATCH + 1)
         check = partial(self._contents, to_the_end=depth is Depth.BYTES)
         # For a few bytes a file, threads spend more on the interpreter's lock than they gain.
-        reading = in_threads(check, shares) if depth is Depth.BYTES else (check(s) for s in shares)
+        reading = (
+            in_threads(check, batches) if depth is Depth.BYTES else (check(b) for b in batches)
+        )
         with closing(reading) as results:
             stage = Stage("Reading pages", "files", len(rows))
-            found = [content for share in tracked(results, stage, len) for content in share]
+            found = [content for batch in tracked(results, stage, len) for content in batch]
         unreadable, zeros = np.zeros((2, len(self.entries)), np.bool_)
         unreadable[rows] = [content == "unreadable" for content in found]
         zeros[rows] = [content == "zeros" for content in found]
@@ -58,10 +72,26 @@ class Folder(Named):
         return target.noting(Notice("no-checksum", text)) if depth is Depth.BYTES else target
 
     def _contents(self, rows: np.ndarray, *, to_the_end: bool) -> list[Content | None]:
-        def look(file: BinaryIO) -> Content:
-            return page_content(file, self.layout.header_size(file), to_the_end=to_the_end)
+        return [self._content(row, to_the_end) for row in rows.tolist()]
 
-        return [peek(self.path, self.entries.name(row), look) for row in rows.tolist()]
+    def _content(self, row: int, to_the_end: bool) -> Content | None:
+        """None if the file has gone. Unless `to_the_end`, it stops at the first non-zero byte."""
+        name, position, has_data = self.entries.name(row), 0, False
+        length = _READ_BYTES if to_the_end else HEAD_BYTES
+        try:
+            while (chunk := self.backend.read(name, position, length)) is not None:
+                if not position:
+                    start = self.layout.header_size(chunk, int(self.sizes[row]))
+                if not has_data:
+                    page = chunk[max(start - position, 0) :]
+                    has_data = page != bytes(len(page))
+                position += len(chunk)
+                if len(chunk) < length or (has_data and not to_the_end):
+                    return "data" if has_data else "zeros" if position else "empty"
+                length = _READ_BYTES
+        except Unreadable:
+            return "unreadable"
+        return None
 
     def changes(self, renaming: Renaming, destination: Destination) -> Changes:
         removed = set[str]()
@@ -82,7 +112,13 @@ class Folder(Named):
         return Changes(self.path, moves, new_files, count=len(self.others) + len(self.entries))
 
 
-def read_folder(root: Path, sorter: Sorter, files: Iterable[File]) -> Folder:
+def read_store(
+    path: Path, backend: Backend, layouts: Sequence[Layout], only: str | None
+) -> StoreTarget:
+    known, (files, first) = KnownLayouts(layouts), tee(backend.objects())
+    layout = known.best_fit(file.name for file in first if (only or "") in file.name) or layouts[0]
+    del first  # or it would hold on to every file
+    sorter = NameSorter(layout, known, only)
     sizes, stamps, others, linked_folders = array("q"), array("q"), [], 0
     for file in tracked(files, Stage("Listing", "files")):
         if sorter.add(file.name):
@@ -91,11 +127,11 @@ def read_folder(root: Path, sorter: Sorter, files: Iterable[File]) -> Folder:
         else:
             sizes.append(file.size)
             stamps.append(file.stamp)
-    layout, site, size = sorter.layout, sorter.site(root), np.asarray(sizes, np.int64)
-    site = Site(site.entries.also_damaged(layout.damaged(site, size)), root)
+    store, size = Store(sorter.entries(), backend), np.asarray(sizes, np.int64)
+    store = Store(store.entries.also_damaged(layout.damaged(store, size)), backend)
     notices = [
-        *notices_on_names(sorter, site),
-        *(Notice("sizes", text) for text in layout.size_notes(site, size)),
+        *notices_on_names(sorter, store),
+        *(Notice("sizes", text) for text in layout.size_notes(store, size)),
     ]
     if linked_folders:
         text = (
@@ -104,16 +140,17 @@ def read_folder(root: Path, sorter: Sorter, files: Iterable[File]) -> Folder:
         )
         notices.append(Notice("linked-folders", text, is_doubt=True))
     unfinished_names, unfinished = _unfinished(layout, filter(sorter.wants, others))
-    return Folder(
-        path=root,
+    return StoreTarget(
+        path=path,
         kind="store",
-        entries=site.entries,
-        hints=hints_of(layout, site),
+        entries=store.entries,
+        hints=hints_of(layout, store),
         notices=tuple(notices),
-        short=layout.short(site, size),
+        short=layout.short(store, size),
         unfinished=unfinished,
         layout=layout,
-        root=root,
+        backend=backend,
+        sizes=size,
         stamps=np.asarray(stamps, np.int64),
         others=others,
         unfinished_names=unfinished_names,

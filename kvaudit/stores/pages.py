@@ -1,4 +1,4 @@
-"""Reads pages out of a snapshot or a store folder."""
+"""Reads the pages of a snapshot or a store as raw bytes, with the layouts they may be in."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from kvaudit.core.columns import Ids, Table
+from kvaudit.core.entries import Form
 from kvaudit.core.errors import InputError
 from kvaudit.core.pages import ELEMENT_BYTES, Geometry, PageLayout, Unsupported
-from kvaudit.stores.folder import Folder
-from kvaudit.stores.layout import PageKind, peek
-from kvaudit.stores.pages.engines import kinds_of
+from kvaudit.stores.layout import PARTIAL_PAGES, PageKind
 from kvaudit.stores.snapshot.shards import DTYPES
 from kvaudit.stores.snapshot.target import Indexed
+from kvaudit.stores.store import StoreTarget
 from kvaudit.stores.target import Target
 
 
@@ -21,19 +21,19 @@ class PageSource(ABC):
     group: Ids
     """By entry. The pages of one group have one layout."""
     is_stated = False
-    """Whether the target says which. Else it must be established from the pages."""
+    """Whether the target states the layout. If not, the pages must show it."""
 
     @abstractmethod
     def layouts(self, group: int, geometry: Geometry, block_size: int) -> list[PageLayout]:
-        """Raises Unsupported if there can be none."""
+        """The layouts that a group's pages may have. Raises Unsupported if there is none."""
 
     @abstractmethod
     def read(self, entry: int) -> bytes | None:
-        """None if it has gone since it was listed."""
+        """None if the page was evicted after it was listed."""
 
 
 def page_source(target: Target) -> PageSource:
-    if isinstance(target, Folder):
+    if isinstance(target, StoreTarget):
         return _Files(target)
     if isinstance(target, Indexed) and target.snapshot.has_pages:
         return _Shards(target)
@@ -66,12 +66,12 @@ class _Shards(PageSource):
 
 
 class _Files(PageSource):
-    def __init__(self, target: Folder) -> None:
+    def __init__(self, target: StoreTarget) -> None:
         self._target = target
         kinds: Table[PageKind | str] = Table()
-        self.group = kinds.ids(kinds_of(target.site))[target.entries.form]
+        self.group = kinds.ids(map(self._kind_of, target.entries.forms))[target.entries.form]
         self._kinds = kinds.values
-        # Equal prompts have equal keys under any model, and the others' pages would look wrong.
+        # Equal prompts have equal keys under any model, so other models' pages would look wrong.
         models = {kind.model for kind in self._kinds if isinstance(kind, PageKind)} - {""}
         if len(models) > 1:
             raise InputError(
@@ -80,14 +80,15 @@ class _Files(PageSource):
             )
 
     def layouts(self, group: int, geometry: Geometry, block_size: int) -> list[PageLayout]:
-        return self._kind(group).layouts(geometry, block_size)
-
-    def read(self, entry: int) -> bytes | None:
-        data = peek(self._target.path, self._target.entries.name(entry), lambda file: file.read())
-        return data and self._kind(int(self.group[entry])).payload(data)
-
-    def _kind(self, group: int) -> PageKind:
         kind = self._kinds[group]
         if isinstance(kind, str):
             raise Unsupported(kind)
-        return kind
+        return kind.layouts(geometry, block_size)
+
+    def read(self, entry: int) -> bytes | None:
+        data = self._target.store.read(entry)
+        return data and data[self._target.layout.header_size(data, len(data)) :]
+
+    def _kind_of(self, form: Form) -> PageKind | str:
+        kind = self._target.layout.page_kind(self._target.store, form)
+        return PARTIAL_PAGES if isinstance(kind, PageKind) and kind.rank >= kind.ranks else kind

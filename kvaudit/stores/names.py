@@ -1,12 +1,14 @@
-"""A store as its names show it, whether they come from a folder or from a listing."""
+"""Sorts a store's names into entries and other files, for folders and listings alike."""
 
 from __future__ import annotations
 
+import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
@@ -14,11 +16,13 @@ from kvaudit.core.columns import Ids, KeyBytes, Table
 from kvaudit.core.entries import Entries, Form, SchemeHints
 from kvaudit.core.findings import Notice
 from kvaudit.core.scheme import Scheme
-from kvaudit.stores.layout import Layout, Site
+from kvaudit.stores.backend import Backend
+from kvaudit.stores.layout import Layout, Store
 from kvaudit.stores.target import Destination, Target, Upgrade
 
 WIDEST_KEY = 32
 _MODELS_SHOWN = 4
+_VOTES = 1000
 
 STRAY = "Names that fit no known form, and are left as they are"
 EXCLUDED = "Names that --only leaves out, and are not audited"
@@ -27,16 +31,42 @@ METADATA = "Metadata"
 _CHOOSE = "Choose one store's names with --only TEXT, and run once for each store."
 
 
-class Sorter:
+class KnownLayouts:
+    """The layouts that a store may have, likeliest first."""
+
+    def __init__(self, layouts: Sequence[Layout]) -> None:
+        self.all = layouts
+
+    def best_fit(self, names: Iterable[str]) -> Layout | None:
+        """The layout that fits most of the first names that any layout fits."""
+        fitting = (layout for name in names for layout in self.all if layout.parse(name))
+        votes = list(islice(fitting, _VOTES))
+        return max(self.all, key=votes.count) if votes else None
+
+    def lowered(self, name: str) -> str:
+        """The name with its hash in lower case, as its engine wrote it."""
+        return self._hash.sub(lambda match: match[0].lower(), name, count=1)
+
+    def is_entry(self, text: bytes) -> bool:
+        name = text.decode(errors="surrogateescape")
+        return any(layout.parse(each) for each in (name, self.lowered(name)) for layout in self.all)
+
+    @cached_property
+    def _hash(self) -> re.Pattern[str]:
+        patterns = filter(None, (layout.hash_pattern for layout in self.all))
+        return re.compile("|".join(patterns).replace("H", "[0-9a-fA-F]"))
+
+
+class NameSorter:
     """Sorts names into entries and the rest, and counts the rest by kind."""
 
-    def __init__(self, layout: Layout, known: Sequence[Layout], only: str | None) -> None:
+    def __init__(self, layout: Layout, known: KnownLayouts, only: str | None) -> None:
         self.layout = layout
         self.others: Counter[str] = Counter()
-        self._rivals = {
-            f"Names from {rival.title}, which are not audited": rival
-            for rival in known
-            if rival is not layout
+        self._other_layouts = {
+            f"Names from {other.title}, which are not audited": other
+            for other in known.all
+            if other is not layout
         }
         self._only = only
         self._keys = bytearray()
@@ -44,7 +74,7 @@ class Sorter:
         self._forms: Table[Form] = Table()
 
     def add(self, name: str) -> str | None:
-        """Takes one name. Returns its kind if it is not an entry's."""
+        """Takes one name. Returns what kind of file it is, or None for an entry."""
         if not self.wants(name):
             kind = EXCLUDED
         elif parsed := self._parse(name):
@@ -54,7 +84,7 @@ class Sorter:
         elif self.layout.is_metadata(name):
             kind = METADATA
         else:
-            fitting = (kind for kind, rival in self._rivals.items() if rival.parse(name))
+            fitting = (kind for kind, other in self._other_layouts.items() if other.parse(name))
             kind = self.layout.leftover(name) or next(fitting, STRAY)
         self.others[kind] += 1
         return kind
@@ -73,22 +103,18 @@ class Sorter:
     def _parse(self, name: str) -> tuple[Form, bytes] | None:
         return self.layout.parse(name)
 
-    def site(self, root: Path | None) -> Site:
-        entries = Entries(
-            keys=np.frombuffer(self._keys, np.uint8).reshape(-1, WIDEST_KEY),
-            form=np.asarray(self._form, np.int32),
-            forms=self._forms.values,
-            damaged=np.zeros(len(self._form), np.bool_),
-        )
-        return Site(self.layout.settle(entries), root)
+    def entries(self) -> Entries:
+        keys = np.frombuffer(self._keys, np.uint8).reshape(-1, WIDEST_KEY)
+        form, intact = np.asarray(self._form, np.int32), np.zeros(len(keys), np.bool_)
+        return self.layout.settle(Entries(keys, form, self._forms.values, intact))
 
     def notes(self) -> Iterator[str]:
         for kind, count in self.others.items():
-            if count and kind != METADATA and kind not in self._rivals:
+            if count and kind != METADATA and kind not in self._other_layouts:
                 yield f"{kind}: {count:,}."
 
     def doubts(self) -> Iterator[str]:
-        for kind in self._rivals:
+        for kind in self._other_layouts:
             if self.others[kind]:
                 yield f"{kind}: {self.others[kind]:,}. This is {self.layout.title}. {_CHOOSE}"
         if self.others[STRAY] > len(self._form) > 0:
@@ -100,50 +126,54 @@ class Sorter:
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Named(Target):
+class NamedTarget(Target):
+    """A target whose entries are names in an engine's layout."""
+
     layout: Layout
-    root: Path | None
+    backend: Backend
 
     @property
-    def site(self) -> Site:
-        return Site(self.entries, self.root)
+    def store(self) -> Store:
+        return Store(self.entries, self.backend)
+
+    site = store
 
     def view(self, scheme: Scheme) -> Scheme:
-        return self.layout.view(self.site, scheme)
+        return self.layout.view(self.store, scheme)
 
     def rules_out(self, scheme: Scheme) -> bool:
-        return self.layout.rules_out(self.site, scheme)
+        return self.layout.rules_out(self.store, scheme)
 
     def new_scheme(self, scheme: Scheme, *, is_default: bool) -> Scheme:
-        return self.layout.new_scheme(self.site, scheme, is_default=is_default)
+        return self.layout.new_scheme(self.store, scheme, is_default=is_default)
 
     def destination(self, upgrade: Upgrade) -> Destination:
-        return self.layout.destination(self.site, upgrade)
+        return self.layout.destination(self.store, upgrade)
 
 
-def hints_of(layout: Layout, site: Site) -> SchemeHints:
+def hints_of(layout: Layout, store: Store) -> SchemeHints:
     return SchemeHints(
         engines=layout.engines,
-        short_keys=layout.has_short_keys(site),
-        block_size=layout.block_size(site),
-        never_spelled=layout.never_spelled(site),
+        short_keys=layout.has_short_keys(store),
+        block_size=layout.block_size(store),
+        never_spelled=layout.never_spelled(store),
     )
 
 
-def notices_on_names(sorter: Sorter, site: Site) -> tuple[Notice, ...]:
+def notices_on_names(sorter: NameSorter, store: Store) -> tuple[Notice, ...]:
     layout = sorter.layout
     return (
         *(Notice("other-names", text) for text in sorter.notes()),
-        *(Notice("layout", text) for text in layout.notes(site)),
-        *(Notice("missing-ranks", text) for text in _missing_ranks(layout, site)),
+        *(Notice("layout", text) for text in layout.notes(store)),
+        *(Notice("missing-ranks", text) for text in _missing_ranks(layout, store)),
         *(Notice("unaudited-names", text, is_doubt=True) for text in sorter.doubts()),
-        *(Notice("several-models", text, is_doubt=True) for text in _several_models(layout, site)),
+        *(Notice("several-models", text, is_doubt=True) for text in _several_models(layout, store)),
     )
 
 
-def _several_models(layout: Layout, site: Site) -> Iterator[str]:
+def _several_models(layout: Layout, store: Store) -> Iterator[str]:
     """A prompt has one hash under every model, so one model's log would claim all the files."""
-    models = sorted(set(filter(None, map(layout.model, site.forms))))
+    models = sorted(set(filter(None, map(layout.model, store.forms))))
     if len(models) > 1:
         shown = ", ".join(models[:_MODELS_SHOWN]) + ", ..." * (len(models) > _MODELS_SHOWN)
         yield (
@@ -153,10 +183,10 @@ def _several_models(layout: Layout, site: Site) -> Iterator[str]:
         )
 
 
-def _missing_ranks(layout: Layout, site: Site) -> Iterator[str]:
+def _missing_ranks(layout: Layout, store: Store) -> Iterator[str]:
     seen: dict[tuple[str | None, int], set[int]] = defaultdict(set)
-    for form in site.forms:
-        if rank := layout.rank(site, form):
+    for form in store.forms:
+        if rank := layout.rank(store, form):
             seen[layout.model(form), rank.ranks].add(rank.number)
     for (_, ranks), numbers in seen.items():
         if len(numbers) < ranks:
