@@ -87,13 +87,13 @@ def _print_remarks(result: Result) -> None:
 def _what_was_done(result: Result) -> str:
     """Follows the error of a lost report, which would otherwise read as if nothing had changed."""
     from kvaudit.core.results import ScanResult
-    from kvaudit.report.words import _scan_headline
+    from kvaudit.report.words import can_roll_back, headline
 
     if not (isinstance(result, ScanResult) and result.written):
         return ""
-    outcome = _scan_headline(result)
+    outcome = headline(result)
     done = f". Only the report is lost: `kvaudit {result.command}` finished"
     done += f" ({outcome.word}: {outcome.summary})"
-    if result.in_place and result.actions["keep"] < result.entries["total"]:
+    if can_roll_back(result):
         done += f". To undo it: kvaudit rollback {shlex.quote(result.target)}"
     return done

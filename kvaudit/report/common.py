@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 
@@ -12,22 +12,33 @@ from kvaudit.core.results import CheckResult, ScanResult
 
 Result = ScanResult | CheckResult
 
+LOCATIONS_SHOWN = 4
+
 
 @dataclass(frozen=True)
 class Run:
-    """What a report needs from the command line."""
+    """What a report needs to know of the command line."""
 
     fail_on: Severity | None = None
-    """None for a command whose exit code does not depend on what it found."""
-    evidence: Sequence[str] | None = None
-    """The options that the next command has to repeat; without them none is suggested."""
+    """None for a command whose exit code does not depend on its findings."""
+    repeated: Sequence[str] | None = None
+    """The flags that a suggested `kvaudit migrate` must repeat. If None, none is suggested."""
 
     def fails_on(self, finding: Finding) -> bool:
         return self.fail_on is not None and finding.reaches(self.fail_on)
 
 
+def printable(text: str) -> str:
+    """Spells out control characters, so that a name from a file cannot control a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(count: int, one: str, many: str | None = None) -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
 def release() -> str | None:
-    """None if kvaudit runs from a folder, without being installed."""
+    """kvaudit's version, or None if it runs from a folder without being installed."""
     from importlib.metadata import PackageNotFoundError, version
 
     try:
@@ -52,36 +63,17 @@ def untested(result: Result) -> tuple[str, ...]:
     return result.untested if isinstance(result, CheckResult) else ()
 
 
-def notes(result: Result) -> Iterator[str]:
-    if isinstance(result, CheckResult):
-        for waiver in result.stale_waivers:
-            yield f"The waiver {waiver} is stale: it matches no finding."
-    yield from result.notes
-
-
-def comparison(example: Example) -> str:
-    """Which keys show the fault, named as in the output of `kvaudit hash`."""
-    first, second = (f"keys[{block}]" for block in example.blocks)
-    keys = f"their {first}" if first == second else f"the first's {first} and the second's {second}"
-    fault = "are equal, and must differ" if example.equal else "differ, and must be equal"
-    return f"With blocks of {example.block_size}, {keys} {fault}:"
-
-
-def pair(example: Example) -> list[str]:
-    """Two lines of a request log, in printable ASCII. The order of fields may be the fault."""
-    return [json.dumps(request) for request in example.requests]
-
-
-def details(finding: Finding) -> list[str]:
-    """The finding in full, a line at a time."""
-    example = finding.example
-    return [finding.message, *([comparison(example), *pair(example)] if example else [])]
-
-
-LOCATIONS_SHOWN = 4
+def notes(result: Result) -> list[str]:
+    stale = result.stale_waivers if isinstance(result, CheckResult) else ()
+    waivers = (f"The waiver {waiver} is stale: it matches no finding." for waiver in stale)
+    return [*waivers, *result.notes]
 
 
 def main_causes(findings: Sequence[Finding], most: int) -> list[list[Finding]]:
+    """Groups the findings that differ only in their namespaces, and picks `most` of the groups.
+
+    Each rule and scheme gets a turn, so that what the new scheme leaves unfixed is not cut off.
+    """
     by_cause: dict[object, list[Finding]] = {}
     for finding in findings:
         cause = finding.rule, finding.scheme, finding.pattern or finding.message
@@ -89,23 +81,33 @@ def main_causes(findings: Sequence[Finding], most: int) -> list[list[Finding]]:
     causes = list(by_cause.values())
     by_rule: dict[object, list[int]] = {}
     for number, alike in enumerate(causes):
-        # Each scheme has its turn too: what the new one leaves unfixed must not be cut off.
         by_rule.setdefault((alike[0].rule, alike[0].scheme), []).append(number)
     in_turn = [n for n in chain.from_iterable(zip_longest(*by_rule.values())) if n is not None]
     return [causes[number] for number in sorted(in_turn[:most])]
 
 
 def places(finding: Finding) -> str:
+    """The first few lines of its first file, such as `requests.jsonl:3, 4, ...`."""
     file = finding.locations[0].file
     lines = [place.line for place in finding.locations if place.file == file][:LOCATIONS_SHOWN]
     more = ", ..." if len(finding.locations) > len(lines) else ""
     return f"{file}:{', '.join(map(str, sorted(lines)))}{more}"
 
 
-def printable(text: str) -> str:
-    """The text with control characters spelled out, so that it cannot steer a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+def comparison(example: Example) -> str:
+    """Says which keys show the fault, naming them as `kvaudit hash` prints them."""
+    first, second = (f"keys[{block}]" for block in example.blocks)
+    keys = f"their {first}" if first == second else f"the first's {first} and the second's {second}"
+    fault = "are equal, and must differ" if example.equal else "differ, and must be equal"
+    return f"With blocks of {example.block_size}, {keys} {fault}:"
 
 
-def counted(count: int, one: str, many: str | None = None) -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
+def pair(example: Example) -> list[str]:
+    """Two lines of a request log, in ASCII. Fields keep their order, which may be the fault."""
+    return [json.dumps(request) for request in example.requests]
+
+
+def details(finding: Finding) -> list[str]:
+    """The finding's message and its example, as lines."""
+    example = finding.example
+    return [finding.message, *([comparison(example), *pair(example)] if example else [])]

@@ -1,10 +1,12 @@
-"""The text report, for a terminal or a file."""
+"""The text report, for a terminal or a file.
+
+Names come from users' files, so every string goes through `_plain` and is never read as markup.
+"""
 
 from __future__ import annotations
 
 import io
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
@@ -27,105 +29,18 @@ from kvaudit.report.common import (
     places,
     printable,
 )
-from kvaudit.report.words import MARKS, MARKS_EXPLAINED
+from kvaudit.report.words import MARKS
 
 FILE_WIDTH = 100
-
-
-def render(result: Result, console: Console, evidence: Sequence[str] | None = None) -> None:
-    if isinstance(result, CheckResult):
-        render_check(result, console)
-    else:
-        render_scan(result, console, evidence)
-
-
-def dumps(result: Result, run: Run) -> str:
-    page = io.StringIO()
-    render(result, Console(file=page, width=FILE_WIDTH, color_system=None), run.evidence)
-    return page.getvalue()
-
-
-STATUS_STYLES = {"sound": "green", "unknown": "yellow"}
-
-
-def render_scan(result: ScanResult, console: Console, evidence: Sequence[str] | None) -> None:
-    show_headline(console, words._scan_headline(result))
-    show(console, plain(", ".join(words._scan_facts(result)), "dim"))
-    if result.entries["total"]:
-        console.line()
-        show(console, _statuses(result), 2)
-    removes = result.command == "invalidate"
-    if result.schemes and not removes:
-        console.line()
-        show(console, _side_by_side(result), 2)
-    if not (result.written or removes):
-        show_findings(result.findings, console)
-    show_remarks(console, "Doubt", result.doubts, "yellow")
-    show_remarks(console, "To migrate", words.obstacles(result), "yellow")
-    show_remarks(console, "Note", result.notes)
-    if outcome := words.outcome(result):
-        console.line()
-        show(console, plain(outcome))
-    for step in words._scan_steps(result, evidence):
-        show_step(console, step)
-
-
-def _statuses(result: ScanResult) -> Table:
-    table = Table.grid(padding=(0, 2))
-    table.add_column()
-    table.add_column(justify="right")
-    for status, meaning in words.MEANINGS.items():
-        if count := result.entries[status]:
-            style = STATUS_STYLES.get(status, "red")
-            table.add_row(plain(status, style), f"{count:,}", plain(meaning, "dim"))
-    table.add_row(
-        "explained", words.percent(result.coverage), plain("of the entries, by the evidence", "dim")
-    )
-    return table
-
-
-def _side_by_side(result: ScanResult) -> Table:
-    table = Table.grid(padding=(0, 3))
-    table.add_column()
-    for _ in result.schemes:
-        table.add_column(justify="right")
-    table.add_row("Namespaces that", *(plain(each.scheme, "bold") for each in result.schemes))
-    table.add_row("  get another's keys", *(f"{each.colliding:,}" for each in result.schemes))
-    table.add_row("  miss by order", *(f"{each.order_sensitive:,}" for each in result.schemes))
-    return table
-
-
+PROBE_TABLE_WIDTH = 80
 CAUSES_SHOWN = 5
 EXAMPLES_SHOWN = 3
 
-
-def show_findings(findings: Sequence[Finding], console: Console) -> None:
-    shown = sum(_show_cause(alike, console) for alike in main_causes(findings, CAUSES_SHOWN))
-    if shown < len(findings):
-        console.line()
-        more = counted(len(findings) - shown, "more finding")
-        show(console, plain(f"{more}: --format json lists them all."))
-
-
-def _show_cause(alike: Sequence[Finding], console: Console) -> int:
-    """Returns how many of the findings it showed."""
-    first, entries = alike[0], sum(finding.entries for finding in alike)
-    stored = counted(entries, "entry", "entries") if entries else None
-    show_heading(console, first, ", ".join(filter(None, (first.scheme, first.impact, stored))))
-    if len(alike) == 1 or not first.pattern:
-        show(console, plain(first.message), 2)
-        if first.locations:
-            show(console, plain(places(first), "dim"), 2)
-        return len(alike)
-    show(console, plain(first.pattern), 2)
-    for finding in alike[:EXAMPLES_SHOWN]:
-        show(console, plain(listing(finding.namespaces)), 4)
-    return min(len(alike), EXAMPLES_SHOWN)
-
-
-TABLE_WIDTH = 80
-GAP = "  "
-STYLES: dict[Outcome | None, str] = {
+_GAP = "  "
+_SEVERITY_STYLES = {"high": "bold red", "medium": "yellow", "low": "dim"}
+_VERDICT_STYLES = {"clean": "bold green", "findings": "bold red", "inconclusive": "bold yellow"}
+_STATUS_STYLES = {"sound": "green", "unknown": "yellow"}
+_OUTCOME_STYLES: dict[Outcome | None, str] = {
     "pass": "green",
     "fail": "bold red",
     "waived": "yellow",
@@ -134,139 +49,206 @@ STYLES: dict[Outcome | None, str] = {
 }
 
 
-def render_check(result: CheckResult, console: Console) -> None:
-    show_headline(console, words._check_headline(result))
-    show(console, plain(", ".join(words._check_facts(result)), "dim"))
+def dumps(result: Result, run: Run) -> str:
+    page = io.StringIO()
+    render(result, Console(file=page, width=FILE_WIDTH, color_system=None), run.repeated)
+    return page.getvalue()
+
+
+def render(result: Result, console: Console, repeated: Sequence[str] | None = None) -> None:
+    word, tone, summary = words.headline(result)
+    _show(console, Text.assemble(_plain(word, _VERDICT_STYLES[tone]), _plain(f"  {summary}")))
+    _show(console, _plain(", ".join(words.facts(result)), "dim"))
+    if isinstance(result, CheckResult):
+        _show_check(console, result)
+    else:
+        _show_cache(console, result)
+    for step in words.steps(result, repeated):
+        _show(console, _plain(step.purpose))
+        _show_unwrapped(console, _plain(f"  {step.command}", "bold"))
+
+
+# A cache
+
+
+def _show_cache(console: Console, result: ScanResult) -> None:
+    if result.entries["total"]:
+        console.line()
+        _show(console, _status_table(result), 2)
+    removes = result.command == "invalidate"
+    if result.schemes and not removes:
+        console.line()
+        _show(console, _scheme_table(result), 2)
+    if not (result.written or removes):
+        _show_main_causes(console, result.findings)
+    _show_remarks(console, "Doubt", result.doubts, "yellow")
+    _show_remarks(console, "To migrate", words.obstacles(result), "yellow")
+    _show_remarks(console, "Note", result.notes)
+    if outcome := words.outcome(result):
+        console.line()
+        _show(console, _plain(outcome))
+
+
+def _status_table(result: ScanResult) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column()
+    table.add_column(justify="right")
+    for status, meaning in words.STATUSES.items():
+        if count := result.entries[status]:
+            style = _STATUS_STYLES.get(status, "red")
+            table.add_row(_plain(status, style), f"{count:,}", _plain(meaning, "dim"))
+    share = words.percent(result.coverage)
+    table.add_row("explained", share, _plain("of the entries, by the evidence", "dim"))
+    return table
+
+
+def _scheme_table(result: ScanResult) -> Table:
+    table = Table.grid(padding=(0, 3))
+    table.add_column()
+    for _ in result.schemes:
+        table.add_column(justify="right")
+    table.add_row("Namespaces that", *(_plain(each.scheme, "bold") for each in result.schemes))
+    table.add_row("  get another's keys", *(f"{each.colliding:,}" for each in result.schemes))
+    table.add_row("  miss by order", *(f"{each.order_sensitive:,}" for each in result.schemes))
+    return table
+
+
+def _show_main_causes(console: Console, findings: Sequence[Finding]) -> None:
+    shown = sum(_show_cause(console, alike) for alike in main_causes(findings, CAUSES_SHOWN))
+    if shown < len(findings):
+        console.line()
+        more = counted(len(findings) - shown, "more finding")
+        _show(console, _plain(f"{more}: --format json lists them all."))
+
+
+def _show_cause(console: Console, alike: Sequence[Finding]) -> int:
+    """Returns how many of the findings it showed."""
+    first = alike[0]
+    _show_heading(console, first, ", ".join(words.cause_facts(alike)))
+    if len(alike) == 1 or not first.pattern:
+        _show(console, _plain(first.message), 2)
+        if first.locations:
+            _show(console, _plain(places(first), "dim"), 2)
+        return len(alike)
+    _show(console, _plain(first.pattern), 2)
+    for finding in alike[:EXAMPLES_SHOWN]:
+        _show(console, _plain(listing(finding.namespaces)), 4)
+    return min(len(alike), EXAMPLES_SHOWN)
+
+
+# A key function
+
+
+def _show_check(console: Console, result: CheckResult) -> None:
     if same := words.same_keys(result):
-        show(console, plain(same))
+        _show(console, _plain(same))
     if any(result.table.values()):
         console.line()
-        for line in _table(result):
+        for line in _probe_table(result):
             line.rstrip()
-            show_whole(console, line)
-        _show_legend(result, console)
+            _show_unwrapped(console, line)
+        _show_legend(console, result)
     for finding in result.findings:
-        _show_finding(finding, console)
-    _show_list("Waived", [words.briefly(finding) for finding in result.waived], console)
-    _show_list("Not tested", result.untested, console)
-    show_remarks(console, "Doubt", result.doubts, "yellow")
-    show_remarks(console, "Note", notes(result))
+        _show_finding(console, finding)
+    _show_list(console, "Waived", words.waived_findings(result))
+    _show_list(console, "Not tested", result.untested)
+    _show_remarks(console, "Doubt", result.doubts, "yellow")
+    _show_remarks(console, "Note", notes(result))
     if result.findings:
         console.line()
-    for step in words._check_steps(result):
-        show_step(console, step)
 
 
-def _table(result: CheckResult) -> Iterator[Text]:
-    """Laid out here, since Rich would cut marks and names short to fit a narrow terminal."""
+def _probe_table(result: CheckResult) -> Iterator[Text]:
+    """Laid out by hand, because rich would cut marks and names short in a narrow terminal."""
     rows = result.table
     widths = {
         column: max(len(column), *(len(MARKS[row.get(column)]) for row in rows.values()))
-        for column in PROPERTIES
-        if any(column in row for row in rows.values())
+        for column in words.probed_properties(result)
     }
-    room = TABLE_WIDTH - len(GAP) - sum(len(GAP) + width for width in widths.values())
+    room = PROBE_TABLE_WIDTH - len(_GAP) - sum(len(_GAP) + width for width in widths.values())
     names = {field: printable(field) for field in rows}
     margin = max((cell_len(n) for n in names.values() if cell_len(n) <= room), default=0)
 
     def line(name: str, cells: Iterator[tuple[str, str]]) -> Text:
         padded = zip(cells, widths.values(), strict=True)
-        marks = ((GAP + mark.ljust(width), style) for (mark, style), width in padded)
-        return Text.assemble(GAP + name + " " * (margin - cell_len(name)), *marks)
+        marks = ((_GAP + mark.ljust(width), style) for (mark, style), width in padded)
+        return Text.assemble(_GAP + name + " " * (margin - cell_len(name)), *marks)
 
     yield line("", ((column, "bold") for column in widths))
     for field, name in names.items():
-        if cell_len(name) > room:
-            yield Text(GAP + name)
+        if cell_len(name) > room:  # it gets a line of its own
+            yield Text(_GAP + name)
             name = ""
         outcomes = map(rows[field].get, widths)
-        yield line(name, ((MARKS[outcome], STYLES[outcome]) for outcome in outcomes))
+        yield line(name, ((MARKS[outcome], _OUTCOME_STYLES[outcome]) for outcome in outcomes))
 
 
-def _show_legend(result: CheckResult, console: Console) -> None:
-    rows = result.table.values()
-    seen = {column: {row.get(column) for row in rows} for column in PROPERTIES}
-    marks = {outcome for outcomes in seen.values() if outcomes != {None} for outcome in outcomes}
-    explained = [f"{MARKS[m]} {meaning}" for m, meaning in MARKS_EXPLAINED.items() if m in marks]
-    if explained:
-        show(console, plain(f"({', '.join(explained)})", "dim"), 2)
-    if failed := [column for column in PROPERTIES if seen[column] & {"fail", "waived"}]:
-        legend = Table.grid(padding=(0, 2))
-        for column in failed:
-            legend.add_row(plain(column, "bold"), plain(PROPERTIES[column]))
+def _show_legend(console: Console, result: CheckResult) -> None:
+    if marks := [f"{mark} {meaning}" for mark, meaning in words.mark_legend(result).items()]:
+        _show(console, _plain(f"({', '.join(marks)})", "dim"), 2)
+    failed = Table.grid(padding=(0, 2))
+    for column, meaning in PROPERTIES.items():
+        if any(row.get(column) in ("fail", "waived") for row in result.table.values()):
+            failed.add_row(_plain(column, "bold"), _plain(meaning))
+    if failed.rows:
         console.line()
-        show(console, plain("What should hold, and does not:"), 2)
-        show(console, legend, 4)
+        _show(console, _plain("What should hold, and does not:"), 2)
+        _show(console, failed, 4)
 
 
-def _show_finding(finding: Finding, console: Console) -> None:
+def _show_finding(console: Console, finding: Finding) -> None:
     facts = [", ".join(finding.fields), finding.impact]
-    show_heading(console, finding, ": ".join(filter(None, facts)))
-    show(console, plain(finding.message), 2)
+    _show_heading(console, finding, ": ".join(filter(None, facts)))
+    _show(console, _plain(finding.message), 2)
     if finding.locations:
-        show(console, plain(listing(map(str, finding.locations)), "dim"), 2)
+        _show(console, _plain(listing(map(str, finding.locations)), "dim"), 2)
     if finding.example:
-        show(console, plain(comparison(finding.example)), 2)
+        _show(console, _plain(comparison(finding.example)), 2)
         for request in pair(finding.example):
-            show_whole(console, plain(f"    {request}"))
+            _show_unwrapped(console, _plain(f"    {request}"))
 
 
-def _show_list(title: str, items: Sequence[str], console: Console) -> None:
+def _show_list(console: Console, title: str, items: Sequence[str]) -> None:
     if items:
         bullets = Table.grid(padding=(0, 1))
         for item in items:
-            bullets.add_row("-", plain(item))
+            bullets.add_row("-", _plain(item))
         console.line()
-        show(console, plain(f"{title}:", "bold"))
-        show(console, bullets, 2)
+        _show(console, _plain(f"{title}:", "bold"))
+        _show(console, bullets, 2)
 
 
-if TYPE_CHECKING:
-    from kvaudit.core.findings import Finding
-    from kvaudit.report.words import Headline, Step
-
-SEVERITY_STYLES = {"high": "bold red", "medium": "yellow", "low": "dim"}
-VERDICT_STYLES = {"clean": "bold green", "findings": "bold red", "inconclusive": "bold yellow"}
+# Both
 
 
-def plain(text: str, style: str = "") -> Text:
+def _show_heading(console: Console, finding: Finding, facts: str) -> None:
+    rule = _plain(f"{finding.severity} {finding.rule}", _SEVERITY_STYLES[finding.severity])
+    console.line()
+    _show(console, Text.assemble(rule, _plain(f"  {facts}")))
+
+
+def _show_remarks(console: Console, title: str, lines: Iterable[str], colour: str = "") -> None:
+    table = Table.grid(padding=(0, 1))
+    for line in lines:
+        table.add_row(_plain(f"{title}:", f"bold {colour}"), _plain(line))
+    if table.rows:
+        console.line()
+        _show(console, table)
+
+
+def _plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style, overflow="fold")
 
 
-def show(console: Console, renderable: RenderableType, indent: int = 0) -> None:
-    """Prints without the trailing spaces that Rich pads lines with."""
+def _show(console: Console, renderable: RenderableType, indent: int = 0) -> None:
+    """Prints without the trailing spaces that rich pads lines with."""
     padded = Padding(renderable, (0, 0, 0, indent), expand=False)
     for segments in console.render_lines(padded, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()
-        show_whole(console, line)
+        _show_unwrapped(console, line)
 
 
-def show_whole(console: Console, line: Text) -> None:
+def _show_unwrapped(console: Console, line: Text) -> None:
     """Neither wraps nor cuts the line, so that it can be copied."""
     console.print(line, soft_wrap=True)
-
-
-def show_headline(console: Console, headline: Headline) -> None:
-    word = plain(headline.word, VERDICT_STYLES[headline.tone])
-    show(console, Text.assemble(word, plain(f"  {headline.summary}")))
-
-
-def show_step(console: Console, step: Step) -> None:
-    show(console, plain(step.purpose))
-    show_whole(console, plain(f"  {step.command}", "bold"))
-
-
-def show_heading(console: Console, finding: Finding, facts: str) -> None:
-    rule = plain(f"{finding.severity} {finding.rule}", SEVERITY_STYLES[finding.severity])
-    console.line()
-    show(console, Text.assemble(rule, plain(f"  {facts}")))
-
-
-def show_remarks(console: Console, title: str, lines: Iterable[str], colour: str = "") -> None:
-    table = Table.grid(padding=(0, 1))
-    for line in lines:
-        table.add_row(plain(f"{title}:", f"bold {colour}"), plain(line))
-    if table.rows:
-        console.line()
-        show(console, table)

@@ -1,11 +1,11 @@
-"""The sentences that the text and HTML reports share."""
+"""The sentences that the text and HTML reports share, and the commands that they suggest."""
 
 from __future__ import annotations
 
 import math
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -13,15 +13,43 @@ from typing import NamedTuple
 from kvaudit.audit.labels import listing
 from kvaudit.core.errors import InputError
 from kvaudit.core.findings import Finding, Verdict
-from kvaudit.core.results import CheckResult, Outcome, ScanResult
+from kvaudit.core.results import PROPERTIES, CheckResult, Outcome, Property, ScanResult
 from kvaudit.core.scope import Scope
 from kvaudit.engines.catalog import get_scheme
-from kvaudit.report.common import counted
+from kvaudit.report.common import Result, counted
+
+STATUSES = {
+    "sound": "one block claims the key, and its whole prefix is sound",
+    "shared": "two blocks claim the key",
+    "tainted": "built on a shared, foreign or damaged block",
+    "unknown": "no evidence explains the key",
+    "damaged": "missing, short or wrong",
+}
+ACTIONS = {
+    "keep": "the name stays as it is",
+    "rekey": "the same page, under its new key",
+    "invalidate": "computed again when it is next asked for",
+}
+MARKS: dict[Outcome | None, str] = {
+    "pass": "ok",
+    "fail": "FAIL",
+    "waived": "waived",
+    "untested": "?",
+    None: "-",
+}
+_MARKS_EXPLAINED: dict[Outcome | None, str] = {"untested": "not tested", None: "does not apply"}
+_KINDS = {"snapshot": "snapshot", "store": "store", "listing": "listing", "events": "event stream"}
+_READ_ONLY_KINDS = ("listing", "events")
+_AFTER_IN_PLACE = {
+    "rollback": "To undo it:",
+    "purge": "The quarantine is still on disk. To empty it, and give up the rollback:",
+}
 
 
 class Headline(NamedTuple):
     word: str
     tone: Verdict
+    """The verdict whose colour it takes."""
     summary: str
 
 
@@ -32,55 +60,27 @@ class Step(NamedTuple):
     command: str
 
 
-MEANINGS = {
-    "sound": "one block claims the key, and its whole prefix is sound",
-    "shared": "two blocks claim the key",
-    "tainted": "built on a shared, foreign or damaged block",
-    "unknown": "no evidence explains the key",
-    "damaged": "missing, short or wrong",
-}
-AFTER_IN_PLACE = {
-    "rollback": "To undo it:",
-    "purge": "The quarantine is still on disk. To empty it, and give up the rollback:",
-}
-KINDS = {"snapshot": "snapshot", "store": "store", "listing": "listing", "events": "event stream"}
-
-
-def _scan_headline(result: ScanResult) -> Headline:
-    entries = result.entries
-    total = counted(entries["total"], "entry", "entries")
+def headline(result: Result) -> Headline:
+    if isinstance(result, CheckResult):
+        return Headline(result.verdict.upper(), result.verdict, _check_summary(result))
+    total, invalidated = result.entries["total"], result.actions["invalidate"]
     if result.command == "invalidate":
         word = "INCOMPLETE" if result.doubts else "DONE" if result.written else "PLAN"
-        removed = (
-            "quarantined" if result.in_place else "left out" if result.written else "to remove"
-        )
-        summary = f"{result.actions['invalidate']:,} of {total} {removed}"
+        fate = "quarantined" if result.in_place else "left out" if result.written else "to remove"
+        summary = f"{invalidated:,} of {entries(total)} {fate}"
         return Headline(word, "inconclusive" if result.doubts else "clean", summary)
     if result.written:
-        carried = entries["total"] - result.actions["invalidate"]
-        return Headline("DONE", "clean", f"{carried:,} of {total} in {result.written}")
-    unsafe = entries["shared"] + entries["tainted"] + entries["damaged"]
-    present = (f for f in result.findings if f.entries or f.scheme == result.from_scheme)
-    hurts_pages = any(finding.impact not in (None, "misrouting") for finding in present)
-    if unsafe and result.kind == "events" and not hurts_pages:
-        summary = f"{unsafe:,} of {total} have or follow a hash that two blocks share"
-    elif unsafe:
-        summary = f"{unsafe:,} of {total} must not be served"
-    elif result.verdict == "inconclusive":
-        summary = "the evidence does not show that this cache is clean"
-    elif dropped := sum(f.entries for f in result.findings if f.rule == "field-dropped"):
-        summary = f"{min(dropped, entries['total']):,} of {total} have a key that lacks a field"
-    elif result.findings:
-        summary = f"none of {total} is known to be affected yet"
-    elif result.recomputed:
-        summary = f"{result.recomputed.right:,} of {total} were recomputed, and are right"
-    else:
-        summary = f"no namespace in the evidence shares any of {total}"
-    return Headline(result.verdict.upper(), result.verdict, summary)
+        summary = f"{total - invalidated:,} of {entries(total)} in {result.written}"
+        return Headline("DONE", "clean", summary)
+    return Headline(result.verdict.upper(), result.verdict, _scan_summary(result))
 
 
-def _scan_facts(result: ScanResult) -> list[str]:
-    parts = [f"{result.target} ({KINDS[result.kind]})"]
+def facts(result: Result) -> list[str]:
+    """What was examined, for the line under the headline."""
+    if isinstance(result, CheckResult):
+        where = f"{result.subject} ({result.source})" if result.source else result.subject
+        return [where, f"blocks of {result.block_size}", counted(result.requests, "request")]
+    parts = [f"{result.target} ({_KINDS[result.kind]})"]
     if result.from_scheme:
         parts += [result.from_scheme, f"blocks of {result.block_size}"]
     if result.requests:
@@ -88,6 +88,35 @@ def _scan_facts(result: ScanResult) -> list[str]:
     if result.namespaces:
         parts.append(counted(result.namespaces, "namespace"))
     return parts
+
+
+def cause_facts(alike: Sequence[Finding]) -> list[str]:
+    """For the heading of findings with one cause: its fields or scheme, its impact and its size."""
+    first, stored = alike[0], sum(finding.entries for finding in alike)
+    where = ", ".join(first.fields) or first.scheme
+    return list(filter(None, (where, first.impact, entries(stored) if stored else None)))
+
+
+def steps(result: Result, repeated: Sequence[str] | None) -> list[Step]:
+    if isinstance(result, CheckResult):
+        return list(_check_steps(result))
+    return list(_scan_steps(result, repeated))
+
+
+# A cache
+
+
+def entries(count: int) -> str:
+    return counted(count, "entry", "entries")
+
+
+def by_status(counts: Mapping[str, int]) -> dict[str, int]:
+    """The count of each status, in the order in which reports show them."""
+    return {status: counts[status] for status in STATUSES}
+
+
+def counts(by_kind: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {kind}" for kind, count in by_kind.items() if count)
 
 
 def percent(share: float) -> str:
@@ -100,9 +129,8 @@ def outcome(result: ScanResult) -> str | None:
     if result.command == "invalidate":
         return _removal(result)
     changes_nothing = result.command != "migrate" and _is_unchanged(result)
-    return (
-        _plan(result) if result.from_scheme and result.can_migrate and not changes_nothing else None
-    )
+    has_plan = result.from_scheme and result.can_migrate and not changes_nothing
+    return _plan(result) if has_plan else None
 
 
 def obstacles(result: ScanResult) -> list[str]:
@@ -113,20 +141,37 @@ def obstacles(result: ScanResult) -> list[str]:
     return [each for each in result.obstacles if each not in result.doubts]
 
 
+def can_roll_back(result: ScanResult) -> bool:
+    return result.in_place and not _is_unchanged(result)
+
+
 def _is_unchanged(result: ScanResult) -> bool:
     return result.actions["keep"] == result.entries["total"]
 
 
-def _scan_steps(result: ScanResult, evidence: Sequence[str] | None) -> Iterator[Step]:
-    if result.in_place and result.actions["keep"] < result.entries["total"]:
-        for name, effect in AFTER_IN_PLACE.items():
-            yield Step(effect, shlex.join(["kvaudit", name, _argument(result.target)]))
-    if evidence is not None and (command := _next_command(result, evidence)):
-        yield Step(_next_step(result), shlex.join(command))
+def _scan_summary(result: ScanResult) -> str:
+    stored = result.entries
+    total = entries(stored["total"])
+    unsafe = stored["shared"] + stored["tainted"] + stored["damaged"]
+    present = (f for f in result.findings if f.entries or f.scheme == result.from_scheme)
+    hurts_pages = any(finding.impact not in (None, "misrouting") for finding in present)
+    if unsafe and result.kind == "events" and not hurts_pages:
+        return f"{unsafe:,} of {total} have or follow a hash that two blocks share"
+    if unsafe:
+        return f"{unsafe:,} of {total} must not be served"
+    if result.verdict == "inconclusive":
+        return "the evidence does not show that this cache is clean"
+    if dropped := sum(f.entries for f in result.findings if f.rule == "field-dropped"):
+        return f"{min(dropped, stored['total']):,} of {total} have a key that lacks a field"
+    if result.findings:
+        return f"none of {total} is known to be affected yet"
+    if result.recomputed:
+        return f"{result.recomputed.right:,} of {total} were recomputed, and are right"
+    return f"no namespace in the evidence shares any of {total}"
 
 
 def _plan(result: ScanResult) -> str:
-    keep, rekey, invalidate = (f"{count:,}" for count in result.actions.values())
+    keep, rekey, invalidate = (f"{result.actions[action]:,}" for action in ACTIONS)
     if result.written:
         fate = "quarantined" if result.in_place else "left behind"
         return f"Under {result.to_scheme}: {keep} kept, {rekey} rekeyed, {invalidate} {fate}."
@@ -136,37 +181,47 @@ def _plan(result: ScanResult) -> str:
 
 
 def _removal(result: ScanResult) -> str:
-    kept = counted(result.actions["keep"], "entry", "entries")
+    kept = entries(result.actions["keep"])
     where = f"{result.written} holds the other {kept}; {result.target} is as it was. "
     return (where if result.written and not result.in_place else "") + (
         "A running engine still has its own copy in memory: restart it, or reset its prefix cache."
     )
 
 
-def _next_step(result: ScanResult) -> str:
-    if result.kind in ("listing", "events"):
+def _scan_steps(result: ScanResult, repeated: Sequence[str] | None) -> Iterator[Step]:
+    if can_roll_back(result):
+        for name, purpose in _AFTER_IN_PLACE.items():
+            yield Step(purpose, shlex.join(["kvaudit", name, _argument(result.target)]))
+    if repeated is not None and (command := _migrate_command(result, repeated)):
+        yield Step(_migrate_purpose(result), shlex.join(command))
+
+
+def _migrate_purpose(result: ScanResult) -> str:
+    if result.kind in _READ_ONLY_KINDS:
         return "For the plan, entry by entry:"
     if result.needs_trust:
         return "Stop every writer. Then, if the evidence holds every request since it was empty:"
     return "Stop every writer. Then:"
 
 
-def _next_command(result: ScanResult, evidence: Sequence[str]) -> list[str] | None:
+def _migrate_command(result: ScanResult, repeated: Sequence[str]) -> list[str] | None:
+    """None unless the command would work and change something."""
     if result.written or result.doubts or result.obstacles or _is_unchanged(result):
         return None
     if not (result.to_scheme and result.can_migrate):
         return None
-    command = ["kvaudit", "migrate", _argument(result.target), *evidence]
-    command += [] if "--to" in evidence else ["--to", result.to_scheme]
+    command = ["kvaudit", "migrate", _argument(result.target), *repeated]
+    command += [] if "--to" in repeated else ["--to", result.to_scheme]
     if any(word.startswith("/dev/fd/") for word in command):  # from <(...), and gone by now
         return None
-    if result.kind in ("listing", "events"):
+    if result.kind in _READ_ONLY_KINDS:
         return [*command, "--dry-run", "--entries", _free_name("plan", ".jsonl", command)]
-    out = _free_name("migrated", "", command)
-    return [*command, *["--trust-log"][: result.needs_trust], "--out", out]
+    trust = ["--trust-log"] if result.needs_trust else []
+    return [*command, *trust, "--out", _free_name("migrated", "", command)]
 
 
 def _argument(path: str) -> str:
+    """A path that no command takes for an option."""
     return f"./{path}" if path.startswith("-") and path != "-" else path
 
 
@@ -180,46 +235,46 @@ def _free_name(stem: str, ending: str, command: Sequence[str]) -> str:
     return str(next(name for name in names if not os.path.lexists(name)))
 
 
-MARKS: dict[Outcome | None, str] = {
-    "pass": "ok",
-    "fail": "FAIL",
-    "waived": "waived",
-    "untested": "?",
-    None: "-",
-}
-MARKS_EXPLAINED: dict[Outcome | None, str] = {"untested": "not tested", None: "does not apply"}
-
-
-def _check_headline(result: CheckResult) -> Headline:
-    return Headline(result.verdict.upper(), result.verdict, _summary(result))
-
-
-def _summary(result: CheckResult) -> str:
-    if result.findings:
-        summary = f"{counted(len(result.findings), 'fault')} in these keys"
-    elif result.doubts:
-        summary = "the probes do not show that these keys are sound"
-    else:
-        summary = f"the probes found no {'new ' if result.waived else ''}fault in these keys"
-    counts = {"waived finding": len(result.waived), "stale waiver": len(result.stale_waivers)}
-    return ", ".join([summary, *(counted(n, noun) for noun, n in counts.items() if n)])
-
-
-def _check_facts(result: CheckResult) -> list[str]:
-    where = f"{result.subject} ({result.source})" if result.source else result.subject
-    return [where, f"blocks of {result.block_size}", counted(result.requests, "request")]
+# A key function
 
 
 def same_keys(result: CheckResult) -> str | None:
+    """For an installed engine: which built-in schemes give its keys."""
     if result.equals is None:
         return None
     same = listing(result.equals, most=len(result.equals)) if result.equals else None
     return f"Its keys are those of {same or 'no built-in scheme'}."
 
 
-def briefly(finding: Finding) -> str:
-    fields = f" ({', '.join(finding.fields)})" if finding.fields else ""
-    return f"{finding.rule}{fields}: {finding.message}"
+def probed_properties(result: CheckResult) -> list[Property]:
+    """The columns of its table."""
+    return [each for each in PROPERTIES if any(each in row for row in result.table.values())]
+
+
+def mark_legend(result: CheckResult) -> dict[str, str]:
+    """The marks in its table that need explaining, with their meanings."""
+    columns = probed_properties(result)
+    seen = {row.get(column) for row in result.table.values() for column in columns}
+    return {MARKS[each]: meaning for each, meaning in _MARKS_EXPLAINED.items() if each in seen}
+
+
+def waived_findings(result: CheckResult) -> list[str]:
+    return [f"{each.rule}{_fields(each)}: {each.message}" for each in result.waived]
+
+
+def _fields(finding: Finding) -> str:
+    return f" ({', '.join(finding.fields)})" if finding.fields else ""
+
+
+def _check_summary(result: CheckResult) -> str:
+    if result.findings:
+        summary = f"{counted(len(result.findings), 'fault')} in these keys"
+    elif result.doubts:
+        summary = "the probes do not show that these keys are sound"
+    else:
+        summary = f"the probes found no {'new ' if result.waived else ''}fault in these keys"
+    waivers = {"waived finding": len(result.waived), "stale waiver": len(result.stale_waivers)}
+    return ", ".join([summary, *(counted(n, noun) for noun, n in waivers.items() if n)])
 
 
 def _check_steps(result: CheckResult) -> Iterator[Step]:
@@ -230,7 +285,7 @@ def _check_steps(result: CheckResult) -> Iterator[Step]:
 
 
 def _hash_step(result: CheckResult) -> Iterator[Step]:
-    """Only where `kvaudit hash` would print this subject's keys for the pairs."""
+    """Suggests `kvaudit hash` only where it would print the keys that were checked."""
     examples = [finding.example for finding in result.findings if finding.example]
     name = result.subject if result.equals is None else next(iter(result.equals), "")
     try:

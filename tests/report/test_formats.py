@@ -49,10 +49,17 @@ def test_salts_stay_out_unless_revealed_and_then_the_file_is_private(kvaudit, fo
     assert stat.S_IMODE(report.stat().st_mode) == 0o600
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["scan", "--help"]])
-def test_help_loads_no_format(arguments):
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [
+        (["scan", "--help"], {"numpy", "kvaudit.report"}),
+        (["scan", STORE, "--requests", LOG], {"jinja2"}),
+    ],
+    ids=["help", "text"],
+)
+def test_a_format_is_loaded_only_when_it_is_used(arguments, unwanted):
     command = [sys.executable, "-X", "importtime", "-m", "kvaudit", *arguments]
-    run = subprocess.run(command, capture_output=True, text=True, check=True)
+    run = subprocess.run(command, capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     assert "kvaudit.cli.cache" in imported
-    assert imported.isdisjoint({"numpy", "kvaudit.report"})
+    assert imported.isdisjoint(unwanted)

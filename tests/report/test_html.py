@@ -43,7 +43,12 @@ def sections(page):
         ),
         (["scan", *store_and_log("vllm-0.35-store")], 0, "Clean No ", ["status", "schemes"]),
         (["scan", VLLM[0]], 3, "Inconclusive The ", ["status"]),
-        (["check", "untagged"], 1, "Findings ", ["probes", "findings", "untested", "next"]),
+        (
+            ["check", "trtllm-connector-pyhash"],
+            1,
+            "Findings ",
+            ["probes", "findings", "untested", "next"],
+        ),
     ],
 )
 def test_each_command_gives_its_verdict_first(kvaudit, arguments, code, headline, anchors):
@@ -67,12 +72,12 @@ def test_the_pictures_say_in_words_what_they_show(kvaudit):
         "vllm-0.31: own keys",
         "sound: 5 keep, 12 rekey; shared: 4 invalidate; tainted: 12 invalidate",
     }
-    assert "1 block, sharedadapter acmesalt #1" in sections(page)["spread"]
+    assert "1 block, shared adapter acme salt #1" in " ".join(sections(page)["spread"].split())
 
 
 def test_the_next_command_is_that_of_the_text_report(kvaudit):
     command = kvaudit("scan", *VLLM).out.splitlines()[-1].strip()
-    assert sections(kvaudit("scan", *VLLM, "--format", "html").out)["next"].endswith(command)
+    assert command in sections(kvaudit("scan", *VLLM, "--format", "html").out)["next"].splitlines()
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -129,19 +134,17 @@ def test_nothing_outside_the_file_is_named(kvaudit):
     assert not re.search("<script|<link|@import|://", page)
 
 
-@pytest.mark.parametrize(
-    ("log", "summed_up"),
-    [
-        (lambda: namesakes(10_000), ["and 9,996 more", "and 9,997 more branches"]),
-        (lambda: lookalikes(map(str, range(5000))), ["4,995 more groups", "4,997 more such"]),
-    ],
-    ids=["one group", "pairs"],
-)
-def test_ten_thousand_namespaces_make_a_small_page(tmp_path, log, summed_up):
-    page = page_of(scan_of(tmp_path, log()))
-    assert len(page) < 50_000
-    for words in (*summed_up, "9,991 more namespaces"):
-        assert words in page
+@pytest.mark.parametrize("count", [200, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_many_namespaces_make_a_small_page(tmp_path, count):
+    pairs = count // 2
+    for log, summed_up in (
+        (namesakes(count), [f"and {count - 4:,} more", f"and {count - 3:,} more branches"]),
+        (lookalikes(map(str, range(pairs))), [f"{pairs - 5:,} more groups", f"{pairs - 3:,} more"]),
+    ):
+        page = page_of(scan_of(tmp_path, log))
+        assert len(page) < 50_000
+        for words in (*summed_up, f"{count - 9:,} more namespaces"):
+            assert words in page
 
 
 def test_many_findings_and_long_names_make_a_small_page():
@@ -152,10 +155,12 @@ def test_many_findings_and_long_names_make_a_small_page():
 
 
 def targets():
+    sample = "vllm-0.30-collision", "sglang-0.5.10-events", "lmcache-0.5.6-disk"
     for capture in sorted(path.parent for path in CAPTURES.glob("*/requests.jsonl")):
+        marks = () if capture.name in sample else pytest.mark.slow
         for target in sorted(capture.iterdir()):
             if target.name in ("store", "events.msgpack") or ".v" in target.name:
-                yield pytest.param(target, id=f"{capture.name}/{target.name}")
+                yield pytest.param(target, id=f"{capture.name}/{target.name}", marks=marks)
 
 
 @pytest.mark.parametrize("target", list(targets()))
