@@ -7,6 +7,7 @@ import typer
 
 from kvaudit.cli.options import FailOn, Format, ReportFile, ReportFormat, Threshold, option
 from kvaudit.cli.output import check_outputs, emit
+from kvaudit.engines.catalog import ENGINES
 from kvaudit.pipeline.options import paths
 
 
@@ -36,7 +37,7 @@ def check_command(
             "What to check",
             "--installed",
             metavar="ENGINE",
-            help="Run the real code of this engine. `kvaudit schemes` lists the engines.",
+            help=f"Run an installed engine's own code: {', '.join(ENGINES)}.",
         ),
     ] = None,
     python: Annotated[

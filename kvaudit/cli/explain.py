@@ -17,12 +17,11 @@ def explain_command(
     ] = None,
 ) -> None:
     """Say what a rule means, what is at risk, and how to fix it."""
-    from kvaudit.report import rules as manual
-    from kvaudit.report.rules import GUIDES
+    from kvaudit.report.rules import GUIDES, as_text, index
 
     if rule is not None and rule not in GUIDES:
         raise InputError(f"there is no rule {rule!r}. {_suggestion(rule, list(GUIDES))}")
-    print(manual.index() if rule is None else manual.as_text(rule))
+    print(index() if rule is None else as_text(rule))
 
 
 def _suggestion(word: str, names: list[str]) -> str:

@@ -1,4 +1,4 @@
-"""Keeps the exit code true, and the cleanup whole, when a pipe closes or a signal arrives."""
+"""When a pipe closes or a signal arrives, the exit code stays right and the cleanup runs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
 class _Output(io.FileIO):
-    """After one failed write, it discards the rest. It raises that failure unless told not to."""
+    """Discards all output after a failed write, and raises that failure unless it is `ignored`."""
 
     def __init__(self, descriptor: int, ignored: type[OSError]) -> None:
         super().__init__(descriptor, "w", closefd=False)
@@ -34,7 +34,7 @@ class _Output(io.FileIO):
 
 @contextmanager
 def standard_streams() -> Iterator[None]:
-    """Typer and Rich exit 1 on a closed pipe, which means findings. So they never see one."""
+    """Hides a closed pipe from Typer and rich. They would exit 1, which here means findings."""
     out = _guarded(sys.stdout, sys.__stdout__, BrokenPipeError)
     err = _guarded(sys.stderr, sys.__stderr__, OSError)  # there is nowhere to report its failure
     with redirect_stdout(out), redirect_stderr(err):
@@ -58,13 +58,13 @@ def _is_unbuffered(stream: TextIO) -> bool:
 
 
 def stdout_is_closed() -> bool:
-    """Whether its reader has gone, as `head` does."""
+    """Whether the reader of standard output has gone, as in `kvaudit hash ... | head`."""
     raw = getattr(getattr(sys.stdout, "buffer", None), "raw", None)
     return isinstance(raw, _Output) and raw.has_failed
 
 
 def ending_signals() -> list[signal.Signals]:
-    """SIGTERM and SIGHUP, less one that is ignored, as SIGHUP is under `nohup`."""
+    """SIGTERM and SIGHUP, unless the signal is ignored, as SIGHUP is under `nohup`."""
     if threading.current_thread() is not threading.main_thread():
         return []
     return [number for number in _ENDING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]

@@ -6,7 +6,7 @@ import io
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from kvaudit.core.errors import InputError, OperationFailed
 
 PROJECT_FILES = ("kvaudit.toml", "pyproject.toml")
 """Only the first that exists is read."""
-_TYPED_EACH_TIME = {
+_COMMAND_LINE_ONLY = {
     "trust-log": "it is the operator's word about one log",
     "same-layout": "it is the operator's word about one upgrade",
     "in-place": "it changes the cache",
@@ -24,11 +24,12 @@ _TYPED_EACH_TIME = {
     "update-lock": "it would turn the gate off",
 }
 _SUBJECTS = {"scheme", "hasher", "installed"}
-_OF_A_SUBJECT = {*_SUBJECTS, "fields", "python", "seed", "lock", "waive"}
+"""The ways to say what `check` tests."""
+_SUBJECT_OPTIONS = {*_SUBJECTS, "fields", "python", "seed", "lock", "waive"}
 
 
 def project_defaults(ctx: Any, given: set[str]) -> dict[str, Any]:
-    """By parameter of the context's command. `given` are those on the command line."""
+    """The file's values for the command, by parameter. `given` are those on the command line."""
     file, table = _read()
     if not table:
         return {}
@@ -36,20 +37,23 @@ def project_defaults(ctx: Any, given: set[str]) -> dict[str, Any]:
     commands = {name: _options_of(command) for name, command in group.commands.items()}
     sections = {name: own for name, own in table.items() if name in commands}
     common = {key: value for key, value in table.items() if key not in sections}
-    _check(f"{file}:", common, {key for options in commands.values() for key in options}, commands)
+    _check_keys(
+        f"{file}:", common, {key for options in commands.values() for key in options}, commands
+    )
     for name, section in sections.items():
         if not isinstance(section, dict):
             raise InputError(f"{file}: {name} is a command, so write [{name}] above its options")
-        _check(f"{file}: [{name}]", section, set(commands[name]), {})
+        _check_keys(f"{file}: [{name}]", section, set(commands[name]))
 
     options = commands[ctx.info_name]
     chosen = _dashed(common) | _dashed(sections.get(ctx.info_name, {}))
     chosen = {key: value for key, value in chosen.items() if key in options}
-    if given & _SUBJECTS and chosen.keys() & _SUBJECTS:  # its lock and waivers are not this one's
-        chosen = {key: value for key, value in chosen.items() if key not in _OF_A_SUBJECT}
+    if given & _SUBJECTS and chosen.keys() & _SUBJECTS:
+        # The command line names another subject, so the file's lock and waivers do not apply.
+        chosen = {key: value for key, value in chosen.items() if key not in _SUBJECT_OPTIONS}
     if chosen:
         print(f"kvaudit: {file} sets {', '.join(chosen)}", file=sys.stderr)
-    return {options[key].name: _spelled(file, key, v, options[key]) for key, v in chosen.items()}
+    return {options[key].name: _as_typed(file, key, v, options[key]) for key, v in chosen.items()}
 
 
 def _read() -> tuple[str, dict[str, Any]]:
@@ -84,7 +88,7 @@ def _parse(name: str) -> dict[str, Any]:
 
 
 def _options_of(command: Any) -> dict[str, Any]:
-    """By long flag, without its dashes. An argument goes by its name."""
+    """The command's parameters by their keys in the file: a long flag, or an argument's name."""
     return {max(each.opts, key=len).lstrip("-").replace("_", "-"): each for each in command.params}
 
 
@@ -92,20 +96,22 @@ def _dashed(table: Mapping[str, Any]) -> dict[str, Any]:
     return {key.replace("_", "-"): value for key, value in table.items()}
 
 
-def _check(place: str, table: Mapping[str, Any], known: set[str], also: Mapping[str, Any]) -> None:
+def _check_keys(
+    place: str, table: Mapping[str, Any], known: set[str], commands: Iterable[str] = ()
+) -> None:
     for key in _dashed(table):
-        if key in _TYPED_EACH_TIME:
+        if key in _COMMAND_LINE_ONLY:
             raise InputError(
-                f"{place} --{key} belongs on the command line: {_TYPED_EACH_TIME[key]}"
+                f"{place} --{key} belongs on the command line: {_COMMAND_LINE_ONLY[key]}"
             )
         if key not in known:
-            close = get_close_matches(key, [*known, *also], n=1)
+            close = get_close_matches(key, [*known, *commands], n=1)
             hint = f" Did you mean {close[0]}?" if close else ""
             raise InputError(f"{place} there is no option {key}.{hint}")
 
 
-def _spelled(file: str, key: str, value: Any, option: Any) -> Any:
-    """As on the command line. A table stands for NAME=VALUE, again and again."""
+def _as_typed(file: str, key: str, value: Any, option: Any) -> Any:
+    """The value as it would be typed on the command line. A table becomes NAME=VALUE items."""
     if getattr(option, "is_flag", False):
         if not isinstance(value, bool):
             raise InputError(f"{file}: {key} is true or false")

@@ -1,1 +1,1 @@
-"""`kvaudit demo`: one cache from a wrong answer to a repaired one."""
+"""`kvaudit demo`: a cache gives wrong answers, and kvaudit repairs it."""

@@ -23,13 +23,13 @@ SYSTEM_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS = 32, 8, 8
 
 TRAFFIC = (
     ("A", ReuseScope()),
-    # Untagged, an adapter meets a salt of the same value,
+    # Under `untagged`, an adapter id and an equal salt get the same keys.
     ("B", ReuseScope(lora_id=7)),
     ("C", ReuseScope(salt=7)),
-    # values meet when their fields are swapped,
+    # So do two scopes with their values swapped.
     ("D", ReuseScope(lora_id=3, salt=5)),
     ("E", ReuseScope(salt=3, lora_id=5)),
-    # and one tenant misses its own pages when it spells its scope the other way round.
+    # A tenant that sends its fields in another order misses its own pages.
     ("F", ReuseScope(lora_id=7, salt=904_611_327)),
     ("F", ReuseScope(salt=904_611_327, lora_id=7)),
 )
@@ -63,7 +63,7 @@ class Server:
         return replies
 
     def save(self, snapshot: Path, log: Path) -> None:
-        """Writes the cache and the request log. Both hold salts, so both are the owner's alone."""
+        """Writes the cache and the request log. They hold salts, so only the owner can read them."""
         self.cache.save(snapshot)
         with open(log, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             for reply in self._served:

@@ -1,4 +1,4 @@
-"""The demo's steps, and how they are told. Every figure comes from the run."""
+"""The demo's steps, and what they print. Every figure comes from the run."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ def dumps(result: Result, run: Run) -> str:
 
 
 def _as_unicode(value: Any) -> Any:
-    """A file's name need not be UTF-8, and strict parsers refuse the lone surrogates of one."""
+    """Escapes the lone surrogates of a file name that is not UTF-8: strict parsers refuse them."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, dict):

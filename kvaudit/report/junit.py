@@ -44,7 +44,7 @@ def dumps(result: Result, run: Run) -> str:
     root = Element("testsuites", {"name": "kvaudit", **totals})
     suite = SubElement(root, "testsuite", {"name": f"kvaudit {command(result)} {name}", **totals})
 
-    # CI servers take tests with one name for one test, which could hide a failure.
+    # CI servers merge tests that have the same name, which could hide a failure.
     named: Counter[str] = Counter()
     for case in cases:
         title = printable(case.name)
@@ -56,7 +56,7 @@ def dumps(result: Result, run: Run) -> str:
     if remarks := _text(notes(result)):
         SubElement(suite, "system-out").text = remarks
     indent(root)
-    document = tostring(root, encoding="us-ascii").decode()  # right in any locale
+    document = tostring(root, encoding="us-ascii").decode()  # valid in any locale
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{document}\n'
 
 
@@ -76,7 +76,7 @@ def _cases(result: Result, run: Run) -> Iterator[Case]:
     for finding in waived(result):
         yield _case(finding, excuse="Waived")
     if isinstance(result, CheckResult):
-        # A cell that failed or was waived is a finding above.
+        # A failed or waived cell was listed above, as a finding.
         for field, row in result.table.items():
             for column, outcome in row.items():
                 if outcome == "pass":
@@ -88,6 +88,7 @@ def _cases(result: Result, run: Run) -> Iterator[Case]:
 
 
 def _case(finding: Finding, excuse: str | None) -> Case:
+    """With an `excuse`, the test is skipped instead of failed."""
     name = finding.rule
     if finding.fields:
         name += f": {', '.join(finding.fields)}"

@@ -1,4 +1,7 @@
-"""What each rule means and what to do about it: the text of `explain`, SARIF and docs/rules.md."""
+"""What each rule means and what to do about it: the text of `explain`, SARIF and docs/rules.md.
+
+After a change, run: python -m kvaudit.report.rules > docs/rules.md
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,19 @@ from textwrap import fill, indent
 from kvaudit.core.findings import RULES
 
 INCONCLUSIVE = "inconclusive"
-"""Not a rule, but SARIF needs one to show such a run under."""
+"""A verdict, not a rule. SARIF can show an inconclusive run only as the result of some rule."""
+TEXT_WIDTH = 79
+INTRODUCTION = """\
+<!-- From kvaudit/report/rules.py, by: python -m kvaudit.report.rules > docs/rules.md -->
+
+# Rules
+
+`scan` and `check` share these rules, and `kvaudit explain RULE` prints each. A finding is one \
+cause, such as a pair of namespaces or a field, however many blocks it touches. One at or above \
+`--fail-on` (default: medium) gives exit code 1.
+
+In the Python examples, a block's key is `chain(parent, tokens)`, and the first block's parent is \
+`root(request)`."""
 
 
 @dataclass(frozen=True)
@@ -199,21 +214,6 @@ GUIDES = {
         language="sh",
     ),
 }
-
-
-TEXT_WIDTH = 79
-
-INTRODUCTION = """\
-<!-- From kvaudit/report/rules.py, by: python -m kvaudit.report.rules > docs/rules.md -->
-
-# Rules
-
-`scan` and `check` share these rules, and `kvaudit explain RULE` prints each. A finding is one \
-cause, such as a pair of namespaces or a field, however many blocks it touches. One at or above \
-`--fail-on` (default: medium) gives exit code 1.
-
-In the Python examples, a block's key is `chain(parent, tokens)`, and the first block's parent is \
-`root(request)`."""
 
 
 def index() -> str:

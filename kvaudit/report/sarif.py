@@ -19,7 +19,6 @@ from kvaudit.core.findings import RULES, Finding, Severity
 from kvaudit.core.request import Location
 from kvaudit.core.results import CheckResult
 from kvaudit.core.scope import SECRET_FIELDS
-from kvaudit.report import rules as manual
 from kvaudit.report.common import (
     Result,
     Run,
@@ -31,7 +30,7 @@ from kvaudit.report.common import (
     untested,
     waived,
 )
-from kvaudit.report.rules import GUIDES, INCONCLUSIVE
+from kvaudit.report.rules import GUIDES, INCONCLUSIVE, as_markdown, as_text
 from kvaudit.stores.snapshot.manifest import MANIFEST
 
 Json = dict[str, Any]
@@ -39,7 +38,7 @@ Json = dict[str, Any]
 SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 )
-# As many as GitHub shows. It refuses a whole upload that is far over them.
+# As many as GitHub shows. It refuses an upload that has far more.
 MOST_RESULTS = 5000
 MOST_LOCATIONS = 100
 
@@ -47,9 +46,29 @@ LEVELS: dict[Severity, str] = {"high": "error", "medium": "warning", "low": "not
 SCORES: dict[Severity, str] = {"high": "8.0", "medium": "5.0", "low": "2.0"}
 WAIVER = {"kind": "external", "status": "accepted", "justification": "Waived with --waive."}
 
+REPOSITORY, FILESYSTEM = "%SRCROOT%", "FILESYSTEM"
+
+_SECRET = re.compile(rf"(^| \+ )({'|'.join(NOUNS[field] for field in SECRET_FIELDS)}) .*", re.S)
+_RELEASED_WORDS = {
+    "short-key": "Keys have  bits, so a tenant can construct a collision.",
+    "hidden-twins": "The engine holds two blocks under one hash, so the hash leaves out something "
+    "that keeps them apart. The evidence does not show what: pass every request with --requests.",
+    "wrong-bytes": "Entries whose bytes are missing, short or wrong: . --entries FILE names them.",
+    "wrong-key": "Entries whose recorded key is not what their record hashes to: . --entries FILE "
+    "names them.",
+    "other-content": "Prefixes with other tokens or media share a key ( keys).",
+    "unchained": "Prefixes with other tokens or media share a key ( keys). The key leaves out the "
+    "blocks before its own.",
+    "concealed": "This finding was recorded with --reveal, and is shown only with it.",
+}
+"""By `Finding.cause`, what release 0.1.0 hashed: its message without the numbers. Never edit these.
+
+They are not shown to anyone. A cause that is newer than that release is hashed as it is.
+"""
+
 
 def dumps(result: Result, run: Run) -> str:
-    root = repository()
+    root = _repository()
     invocation: Json = {
         "executionSuccessful": not result.doubts,
         "toolExecutionNotifications": list(_notifications(result)),
@@ -62,7 +81,7 @@ def dumps(result: Result, run: Run) -> str:
     driver["rules"] = list(map(_rule, GUIDES))
     analysis = {
         "tool": {"driver": driver},
-        "automationDetails": {"id": category(result, root)},
+        "automationDetails": {"id": _category(result, root)},
         "originalUriBaseIds": {FILESYSTEM: {"uri": "file:///"}},
         "invocations": [invocation],
         "results": list(islice(_results(result, root), MOST_RESULTS)),
@@ -78,7 +97,7 @@ def _rule(name: str) -> Json:
         "name": name.title().replace("-", ""),
         "shortDescription": {"text": guide.summary},
         "fullDescription": {"text": guide.meaning},
-        "help": {"text": manual.as_text(name), "markdown": manual.as_markdown(name)},
+        "help": {"text": as_text(name), "markdown": as_markdown(name)},
         "defaultConfiguration": {"level": _level(name)},
     }
     if severity:
@@ -102,14 +121,14 @@ def _notifications(result: Result) -> Iterator[Json]:
 
 
 def _results(result: Result, root: Path) -> Iterator[Json]:
-    fallback = home(result, root)
-    # SARIF wants the property on every result or on none.
+    fallback = _default_location(result, root)
+    # SARIF wants `suppressions` on every result or on none.
     unwaived: Json = {"suppressions": []} if waived(result) else {}
     if result.verdict == "inconclusive":
         # Viewers show a run without results as clean, whatever its invocation says.
         yield _result(INCONCLUSIVE, result.doubts, f"{INCONCLUSIVE}:1", [fallback], root) | unwaived
     findings = (*result.findings, *waived(result))
-    for number, fingerprint in enumerate(fingerprints(findings)):
+    for number, fingerprint in enumerate(_fingerprints(findings)):
         finding = findings[number]
         places = [at for at in dict.fromkeys(finding.locations) if at.file and at.line] or [
             fallback
@@ -135,7 +154,7 @@ def _result(
 
 
 def _location(place: Location, root: Path) -> Json:
-    file = artifact(place.file, root)
+    file = _artifact(place.file, root)
     return {"physicalLocation": {"artifactLocation": file, "region": {"startLine": place.line}}}
 
 
@@ -156,34 +175,16 @@ def _properties(finding: Finding) -> Json:
     return {name: value for name, value in known.items() if value}
 
 
-REPOSITORY, FILESYSTEM = "%SRCROOT%", "FILESYSTEM"
-
-_SECRET = re.compile(rf"(^| \+ )({'|'.join(NOUNS[field] for field in SECRET_FIELDS)}) .*", re.S)
-_RELEASED_WORDS = {
-    "short-key": "Keys have  bits, so a tenant can construct a collision.",
-    "hidden-twins": "The engine holds two blocks under one hash, so the hash leaves out something "
-    "that keeps them apart. The evidence does not show what: pass every request with --requests.",
-    "wrong-bytes": "Entries whose bytes are missing, short or wrong: . --entries FILE names them.",
-    "wrong-key": "Entries whose recorded key is not what their record hashes to: . --entries FILE "
-    "names them.",
-    "other-content": "Prefixes with other tokens or media share a key ( keys).",
-    "unchained": "Prefixes with other tokens or media share a key ( keys). The key leaves out the "
-    "blocks before its own.",
-    "concealed": "This finding was recorded with --reveal, and is shown only with it.",
-}
-"""By `Finding.cause`, what release 0.1.0 hashed: its message without the numbers. Never edit these.
-
-They are not shown to anyone. A cause that is newer than that release is hashed as it is.
-"""
+# How a code scanning service recognises a file, a run and a finding from one upload to the next
 
 
-def repository() -> Path:
+def _repository() -> Path:
     """The checkout that holds the working folder, or else that folder."""
     here = Path.cwd()
     return next((f for f in (here, *here.parents) if os.path.lexists(f / ".git")), here)
 
 
-def artifact(file: str, root: Path) -> dict[str, str]:
+def _artifact(file: str, root: Path) -> dict[str, str]:
     """Always a relative URI. A file outside the repository counts from the filesystem's root."""
     for resolve in (os.path.abspath, os.path.realpath):
         if (path := Path(resolve(file))).is_relative_to(root):
@@ -195,33 +196,33 @@ def _uri(path: Path) -> str:
     return quote(os.fsencode(path.as_posix()))
 
 
-def home(result: Result, root: Path) -> Location:
-    """Where a result goes that has no line of its own. A built-in scheme is not even a file."""
+def _default_location(result: Result, root: Path) -> Location:
+    """For a result that has no line of its own. A built-in scheme's name stands in for a file."""
     if isinstance(result, CheckResult):
         return result.source or Location(str(root / _stable_name(result)), 1)
     is_snapshot = result.kind == "snapshot"
     return Location(os.path.join(result.target, MANIFEST) if is_snapshot else result.target, 1)
 
 
-def category(result: Result, root: Path) -> str:
+def _category(result: Result, root: Path) -> str:
     """An upload replaces the last one of its category, so each subject and target has its own."""
     if not isinstance(result, CheckResult):
-        name = artifact(result.target, root)["uri"]
+        name = _artifact(result.target, root)["uri"]
     elif result.source:
         function = result.subject.rpartition(":")[2]
-        name = f"{artifact(result.source.file, root)['uri']}:{_uri(Path(function))}"
+        name = f"{_artifact(result.source.file, root)['uri']}:{_uri(Path(function))}"
     else:
         name = _uri(Path(_stable_name(result)))
     return f"kvaudit/{command(result)}/{name}/"
 
 
 def _stable_name(result: CheckResult) -> str:
-    """An installed engine goes without its release, which changes with every build."""
+    """Leaves out an installed engine's release, which changes with every build."""
     return result.subject if result.equals is None else re.split("[ @]", result.subject)[0]
 
 
-def fingerprints(findings: Iterable[Finding]) -> Iterator[str]:
-    """One for each cause, which neither a moved line, a count nor `--reveal` changes."""
+def _fingerprints(findings: Iterable[Finding]) -> Iterator[str]:
+    """A fingerprint stays the same when lines move, counts change or `--reveal` is given."""
     seen: Counter[str] = Counter()
     for finding in findings:
         digest = sha256(json.dumps(_cause(finding)).encode()).hexdigest()[:16]
@@ -232,7 +233,8 @@ def fingerprints(findings: Iterable[Finding]) -> Iterator[str]:
 def _cause(finding: Finding) -> list[object]:
     if finding.fields:
         return [finding.rule, sorted(finding.fields)]
-    # A secret's label holds its number and line, or the secret itself.
+    # Of a secret's label only the noun counts: the rest is its number and line, or the secret.
+    # The other words of a label do count, so `audit/labels.py` must keep them.
     namespaces = sorted({_SECRET.sub(r"\1\2", label) for label in finding.namespaces})
     # A finding from an older journal has no cause, but it has the released words.
     cause = finding.cause or re.sub(r"\d[\d,]*", "", finding.message)

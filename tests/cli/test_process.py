@@ -33,11 +33,11 @@ def closed_pipe():
     ("arguments", "code"),
     [
         (("scan", *CLEAN), 0),
-        (("scan", *CLEAN, "--format", "html"), 0),
+        pytest.param(("scan", *CLEAN, "--format", "html"), 0, marks=pytest.mark.slow),
         (("scan", *CLEAN, "--entries", "/dev/stdout"), 0),
         (("scan", *POISONED), 1),
         (("scan", *POISONED, "--format", "json"), 1),
-        (("scan", CLEAN[0]), 3),
+        pytest.param(("scan", CLEAN[0]), 3, marks=pytest.mark.slow),
         (("scan", "absent"), 2),
         (("scan", "--no-such-option"), 2),
         (("--help",), 0),
@@ -109,7 +109,12 @@ def has_ended(process):
 
 
 @pytest.mark.parametrize(
-    ("number", "code"), [(signal.SIGTERM, 143), (signal.SIGHUP, 129), (signal.SIGKILL, -9)]
+    ("number", "code"),
+    [
+        (signal.SIGTERM, 143),
+        pytest.param(signal.SIGHUP, 129, marks=pytest.mark.slow),
+        (signal.SIGKILL, -9),
+    ],
 )
 def test_no_worker_outlives_the_command(number, code):
     with scan_with_a_worker(preexec_fn=lambda: signal.signal(1, signal.SIG_DFL)) as (scan, started):

@@ -14,15 +14,22 @@ def project(tmp_path, monkeypatch):
     return lambda text, name="kvaudit.toml", **how: (tmp_path / name).write_text(text, **how)
 
 
-@pytest.mark.parametrize(
-    ("name", "table"),
-    [("kvaudit.toml", ""), ("kvaudit.toml", "[check]"), ("pyproject.toml", "[tool.kvaudit.check]")],
-)
-def test_a_ci_step_is_one_word(kvaudit, project, name, table):
-    project(f"{table}\nscheme = 'trtllm-v2-scope-u32'\nlock = '{LOCK}'\nformat = 'json'", name)
+def test_a_ci_step_is_one_word(kvaudit, project):
+    project(f"[check]\nscheme = 'trtllm-v2-scope-u32'\nlock = '{LOCK}'\nformat = 'json'")
     run = kvaudit("check")
     assert (run.code, {found["rule"] for found in run.json["findings"]}) == (1, {"key-drift"})
-    assert f"{name} sets scheme, lock, format" in run.err
+    assert "kvaudit.toml sets scheme, lock, format" in run.err
+
+
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [("kvaudit.toml", ""), ("kvaudit.toml", "[scan]"), ("pyproject.toml", "[tool.kvaudit.scan]")],
+)
+def test_options_are_read_from_either_file(kvaudit, project, name, table):
+    project(f"{table}\ntarget = '{STORE}'\nrequests = '{LOG}'\nformat = 'json'", name)
+    run = kvaudit("scan")
+    assert (run.code, run.json["entries"]["shared"]) == (1, 4)
+    assert f"{name} sets target, requests, format" in run.err
 
 
 def test_the_command_line_outranks_a_section_and_that_the_top(kvaudit, project):

@@ -42,6 +42,10 @@ PROBED = [
 ]
 
 
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def write_hasher(folder, *examples):
     replaced = {re.match(r"def (\w+)", code)[1]: code for code in examples}
     (folder / "keys.py").write_text(HASHER.format(**SOUND | replaced))
@@ -49,7 +53,7 @@ def write_hasher(folder, *examples):
 
 
 @pytest.mark.parametrize(
-    "scheme", ["untagged", "vllm@0.30", "trtllm-connector-pyhash", "lmcache@0.3.9"]
+    "scheme", ["untagged", *slow("vllm@0.30", "trtllm-connector-pyhash", "lmcache@0.3.9")]
 )
 def test_each_pair_shows_its_fault_when_pasted_into_hash(kvaudit, monkeypatch, tmp_path, scheme):
     monkeypatch.setenv("COLUMNS", "80")
@@ -71,7 +75,7 @@ def test_each_pair_shows_its_fault_when_pasted_into_hash(kvaudit, monkeypatch, t
         assert (ours[int(first)] == theirs[int(second or first)]) == (relation == "are equal")
 
 
-@pytest.mark.parametrize("rule", PROBED)
+@pytest.mark.parametrize("rule", [PROBED[0], *slow(*PROBED[1:])])
 def test_each_before_in_the_manual_breaks_its_rule(tmp_path, rule):
     result = check(hasher=write_hasher(tmp_path, GUIDES[rule].before), fields=FIELDS)
     assert rule in {finding.rule for finding in result.findings}

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from kvaudit.core.findings import RULES
-from kvaudit.report import rules as manual
+from kvaudit.report import rules
 from kvaudit.report.rules import GUIDES, INCONCLUSIVE
 
 
@@ -14,7 +14,7 @@ def test_every_rule_has_a_guide():
 def test_the_manual_page_is_current():
     page = Path(__file__).parents[2] / "docs/rules.md"
     advice = "run: python -m kvaudit.report.rules > docs/rules.md"
-    assert page.read_text() == manual.page() + "\n", advice
+    assert page.read_text() == rules.page() + "\n", advice
 
 
 def test_explain_lists_the_rules(kvaudit):
