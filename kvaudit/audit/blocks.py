@@ -9,9 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
-from kvaudit.audit.hashing import Hashed, Hasher, Refusals
-from kvaudit.audit.keys import mix
 from kvaudit.core.columns import NONE, Column, Ids, KeyBytes, Mask, Table, Words
+from kvaudit.core.hasher import Hasher, mix
+from kvaudit.core.links import Links, Refusals
 from kvaudit.core.numbering import Numbering
 from kvaudit.core.request import NO_PRODUCER, Location, Producer
 from kvaudit.core.scheme import Scheme
@@ -130,7 +130,7 @@ class BlocksBuilder:
         self._producers.id(NO_PRODUCER)
         self._pool = BlocksBuilder(hasher.pool, Numbering(words=2)) if hasher.pool else None
         self.recorded = slice(0)
-        self._links = Column(np.int32, 2)
+        self._pool_links = Column(np.int32, 2)
         self._files: Table[str] = Table()
         self._scopes: Table[Scope] = Table()
         self._sightings: list[list[Location]] = []
@@ -149,47 +149,49 @@ class BlocksBuilder:
             seen.append(location)
         return number
 
-    def add(self, hashed: Hashed) -> Ids:
+    def add(self, links: Links) -> Ids:
         """Adds the blocks that are new, and returns the row of every block given."""
-        seen = zip(hashed.scope.tolist(), hashed.locations, strict=True)
-        scope_of_request = np.array([self.see(hashed.scopes[s], at) for s, at in seen], np.int32)
-        scope = np.repeat(scope_of_request, hashed.counts)
+        seen = zip(links.scope.tolist(), links.locations, strict=True)
+        scope_of_request = np.array([self.see(links.scopes[s], at) for s, at in seen], np.int32)
+        scope = np.repeat(scope_of_request, links.counts)
         known = len(self._rows)
-        producer = self._producers.ids(hashed.producers)
-        rows = self._rows.number(_identities(hashed, scope_of_request, producer))
+        producer = self._producers.ids(links.producers)
+        rows = self._rows.number(_identities(links, scope_of_request, producer))
         highest_before = np.maximum.accumulate(np.concatenate(([known - 1], rows)))[:-1]
         new = np.flatnonzero(rows > highest_before)
 
-        ends = np.cumsum(hashed.counts)
+        ends = np.cumsum(links.counts)
         request = np.searchsorted(ends, new, side="right")
-        is_first_block = new == (ends - hashed.counts)[request]
+        is_first_block = new == (ends - links.counts)[request]
         self._parent.extend(np.where(is_first_block, NONE, rows[new - 1]))
         self._scope.extend(scope[new])
         for claims, prints, has_key in zip(
-            self._claims.values(), hashed.prints, hashed.has_key, strict=True
+            self._claims.values(), links.prints, links.has_key, strict=True
         ):
             numbers = np.full(len(new), NONE, np.int32)
             numbers[has_key[new]] = self.keys.number(prints.take(new[has_key[new]], axis=0))
             claims.extend(numbers)
-        if self._new_keys is not None and hashed.new_keys is not None:
-            self._new_keys.extend(hashed.new_keys.take(new, axis=0))
-        self._note_origins(hashed, request, known, producer)
-        if self._pool is not None and hashed.pool is not None:
-            self._link(hashed, rows, hashed.pool, self._pool.add(hashed.pool))
-        for cause, refusal in hashed.refusals.items():
+        if self._new_keys is not None and links.new_keys is not None:
+            self._new_keys.extend(links.new_keys.take(new, axis=0))
+        self._note_origins(links, request, known, producer)
+        if self._pool is not None and links.pool is not None:
+            self._link(links, rows, links.pool, self._pool.add(links.pool))
+        for cause, refusal in links.refusals.items():
             self._refusals.setdefault(cause, replace(refusal, count=0)).count += refusal.count
         return rows
 
-    def _link(self, hashed: Hashed, rows: Ids, pool: Hashed, pool_rows: Ids) -> None:
-        has_both = (hashed.counts > 0) & (pool.counts > 0)
-        ours, theirs = ((np.cumsum(each.counts) - each.counts)[has_both] for each in (hashed, pool))
-        self._links.extend(np.unique(np.stack((rows[ours], pool_rows[theirs]), axis=1), axis=0))
+    def _link(self, links: Links, rows: Ids, pool: Links, pool_rows: Ids) -> None:
+        has_both = (links.counts > 0) & (pool.counts > 0)
+        ours, theirs = ((np.cumsum(each.counts) - each.counts)[has_both] for each in (links, pool))
+        self._pool_links.extend(
+            np.unique(np.stack((rows[ours], pool_rows[theirs]), axis=1), axis=0)
+        )
 
     def _note_origins(
-        self, hashed: Hashed, request_of_new_row: np.ndarray, known: int, producer: Ids
+        self, links: Links, request_of_new_row: np.ndarray, known: int, producer: Ids
     ) -> None:
         requests, firsts = np.unique(request_of_new_row, return_index=True)
-        places = (hashed.locations[request] or Location("", 0) for request in requests.tolist())
+        places = (links.locations[request] or Location("", 0) for request in requests.tolist())
         origins = [
             (known + first, self._files.id(place.file), place.line, made_by)
             for first, place, made_by in zip(firsts, places, producer[requests], strict=True)
@@ -211,14 +213,16 @@ class BlocksBuilder:
             files=self._files.values,
             producers=list(self._producers.values),
             recorded=self.recorded,
-            pool=None if self._pool is None else PoolBlocks(self._pool.build(), self._links.values),
+            pool=None
+            if self._pool is None
+            else PoolBlocks(self._pool.build(), self._pool_links.values),
         )
 
 
-def _identities(hashed: Hashed, scope: Ids, producer: Ids) -> Words:
+def _identities(links: Links, scope: Ids, producer: Ids) -> Words:
     """By row. `scope` and `producer` go by request."""
     # Keys count too: one block can have several, by the tokens after it or by how it was decoded.
-    rest = np.repeat((producer.astype(np.int64) << 32 | scope).astype(np.uint64), hashed.counts)
-    for prints in hashed.prints:
+    rest = np.repeat((producer.astype(np.int64) << 32 | scope).astype(np.uint64), links.counts)
+    for prints in links.prints:
         rest = mix(rest) + prints[:, 0]
-    return np.stack((hashed.content, rest), axis=1)
+    return np.stack((links.content, rest), axis=1)

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvaudit.audit.blocks import Blocks
-from kvaudit.audit.keys import marked
-from kvaudit.core.columns import NONE, Ids, Mask, Table, at_or_below, of_parent
+from kvaudit.core.columns import NONE, Ids, Mask, Table, at_or_below, marked, of_parent
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
 

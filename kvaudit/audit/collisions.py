@@ -9,11 +9,10 @@ import numpy as np
 
 from kvaudit.audit.blocks import distinct_pairs
 from kvaudit.audit.claims import owners, rivals
-from kvaudit.audit.keys import marked
 from kvaudit.audit.labels import NOUNS, Labels, listing
 from kvaudit.audit.statuses import Facts
 from kvaudit.audit.trials import Trial
-from kvaudit.core.columns import Ids, Mask
+from kvaudit.core.columns import Ids, Mask, marked
 from kvaudit.core.findings import CONSEQUENCES, Finding, Impact
 from kvaudit.core.request import Location
 from kvaudit.core.scheme import Kind, Scheme

@@ -8,11 +8,11 @@ from itertools import islice
 
 import numpy as np
 
-from kvaudit.audit.keys import marked, suffix_marks
 from kvaudit.audit.statuses import Facts, Index
-from kvaudit.core.columns import NONE, Ids, key_bytes
-from kvaudit.core.numbering import Numbering, fingerprints
-from kvaudit.core.request import Request
+from kvaudit.core.columns import NONE, Ids, key_bytes, marked
+from kvaudit.core.hasher import RequestSample
+from kvaudit.core.links import Sample, SampledKeys
+from kvaudit.core.numbering import Numbering, fingerprints, suffix_marks
 from kvaudit.core.scheme import Scheme
 
 BLOCK_SIZES = tuple(2**power for power in range(11))
@@ -28,7 +28,7 @@ class Fit:
 
 def best_fit(
     stored: Numbering,
-    sample: Sequence[Request],
+    samples: Sequence[Sample],
     schemes: Sequence[Scheme],
     block_sizes: Iterable[int],
     depth: int,
@@ -41,11 +41,11 @@ def best_fit(
     makes the fewest keys.
     """
     best, most, is_settled = None, (0, 0, 0), False
-    whole = any(scheme.last_only for scheme in schemes)
     sizes = list(block_sizes)
     for size in sorted(sizes, key=lambda size: size not in _USUAL_SIZES):
-        heads = sample if whole else [request.head(size * depth) for request in sample]
-        for scheme, (hits, made) in zip(schemes, _hits(stored, heads, schemes, size), strict=True):
+        by_sample = [sample.keys(schemes, size, depth) for sample in samples]
+        for scheme, *sampled in zip(schemes, *by_sample, strict=True):
+            hits, made = _hits(stored, scheme, sampled)
             score = hits, -made * (merged or scheme.last_only), -sizes.index(size)
             if hits and score > most:
                 best, most = Fit(scheme, size), score
@@ -56,23 +56,13 @@ def best_fit(
     return best
 
 
-def _hits(
-    stored: Numbering, requests: Sequence[Request], schemes: Sequence[Scheme], block_size: int
-) -> Iterable[tuple[int, int]]:
-    """By scheme: how many of its distinct keys are stored, and a bound on how many it makes."""
-    found: list[dict[tuple[bytes, str], None]] = [{} for _ in schemes]
-    refused = [0] * len(schemes)
-    for request in requests:
-        for number, (scheme, keys) in enumerate(zip(schemes, found, strict=True)):
-            try:
-                suffix = scheme.suffix(request.scope)
-                keys.update({(key, suffix): None for key in scheme.keys(request, block_size)})
-            except ValueError:
-                refused[number] += len(request.tokens)
-    for scheme, keys, unmade in zip(schemes, found, refused, strict=True):
-        prints = fingerprints(key_bytes((key for key, _ in keys), scheme.key_size), scheme.key_size)
-        prints ^= suffix_marks([suffix for _, suffix in keys])
-        yield int(np.count_nonzero(stored.find(prints) != NONE)), len(keys) + unmade
+def _hits(stored: Numbering, scheme: Scheme, sampled: Sequence[SampledKeys]) -> tuple[int, int]:
+    """How many of the distinct keys are stored, and a bound on how many the scheme makes."""
+    keys = list(set[tuple[bytes, str]]().union(*(each.keys for each in sampled)))
+    prints = fingerprints(key_bytes((key for key, _ in keys), scheme.key_size), scheme.key_size)
+    prints ^= suffix_marks([suffix for _, suffix in keys])
+    made = len(keys) + sum(each.refused_tokens for each in sampled)
+    return int(np.count_nonzero(stored.find(prints) != NONE)), made
 
 
 def fit_miskeyed(index: Index, schemes: Sequence[Scheme], block_size: int) -> Fit | None:
@@ -84,7 +74,7 @@ def fit_miskeyed(index: Index, schemes: Sequence[Scheme], block_size: int) -> Fi
     stored = Numbering()
     stored.number(observed.prints[lines])
     sample = [records.request(path) for path in islice(records.paths(lines), LINES_RETRIED)]
-    return best_fit(stored, sample, schemes, [block_size], depth=len(records))
+    return best_fit(stored, [RequestSample(sample)], schemes, [block_size], depth=len(records))
 
 
 @dataclass(frozen=True)

@@ -6,27 +6,21 @@ request only when that field is left out.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from itertools import combinations
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from kvaudit.audit.blocks import Blocks, BlocksBuilder
-from kvaudit.audit.hashing import Hasher
-from kvaudit.audit.keys import marked
-from kvaudit.core.columns import NONE, Ids, Mask, Words
-from kvaudit.core.entries import Entries
-from kvaudit.core.request import Location, Request
+from kvaudit.core.columns import NONE, Ids, Mask, marked
+from kvaudit.core.entries import StoredKeys
+from kvaudit.core.links import Links
+from kvaudit.core.request import Location
 from kvaudit.core.scheme import Scheme
-from kvaudit.core.scope import ADAPTER_FIELDS, SECRET_FIELDS, Scope
+from kvaudit.core.scope import Parts, Scope
 
-Parts = tuple[str, ...]
-"""What a request lost: some of `adapter`, `salt`, `extra_key` and `tags`."""
-
-_FIELDS_OF = {"adapter": ADAPTER_FIELDS} | {name: (name,) for name in SECRET_FIELDS}
 _LOCATIONS_KEPT = 200
 
 
@@ -43,17 +37,6 @@ class Dropped:
     """The blocks that those requests claim without the parts."""
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Stripped:
-    """The keys of a batch of requests, each with every choice of its parts left out."""
-
-    choices: list[tuple[int, Parts]]
-    """A request's place in the batch, and what was left out. Fewer parts come first."""
-    choice: Ids
-    """By key."""
-    prints: Words
-
-
 class Wanted(NamedTuple):
     """The stored keys that would show a dropped field. Masks have a spare last row."""
 
@@ -62,60 +45,41 @@ class Wanted(NamedTuple):
     """Parts that names would spell and that none does. For these, every stored key counts."""
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class StoredKeys:
-    entries: Entries
-    key: Ids
-    """By entry."""
-    count: int
-    """The keys that the target is known to have held are the first so many."""
-    never_spelled: Sequence[str]
+def wanted_keys(
+    stored: StoredKeys,
+    blocks: Blocks,
+    scopes: Iterable[Scope],
+    stated: Sequence[Scheme],
+    never_spelled: Sequence[str],
+) -> Wanted | None:
+    """None if requests of these scopes cannot have lost anything.
 
-    def wanted(
-        self, blocks: Blocks, scopes: Sequence[Scope], stated: Sequence[Scheme]
-    ) -> Wanted | None:
-        """None if there is nothing that requests of these scopes could have lost.
-
-        `stated` are the generations from `--from` on, if that was given.
-        """
-        choices = {parts for scope in scopes for parts in _choices(scope)}
-        if not choices:
-            return None
-        older, since = np.zeros((2, self.count), np.bool_)
-        for scheme in blocks.keys:
-            explained = since if scheme in stated else older
-            explained |= self._explained(blocks, scheme)
-        # A generation without salts has the keys of a dropped salt. If it explains all that the
-        # stated one does, the likelier cause is that `--from` is too new.
-        unexplained = ~since if (since & ~older).any() else ~(since | older)
-        never_spelled: list[Parts] = [(f,) for f in self.never_spelled if (f,) in choices]
-        if not (unexplained.any() or never_spelled):
-            return None
-        return Wanted(np.append(unexplained, False), never_spelled)
-
-    def _explained(self, blocks: Blocks, scheme: Scheme) -> Mask:
-        """A generation that writes other names explains nothing here, even with equal keys."""
-        could_write = np.full(self.count, any(form.allows(scheme) for form in self.entries.forms))
-        could_write[self.key] = False
-        could_write[self.key[self.entries.allowed_by(scheme)]] = True
-        explained: Mask = could_write & marked(blocks.keys[scheme], blocks.key_count)[: self.count]
-        return explained
+    `stated` are the generations from `--from` on, if that was given.
+    """
+    choices = {parts for scope in scopes for parts in scope.stripped}
+    if not choices:
+        return None
+    older, since = np.zeros((2, stored.held), np.bool_)
+    for scheme in blocks.keys:
+        explained = since if scheme in stated else older
+        explained |= _explained(stored, blocks, scheme)
+    # A generation without salts has the keys of a dropped salt. If it explains all that the
+    # stated one does, the likelier cause is that `--from` is too new.
+    unexplained = ~since if (since & ~older).any() else ~(since | older)
+    unspelled: list[Parts] = [(field,) for field in never_spelled if (field,) in choices]
+    if not (unexplained.any() or unspelled):
+        return None
+    return Wanted(np.append(unexplained, False), unspelled)
 
 
-def stripped_requests(requests: Sequence[Request]) -> list[Request]:
-    return [_strip(request, parts) for request in requests for parts in _choices(request.scope)]
-
-
-def hash_stripped(hasher: Hasher, requests: Sequence[Request]) -> Stripped:
-    """This is the costly step. It is pure, so it runs in any process."""
-    choices = [(n, parts) for n, each in enumerate(requests) for parts in _choices(each.scope)]
-    hashed = Hasher(hasher.schemes, hasher.block_size)(stripped_requests(requests))
-    choice = np.repeat(np.arange(len(choices), dtype=np.int32), hashed.counts)
-    return Stripped(
-        choices,
-        np.concatenate([choice[has_key] for has_key in hashed.has_key]),
-        np.concatenate([p[has] for p, has in zip(hashed.prints, hashed.has_key, strict=True)]),
-    )
+def _explained(stored: StoredKeys, blocks: Blocks, scheme: Scheme) -> Mask:
+    """A generation that writes other names explains nothing here, even with equal keys."""
+    entries = stored.entries
+    could_write = np.full(stored.held, any(form.allows(scheme) for form in entries.forms))
+    could_write[stored.key] = False
+    could_write[stored.key[entries.allowed_by(scheme)]] = True
+    explained: Mask = could_write & marked(blocks.keys[scheme], blocks.key_count)[: stored.held]
+    return explained
 
 
 class DropFinder:
@@ -125,37 +89,41 @@ class DropFinder:
         self._builder = builder
         self.found: dict[Parts, Dropped] = {}
 
-    def matches(self, stripped: Stripped, wanted: Wanted) -> list[tuple[int, Parts, set[int]]]:
-        """The choices that explain a key which no smaller choice of the same request does."""
-        key = self._builder.keys.find(stripped.prints)
-        key[key >= len(wanted.unexplained) - 1] = NONE
-        any_key = np.array([each in wanted.never_spelled for _, each in stripped.choices], np.bool_)
-        is_match = wanted.unexplained[key] | (any_key[stripped.choice] & (key != NONE))
-        order = np.flatnonzero(is_match)[np.argsort(stripped.choice[is_match], kind="stable")]
-        choices, starts = np.unique(stripped.choice[order], return_index=True)
-        matches, explained = [], dict[int, set[int]]()
-        for choice, matched in zip(choices, np.split(key[order], starts[1:]), strict=False):
-            (number, parts), keys = stripped.choices[choice], set(matched.tolist())
-            if not keys <= explained.setdefault(number, set()):
-                explained[number] |= keys
-                matches.append((number, parts, keys))
-        return matches
-
-    def claim(self, requests: Sequence[Request], matches: list[tuple[int, Parts, set[int]]]) -> Ids:
-        """Each matching request claims its whole chain without the parts. Returns the rows."""
-        lost = (_strip(requests[number], parts) for number, parts, _ in matches)
-        hashed = self._builder.hasher(lost, [requests[number].scope for number, _, _ in matches])
-        rows = self._builder.add(replace(hashed, refusals={}))
-        chains = np.split(rows, np.cumsum(hashed.counts)[:-1])
-        for (number, parts, keys), chain in zip(matches, chains, strict=False):
-            request, dropped = requests[number], self.found.setdefault(parts, Dropped())
-            dropped.matched |= keys
+    def claim(self, stripped: Links, wanted: Wanted) -> list[tuple[Location | None, Ids]]:
+        """Each request that matches a wanted key claims its whole chain. Returns those chains."""
+        matches = self._matches(stripped, wanted)
+        links = stripped.of_requests(np.isin(np.arange(len(stripped.lost)), list(matches)))
+        chains = links.by_request(self._builder.add(links))
+        for number, (matched, chain) in enumerate(zip(matches.values(), chains, strict=True)):
+            dropped = self.found.setdefault(links.lost[number][1], Dropped())
+            dropped.matched |= matched
             dropped.requests += 1
-            dropped.scopes[request.scope] = None
+            dropped.scopes[links.scopes[links.scope[number]]] = None
             dropped.rows.append(chain)
-            if request.location and len(dropped.locations) < _LOCATIONS_KEPT:
-                dropped.locations.append(request.location)
-        return rows
+            if (location := links.locations[number]) and len(dropped.locations) < _LOCATIONS_KEPT:
+                dropped.locations.append(location)
+        return list(zip(links.locations, chains, strict=True))
+
+    def _matches(self, stripped: Links, wanted: Wanted) -> dict[int, set[int]]:
+        """The stripped requests that explain a key which fewer lost parts do not, with the keys."""
+        request = np.repeat(np.arange(len(stripped.counts)), stripped.counts)
+        any_key = np.array([parts in wanted.never_spelled for _, parts in stripped.lost], np.bool_)
+        hits: dict[int, set[int]] = defaultdict(set)
+        for prints, has_key in zip(stripped.prints, stripped.has_key, strict=True):
+            key = self._builder.keys.find(prints)
+            key[~has_key | (key >= len(wanted.unexplained) - 1)] = NONE
+            is_match = wanted.unexplained[key] | (any_key[request] & (key != NONE))
+            for number, each in zip(
+                request[is_match].tolist(), key[is_match].tolist(), strict=True
+            ):
+                hits[number].add(each)
+        matches, explained = {}, defaultdict[int, set[int]](set)
+        for number in sorted(hits):
+            source, _ = stripped.lost[number]
+            if not hits[number] <= explained[source]:
+                explained[source] |= hits[number]
+                matches[number] = hits[number]
+        return matches
 
 
 def simplest(found: Mapping[Parts, Dropped]) -> Iterator[tuple[Parts, Dropped]]:
@@ -164,14 +132,3 @@ def simplest(found: Mapping[Parts, Dropped]) -> Iterator[tuple[Parts, Dropped]]:
         fewer = (other.matched for each, other in found.items() if len(each) < len(parts))
         if dropped.matched.difference(*fewer):
             yield parts, dropped
-
-
-@lru_cache(maxsize=1 << 16)
-def _choices(scope: Scope) -> list[Parts]:
-    parts = [part for part in _FIELDS_OF if getattr(scope.namespace, part) is not None]
-    return [each for count in range(len(parts)) for each in combinations(parts, count + 1)]
-
-
-def _strip(request: Request, parts: Parts) -> Request:
-    names = (name for part in parts for name in _FIELDS_OF[part])
-    return replace(request, scope=request.scope.without(*names))

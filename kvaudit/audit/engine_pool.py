@@ -14,9 +14,8 @@ from xxhash import xxh3_128_digest
 
 from kvaudit.audit.blocks import Blocks, PoolBlocks
 from kvaudit.audit.claims import claims, owners, rivals
-from kvaudit.audit.hashing import Hasher
-from kvaudit.audit.keys import marked
-from kvaudit.core.columns import Ids, Mask, at_or_below, tops
+from kvaudit.core.columns import Ids, Mask, at_or_below, marked, tops
+from kvaudit.core.hasher import Hasher
 from kvaudit.core.request import Request
 from kvaudit.core.scheme import Scheme
 

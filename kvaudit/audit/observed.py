@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kvaudit.audit.blocks import Blocks, Scopes
-from kvaudit.audit.keys import marked
-from kvaudit.core.columns import NONE, Ids, Mask, Words, at_or_below
+from kvaudit.core.columns import NONE, Ids, Mask, Words, at_or_below, marked
 from kvaudit.core.findings import Finding
 from kvaudit.core.numbering import Numbering, fingerprints
 from kvaudit.core.records import Contradiction, EventStream, Records

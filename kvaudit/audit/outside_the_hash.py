@@ -11,11 +11,10 @@ from kvaudit.audit.blocks import Blocks
 from kvaudit.audit.claims import CERTAIN, conflicts, descendants
 from kvaudit.audit.collisions import MOST_LOCATIONS, impact
 from kvaudit.audit.dropped_fields import simplest
-from kvaudit.audit.keys import marked
 from kvaudit.audit.labels import NOUNS, Labels, listing
 from kvaudit.audit.statuses import Facts
 from kvaudit.audit.trials import Trial
-from kvaudit.core.columns import NONE, tops
+from kvaudit.core.columns import NONE, marked, tops
 from kvaudit.core.findings import CONSEQUENCES, Finding, Impact
 from kvaudit.core.request import Location
 from kvaudit.core.scheme import Scheme

@@ -10,10 +10,9 @@ from functools import cached_property
 import numpy as np
 
 from kvaudit.audit.blocks import Scopes
-from kvaudit.audit.keys import marked
 from kvaudit.audit.labels import Labels
 from kvaudit.audit.statuses import Facts, Judgement
-from kvaudit.core.columns import NONE, Ids, Mask, below, subtree_sums, tops
+from kvaudit.core.columns import NONE, Ids, Mask, below, marked, subtree_sums, tops
 from kvaudit.core.entries import UNSAFE, Action, Codes, Status
 from kvaudit.core.findings import Finding
 from kvaudit.core.results import Branch, Holding, Meeting, Member, Rest, Tree

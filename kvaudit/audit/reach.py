@@ -8,9 +8,8 @@ from itertools import compress
 import numpy as np
 
 from kvaudit.audit.claims import Claims, descendants, reuse_roots
-from kvaudit.audit.keys import marked
 from kvaudit.audit.statuses import Facts, Judgement
-from kvaudit.core.columns import NONE, Mask, at_or_below
+from kvaudit.core.columns import NONE, Mask, at_or_below, marked
 from kvaudit.core.entries import Status
 from kvaudit.core.scheme import Scheme
 

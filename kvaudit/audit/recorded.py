@@ -12,9 +12,8 @@ import numpy as np
 
 from kvaudit.audit.blocks import Blocks, BlocksBuilder, distinct_pairs
 from kvaudit.audit.claims import owners
-from kvaudit.audit.keys import marked
 from kvaudit.audit.observed import match_keys
-from kvaudit.core.columns import NONE, Ids, Mask, Words, key_bytes
+from kvaudit.core.columns import NONE, Ids, Mask, Words, key_bytes, marked
 from kvaudit.core.numbering import fingerprints
 from kvaudit.core.records import Records
 from kvaudit.core.request import Request

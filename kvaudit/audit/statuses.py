@@ -10,13 +10,13 @@ import numpy as np
 from kvaudit.audit import engine_pool
 from kvaudit.audit.blocks import Blocks
 from kvaudit.audit.claims import CERTAIN, Claims, claims, conflicts, descendants
-from kvaudit.audit.dropped_fields import Dropped, Parts
-from kvaudit.audit.keys import marked
+from kvaudit.audit.dropped_fields import Dropped
 from kvaudit.audit.observed import Observed, disputed_claims
-from kvaudit.core.columns import NONE, Ids, Mask, at_or_below, below
+from kvaudit.core.columns import NONE, Ids, Mask, at_or_below, below, marked
 from kvaudit.core.entries import Codes, Entries, Status
 from kvaudit.core.records import Records
 from kvaudit.core.scheme import Scheme
+from kvaudit.core.scope import Parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class Facts:
     index: Index | None = None
     dropped: Mapping[Parts, Dropped] = field(default_factory=dict)
     blocks_as_sent: Blocks | None = None
-    """Without the claims of requests that lost a field, if there are any."""
+    """Without the claims of requests that lost a field."""
 
     @property
     def as_sent(self) -> Facts:

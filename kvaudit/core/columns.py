@@ -129,3 +129,11 @@ def subtree_sums(parent: Ids, counts: np.ndarray) -> np.ndarray:
         sums += np.bincount(up[rows], sums[rows], len(sums)).astype(np.int64)
         up[rows] = up[up[rows]]
     return sums
+
+
+def marked(numbers: Ids, count: int) -> Mask:
+    """A column over keys, with a spare last row so that indexing it with NONE gives False."""
+    column = np.zeros(count + 1, np.bool_)
+    column[numbers] = True
+    column[NONE] = False
+    return column

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvaudit.core.columns import Ids, KeyBytes, Mask
+from kvaudit.core.numbering import SLICE, Numbering, fingerprints, suffix_marks
 from kvaudit.core.records import Releases
 from kvaudit.core.scheme import Kind, Scheme
 
@@ -90,8 +91,37 @@ class Entries:
     def also_damaged(self, damaged: Mask) -> Entries:
         return replace(self, damaged=self.damaged | damaged)
 
+    def numbered(self, keys: Numbering) -> Ids:
+        """The number of each entry's key. New keys are added to the numbering."""
+        sizes = np.array([form.key_size for form in self.forms])
+        marks = suffix_marks([form.suffix for form in self.forms])
+        numbers = np.empty(len(self), np.int32)
+        for start in range(0, len(self), SLICE):
+            part = slice(start, start + SLICE)
+            form = self.form[part]
+            prints = marks.take(form, axis=0)
+            for size in set(sizes.tolist()):
+                prints ^= fingerprints(self.keys[part], size) * (sizes[form] == size)[:, None]
+            numbers[part] = keys.number(prints)
+        return numbers
+
     def allowed_by(self, scheme: Scheme) -> Mask:
         return np.array([form.allows(scheme) for form in self.forms], np.bool_)[self.form]
+
+
+class StoredKeys(NamedTuple):
+    """The keys that a target is known to have held, as numbers."""
+
+    entries: Entries
+    numbering: Numbering
+    """It only grows: hashing the evidence adds the keys that are not stored."""
+    held: int
+    """The target's keys have the numbers below this."""
+    key: Ids
+    """By entry."""
+    evicted: Ids
+    unfinished: Ids
+    """By temporary file."""
 
 
 class SchemeHints(NamedTuple):

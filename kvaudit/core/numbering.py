@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
+import xxhash
 
-from kvaudit.core.columns import NONE, Column, Ids, KeyBytes, Mask, Words
+from kvaudit.core.columns import NONE, Column, Ids, KeyBytes, Mask, Words, key_bytes
 
 PRINT_WORDS = 3
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
@@ -28,6 +30,15 @@ def fingerprints(keys: KeyBytes, key_size: int) -> Words:
         middle = np.ascontiguousarray(whole[:, start : start + 8]).view(np.uint64)
         words[:, 2] = words[:, 2] * _SPREAD + middle[:, 0]
     return words
+
+
+def suffix_marks(suffixes: Sequence[str]) -> Words:
+    """What to XOR into a fingerprint so that it covers the key's suffix too."""
+    marks = (
+        xxhash.xxh3_128_digest(suffix.encode(errors="surrogatepass")) if suffix else b""
+        for suffix in suffixes
+    )
+    return key_bytes(marks, 8 * PRINT_WORDS).view(np.uint64)
 
 
 class Numbering:

@@ -78,6 +78,10 @@ class Records:
             location=self.location(path[-1]),
         )
 
+    def chains(self) -> Iterator[Request]:
+        """Every whole chain, as a request of its last record's scope."""
+        return map(self.request, self.paths(self.whole))
+
     def paths(self, whole: Mask) -> Iterator[list[int]]:
         """Paths from a first block, such that each `whole` record is on one of its own scope."""
         has_parent = whole & (self.parent >= 0)

@@ -6,6 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Literal
 
+import numpy as np
+
+from kvaudit.core.columns import KeyBytes
 from kvaudit.core.request import Request
 from kvaudit.core.scope import Scope
 
@@ -72,6 +75,13 @@ class Scheme(ABC):
 
         Raises ValueError, without quoting a value, for a request that the engine would refuse.
         """
+
+    def key_matrix(
+        self, request: Request, block_size: int, parent: bytes | None = None
+    ) -> KeyBytes:
+        """`keys` as a row of bytes for each block. Audits call this, so speed-ups go here."""
+        keys = b"".join(self.keys(request, block_size, parent))
+        return np.frombuffer(keys, np.uint8).reshape(-1, self.key_size)
 
     def why_no_keys(self, request: Request) -> str | None:
         """Why `keys` returns nothing for a request that the engine accepts and caches."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 from typing import Any, NamedTuple
 
 Tags = tuple[tuple[str, str], ...]
@@ -13,6 +14,11 @@ Value = int | str | Tags
 ADAPTER_FIELDS = ("lora_id", "lora_name", "lora_path")
 SECRET_FIELDS = ("salt", "extra_key", "tags")
 FIELDS = ADAPTER_FIELDS + SECRET_FIELDS
+
+Parts = tuple[str, ...]
+"""Some of the parts of a namespace: `adapter`, `salt`, `extra_key` and `tags`."""
+
+_FIELDS_OF = {"adapter": ADAPTER_FIELDS} | {name: (name,) for name in SECRET_FIELDS}
 
 
 class Adapter(NamedTuple):
@@ -60,6 +66,16 @@ class Scope:
     def without(self, *names: str) -> Scope:
         kept = tuple(field for field in self.fields if field[0] not in names)
         return Scope(kept, self.unknown.difference(names))
+
+    @cached_property
+    def stripped(self) -> dict[Parts, Scope]:
+        """What is left of the scope without each choice of its parts. Fewer parts come first."""
+        parts = [part for part in _FIELDS_OF if getattr(self.namespace, part) is not None]
+        choices = (each for count in range(len(parts)) for each in combinations(parts, count + 1))
+        return {
+            lost: self.without(*(name for part in lost for name in _FIELDS_OF[part]))
+            for lost in choices
+        }
 
     def spelled(self, name: str) -> Value | None:
         """A field's value, even if it is empty."""

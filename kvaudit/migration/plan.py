@@ -9,9 +9,8 @@ import numpy as np
 
 from kvaudit.audit.blocks import distinct_pairs
 from kvaudit.audit.claims import claims
-from kvaudit.audit.keys import marked
 from kvaudit.audit.statuses import Facts, Judgement
-from kvaudit.core.columns import NONE, Ids, Mask, Table, at_or_below
+from kvaudit.core.columns import NONE, Ids, Mask, Table, at_or_below, marked
 from kvaudit.core.entries import Action, Codes, Entries, Form, Status
 from kvaudit.core.scheme import Scheme
 
@@ -55,7 +54,7 @@ def carry_nothing(entries: int) -> Plan:
     return plan_removal(np.ones(entries, np.bool_))
 
 
-def plan_migration(
+def plan_rekeying(
     facts: Facts,
     judgement: Judgement,
     writers: Sequence[Scheme],

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from kvaudit.core.changes import CONTROL, HALFWAY, Phase
 from kvaudit.core.errors import InputError, KvauditError, NotEnoughEvidence
@@ -75,19 +74,3 @@ def _unfinished_in_parents(root: Path) -> Iterator[Notice]:
 
 def _half_migrated(place: object) -> Notice:
     return Notice("half-migrated", HALFWAY.format(place), is_doubt=True)
-
-
-# The interface that the stages used before `Notice`. Delete it once they have switched.
-
-
-class Standing(NamedTuple):
-    doubts: list[str]
-    notes: list[str]
-
-    def blamed(self) -> AbstractContextManager[None]:
-        return blaming_unfinished_run([Notice("", text, is_doubt=True) for text in self.doubts])
-
-
-def standing_of(root: Path, nested: Iterable[str] = ()) -> Standing:
-    notices = in_place_run_notices(root, nested)
-    return Standing(*([n.text for n in notices if n.is_doubt == kind] for kind in (True, False)))

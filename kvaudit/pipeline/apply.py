@@ -6,8 +6,6 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
 from kvaudit.core.changes import Changes
 from kvaudit.core.errors import InputError
@@ -17,20 +15,8 @@ from kvaudit.migration.appliers import Applier, DryRun, InPlace, NewFolder
 from kvaudit.migration.journal_header import RunFingerprint, RunSettings
 from kvaudit.migration.other_writers import locked
 from kvaudit.migration.publish import check_destination
-from kvaudit.migration.quarantine import PurgeResult, RollbackResult, purge, rollback
 from kvaudit.pipeline.options import WriteOptions, paths
 from kvaudit.stores.target import read_only
-
-__all__ = [
-    "PurgeResult",
-    "RollbackResult",
-    "Where",
-    "apply_changes",
-    "delivery",
-    "open_applier",
-    "purge",
-    "rollback",
-]
 
 EVIDENCE_OPTIONS = ("requests", "events", "prompts", "salt_files")
 """In the order in which a journal digests their files."""
@@ -100,34 +86,3 @@ def fingerprint(options: WriteOptions, intent: object) -> RunFingerprint:
     names = (field.name for field in dataclasses.fields(RunSettings))
     settings = RunSettings(**{name: given[name] for name in names if name in given})
     return RunFingerprint(intent, settings, paths(*map(given.get, EVIDENCE_OPTIONS)))
-
-
-# The interface that api.py used before `open_applier`. Delete it once api.py has switched.
-
-
-@dataclasses.dataclass(frozen=True)
-class Where:
-    out: Any
-    in_place: bool
-    dry_run: bool
-
-
-@dataclasses.dataclass(frozen=True)
-class Delivery:
-    applier: Applier
-
-    def taken_up(self) -> ScanResult | None:
-        return self.applier.resume()
-
-    def deliver(self, target: Any, migration: Any, result: ScanResult) -> ScanResult:
-        changes = None
-        if target.path.is_dir() and migration.renaming and migration.destination:
-            changes = target.changes(migration.renaming, migration.destination)
-        return apply_changes(self.applier, changes, result, target.nested)
-
-
-@contextmanager
-def delivery(source: Path, where: Where, options: Any, intent: object) -> Iterator[Delivery]:
-    merged: Any = SimpleNamespace(target=source, **vars(where), **vars(options))
-    with open_applier(merged, intent) as applier:
-        yield Delivery(applier)

@@ -1,19 +1,21 @@
-"""Settles which schemes and block size to hash the evidence with."""
+"""Stage 2: finds the scheme and the block size that wrote the target, by recomputing keys."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 
 from kvaudit.audit.detection import BLOCK_SIZES, Fit, best_fit
-from kvaudit.audit.dropped_fields import stripped_requests
-from kvaudit.core.columns import NONE
+from kvaudit.core.entries import StoredKeys
 from kvaudit.core.errors import InputError
-from kvaudit.core.numbering import Numbering
-from kvaudit.core.request import Request
+from kvaudit.core.findings import Notice
+from kvaudit.core.links import Sample
+from kvaudit.core.numbering import PRINT_WORDS, Numbering
 from kvaudit.core.scheme import Scheme
-from kvaudit.core.scope import Scope
 from kvaudit.engines.catalog import (
     also_announced,
     candidates,
@@ -24,44 +26,12 @@ from kvaudit.engines.catalog import (
     variant_of,
     with_lookahead,
 )
-from kvaudit.pipeline.evidence import Evidence
-from kvaudit.pipeline.options import Options
+from kvaudit.pipeline.open import Inputs
+from kvaudit.pipeline.options import ScanOptions
 from kvaudit.schemes.views import in_full, shortened
-from kvaudit.stores.target import Target
-
-_SAMPLE = 48
-
-
-def default_new_scheme(
-    old: Fit, recorded: Scheme | None, evidence: Evidence, stored: Numbering
-) -> Scheme:
-    """The newest scheme, or its variant if the manifest or a stored key shows that."""
-    usual, size = newest(in_full(old.scheme)), old.block_size
-    variant = variant_of(usual)
-    if variant is None or recorded:
-        return variant if variant and recorded == variant else usual
-    # Only salted keys differ. A sample may hold none, and then all of the evidence is read.
-    for read in (partial(evidence.sample, _SAMPLE), evidence.again):
-        salted = _salted_first_blocks(read(), size)
-        if best_fit(stored, salted, [variant], [size], depth=1):
-            return variant
-        if best_fit(stored, salted, [old.scheme], [size], depth=1):
-            break
-    return usual
-
-
-def _salted_first_blocks(requests: Iterable[Request], block_size: int) -> list[Request]:
-    """The first block of each salted scope's last request."""
-    found: dict[Scope, Request] = {}
-    for request in requests:
-        if request.scope.get("salt") is not None:
-            head = request.head(block_size)
-            found[request.scope] = replace(head, tokens=head.tokens.copy())  # frees the prompt
-    return list(found.values())
-
 
 SAMPLES = ((48, 8), (256, 48))
-"""Requests to try and blocks of each: a quick look, then a deeper one if nothing fits."""
+"""Requests to try, and blocks of each: a quick look, then a deeper one if nothing fits."""
 
 
 @dataclass(frozen=True)
@@ -72,21 +42,71 @@ class Choice:
     """The oldest writer, if the user or the target says so."""
     new: Scheme
     block_size: int
+    recorded: Scheme | None = None
+    """The scheme in a snapshot's manifest."""
+    has_random_root: bool = False
+    """Then no stored key can be recomputed, and hashing only shows who would meet whom."""
 
     def since(self, old: Scheme) -> list[Scheme]:
         return self.line[self.line.index(old) :]
 
+    @property
+    def stated_generations(self) -> list[Scheme]:
+        return [*self.since(self.stated), self.new] if self.stated else []
 
-class Chooser:
-    def __init__(
-        self, target: Target, options: Options, evidence: Evidence, stored: Numbering
-    ) -> None:
-        self._target, self._options = target, options
-        self._evidence, self._stored = evidence, stored
+    @property
+    def index_writers(self) -> list[Scheme]:
+        """The generations that may have written a snapshot's index."""
+        if self.recorded is None or self.stated is None:
+            return self.line if self.has_random_root else []
+        line = self.since(self.stated)
+        return line[: [scheme.name for scheme in line].index(self.recorded.name) + 1]
+
+
+class Detected(NamedTuple):
+    inputs: Inputs
+    stored: StoredKeys
+    choice: Choice | None
+    """None if no scheme fits."""
+    notices: tuple[Notice, ...]
+
+
+def detect(readings: Iterable[Inputs], options: ScanOptions) -> Detected:
+    """Takes the first reading of the inputs that a scheme fits, or else the first."""
+    unexplained = []
+    for inputs in readings:
+        stored = _stored_keys(inputs)
+        if not options.names_entries:
+            inputs = replace(inputs, target=inputs.target.without_names())
+            stored = stored._replace(entries=inputs.target.entries)
+        detector = Detector(inputs, options, stored.numbering)
+        warnings = (each.warning for each in (detector.stated, detector.asked) if each)
+        notices = tuple(Notice("release", f"{warning}.") for warning in warnings if warning)
+        if choice := detector.choose():
+            return Detected(inputs, stored, choice, notices)
+        unexplained.append(Detected(inputs, stored, detector.with_random_root(), notices))
+    return unexplained[0]
+
+
+def _stored_keys(inputs: Inputs) -> StoredKeys:
+    target = inputs.target
+    numbering = Numbering(PRINT_WORDS if inputs.streams else 2)
+    numbering.reserve(len(target.entries) * 21 // 10)  # an old and a new key each, and some evicted
+    key, none = target.entries.numbered(numbering), np.empty(0, np.int32)
+    evicted_keys = target.hints.evicted_keys
+    evicted = none if evicted_keys is None else numbering.number_keys(evicted_keys)
+    unfinished = target.unfinished.numbered(numbering) if target.unfinished else none
+    return StoredKeys(target.entries, numbering, len(numbering), key, evicted, unfinished)
+
+
+class Detector:
+    def __init__(self, inputs: Inputs, options: ScanOptions, stored: Numbering) -> None:
+        self._inputs, self._options, self._stored = inputs, options, stored
+        self._target, self._hints = inputs.target, inputs.target.hints
         self.recorded = self._recorded_scheme()
         self.stated = self._parse(options.from_scheme, "--from", self.recorded) or self.recorded
         self.block_size = self._block_size()
-        if self.stated and self.stated.release and target.stream is not None:
+        if self.stated and self.stated.release and self._hints.one_writer is not None:
             self.stated = self._as_announced(self.stated)
         self.asked = self._parse(options.to_scheme, "--to", self.stated)
 
@@ -95,24 +115,23 @@ class Chooser:
         if self.stated and (self.stated.unstable or self.contradicts_manifest()):
             return None
         if self.stated and self.block_size:
-            return self._around(Fit(self.stated, self.block_size))
+            return self._choice(Fit(self.stated, self.block_size))
         if self.stated:
-            fit = self._detect(self._viewed(lineage(self.stated)), self.block_size)
-            return self._around(Fit(self.stated, fit.block_size)) if fit else None
-        fit = self.detect(self.block_size)
-        return self._around(fit) if fit else None
+            fit = self._best_fit(self._as_shown(lineage(self.stated)), self.block_size)
+            return self._choice(Fit(self.stated, fit.block_size)) if fit else None
+        fit = self.best_known_fit(self.block_size)
+        return self._choice(fit) if fit else None
 
-    def presume(self) -> Choice | None:
+    def with_random_root(self) -> Choice | None:
         """A generation that is known to have written here, though its root was drawn at random."""
-        target, old = self._target, self.stated
-        if old is None and target.stream is not None:
-            ((engine, releases),) = target.stream.senders.items()
-            old = only_generation(engine, target.hints.key_kind, releases)
-        size = self.block_size or (target.stream.block_size if target.stream is not None else None)
+        old, hints = self.stated, self._hints
+        if old is None and hints.one_writer is not None:
+            old = only_generation(hints.engines[0], hints.key_kind, hints.one_writer)
+        size = self.block_size or hints.usual_block_size
         if not (old and old.unstable and size) or self.recorded:
             return None
         new = self.asked or newest(old)
-        return Choice(list(dict.fromkeys([old, new])), None, new, size)
+        return Choice(list(dict.fromkeys([old, new])), None, new, size, has_random_root=True)
 
     def contradicts_manifest(self) -> bool:
         """Whether the manifest's scheme is neither the stated one nor a later generation."""
@@ -121,52 +140,40 @@ class Chooser:
         line = lineage(self.stated)
         return all(later.name != self.recorded.name for later in line[line.index(self.stated) :])
 
-    def detect(self, block_size: int | None) -> Fit | None:
-        target = self._target
-        engines = target.hints.engines or ([self.recorded.engine] if self.recorded else [])
-        known = [
-            scheme for engine in engines for scheme in candidates(engine, target.hints.key_kind)
-        ]
-        reaches = {stream.reach for stream in self._evidence.streams}
+    def best_known_fit(self, block_size: int | None) -> Fit | None:
+        """Of all the schemes of the engines that can have written the target."""
+        engines = self._hints.engines or ([self.recorded.engine] if self.recorded else [])
+        known = [each for engine in engines for each in candidates(engine, self._hints.key_kind)]
+        reaches = {stream.reach for stream in self._inputs.streams}
         known += [scheme for reach in sorted(reaches) for scheme in with_lookahead(known, reach)]
-        possible = [scheme for scheme in known if not target.rules_out(scheme)]
-        return self._detect(self._viewed(possible), block_size)
+        possible = [scheme for scheme in known if not self._target.rules_out(scheme)]
+        return self._best_fit(self._as_shown(possible), block_size)
 
-    def _detect(self, schemes: Sequence[Scheme], block_size: int | None) -> Fit | None:
-        forms = self._target.entries.forms
+    def _best_fit(self, schemes: Sequence[Scheme], block_size: int | None) -> Fit | None:
+        forms, merged = self._target.entries.forms, self._hints.has_merged_blocks
         allowed = [scheme for scheme in schemes if any(form.allows(scheme) for form in forms)]
-        streams = self._evidence.streams
-        announced = (size for stream in streams for size in stream.block_sizes)
+        announced = (size for stream in self._inputs.streams for size in stream.block_sizes)
         sizes = [block_size] if block_size else list(dict.fromkeys([*announced, *BLOCK_SIZES]))
-        merged = self._target.stream is not None and bool((streams[0].restated != NONE).any())
-        for sample, depth in self._samples() if len(self._stored) else ():
-            if fit := best_fit(self._stored, sample, allowed, sizes, depth, merged=merged):
+        for samples, depth in self._samples() if len(self._stored) else ():
+            if fit := best_fit(self._stored, samples, allowed, sizes, depth, merged=merged):
                 return fit
         return None
 
-    def _samples(self) -> Iterator[tuple[list[Request], int]]:
-        yield from ((self._evidence.sample(requests), depth) for requests, depth in SAMPLES)
+    def _samples(self) -> Iterator[tuple[list[Sample], int]]:
+        yield from ((self._inputs.samples(count), depth) for count, depth in SAMPLES)
         # A gateway may have dropped a field from every request.
-        requests, depth = SAMPLES[0]
-        yield stripped_requests(self._evidence.sample(requests, logs_only=True)), depth
+        count, depth = SAMPLES[0]
+        yield [sample.stripped() for sample in self._inputs.logged_samples(count)], depth
 
     def _as_announced(self, release: Scheme) -> Scheme:
         """A release does not say which of its event hashes the engine was set to send."""
         others = also_announced(release)
-        fit = self._detect([release, *others], self.block_size) if others else None
+        fit = self._best_fit([release, *others], self.block_size) if others else None
         return fit.scheme if fit else release
 
-    def _around(self, fit: Fit) -> Choice:
+    def _choice(self, fit: Fit) -> Choice:
         old = in_full(fit.scheme)
-        new = self._parse(self._options.to_scheme, "--to", old)
-        new = in_full(new or default_new_scheme(fit, self.recorded, self._evidence, self._stored))
-        new = self._target.new_scheme(new, is_default=self._options.to_scheme is None)
-        if new.release and any(old == each for each in also_announced(new)):
-            new = newest(old)
-        if new.kind == "event" and self._target.kind in ("store", "listing"):
-            raise InputError(f"--to {new.name} gives event hashes, which name no stored file")
-        if new.unstable:
-            raise InputError(f"--to {new}: {new.unstable}")
+        new = self._new_scheme(fit)
         line = lineage(old)
         names = [scheme.name for scheme in line]
         if new.name in names:
@@ -176,42 +183,71 @@ class Chooser:
             line = line[: max(end, start if self.stated else 0) + 1]
         if self.recorded:
             line = line[line.index(old) :]
-        if self._target.stream is not None:  # releases that spell events otherwise did not send it
+        if self._hints.one_writer is not None:  # a release with other events did not send these
             (form,) = self._target.entries.forms
-            line = [s for s in line if s == old or form.allows(*self._viewed([s]))]
-        line = self._viewed([*(new if s == new else s for s in line), *([new] * (new not in line))])
-        stated, new = self._viewed([old, new])
-        return Choice(line, stated if self.stated else None, new, fit.block_size)
+            line = [each for each in line if each == old or form.allows(*self._as_shown([each]))]
+        line = [*(new if each == new else each for each in line), *([new] * (new not in line))]
+        stated, new = self._as_shown([old, new])
+        return Choice(
+            self._as_shown(line), self.stated and stated, new, fit.block_size, self.recorded
+        )
 
-    def _viewed(self, schemes: Sequence[Scheme]) -> list[Scheme]:
+    def _new_scheme(self, fit: Fit) -> Scheme:
+        old, spec = in_full(fit.scheme), self._options.to_scheme
+        new = in_full(self._parse(spec, "--to", old) or self._newest(fit))
+        new = self._target.new_scheme(new, is_default=spec is None)
+        if new.release and any(old == each for each in also_announced(new)):
+            new = newest(old)
+        if new.kind == "event" and self._hints.one_writer is None and not self.recorded:
+            raise InputError(f"--to {new.name} gives event hashes, which name no stored file")
+        if new.unstable:
+            raise InputError(f"--to {new}: {new.unstable}")
+        return new
+
+    def _newest(self, old: Fit) -> Scheme:
+        """Builds with one release number can have two kinds of keys. A stored key shows which."""
+        usual, size = newest(in_full(old.scheme)), old.block_size
+        variant = variant_of(usual)
+        if variant is None or self.recorded:
+            return variant if variant and self.recorded == variant else usual
+        # Only salted keys differ. A sample may hold none, and then all of the evidence is read.
+        inputs = self._inputs
+        for read in partial(inputs.samples, SAMPLES[0][0]), partial(inputs.samples_of_scopes, size):
+            salted = [sample.salted() for sample in read()]
+            if best_fit(self._stored, salted, [variant], [size], depth=1):
+                return variant
+            if best_fit(self._stored, salted, [old.scheme], [size], depth=1):
+                break
+        return usual
+
+    def _as_shown(self, schemes: Sequence[Scheme]) -> list[Scheme]:
+        """The schemes as the target's names show their keys."""
         viewed = map(self._target.view, schemes)
-        return [shortened(scheme) if self._target.hints.short_keys else scheme for scheme in viewed]
+        return [shortened(scheme) if self._hints.short_keys else scheme for scheme in viewed]
 
     def _recorded_scheme(self) -> Scheme | None:
-        if self._target.hints.scheme is None:
-            return None
         try:
-            return get_scheme(self._target.hints.scheme)
+            return None if self._hints.scheme is None else get_scheme(self._hints.scheme)
         except InputError as error:
-            raise InputError(f"{self._target.path / 'manifest.json'}: {error}") from None
+            raise InputError(f"{self._target.label}/manifest.json: {error}") from None
 
     def _parse(self, spec: str | None, flag: str, inherit: Scheme | None = None) -> Scheme | None:
         if spec is None:
             return None
         try:
-            scheme = get_scheme(spec, inherit=inherit, kind=self._target.hints.key_kind)
+            scheme = get_scheme(spec, inherit=inherit, kind=self._hints.key_kind)
         except InputError as error:
             raise InputError(f"{flag}: {error}") from None
-        engines = self._target.hints.engines
+        engines = self._hints.engines
         if engines and scheme.engine not in engines and len(self._target.entries):
             raise InputError(
-                f"{flag} {scheme.name} is for {scheme.engine}, and {self._target.path} was "
+                f"{flag} {scheme.name} is for {scheme.engine}, and {self._target.label} was "
                 f"written by {' or '.join(engines)}"
             )
         return scheme
 
     def _block_size(self) -> int | None:
-        given, recorded = self._options.block_size, self._target.hints.block_size
+        given, recorded = self._options.block_size, self._hints.block_size
         if given and recorded and given != recorded:
-            raise InputError(f"--block-size is {given}, and {self._target.path} says {recorded}")
+            raise InputError(f"--block-size is {given}, and {self._target.label} says {recorded}")
         return given or recorded

@@ -1,9 +1,11 @@
-"""Opens a target and its event files."""
+"""Stage 1: opens the target and the evidence."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,10 @@ import numpy as np
 from kvaudit.audit.trials import Trial
 from kvaudit.core.columns import NONE
 from kvaudit.core.errors import InputError
-from kvaudit.core.records import EventStream
+from kvaudit.core.hasher import RequestSample
+from kvaudit.core.links import Sample
+from kvaudit.core.records import EventStream, Records
+from kvaudit.core.request import Request
 from kvaudit.core.scope import FIELDS, Scope
 from kvaudit.engines.catalog import (
     candidates,
@@ -22,8 +27,14 @@ from kvaudit.engines.catalog import (
     layouts,
 )
 from kvaudit.evidence.events.reader import is_event_file, read_events
+from kvaudit.evidence.requests import RequestLog, Tokenizer
+from kvaudit.evidence.requests.text.protocol import rules_since
+from kvaudit.evidence.source import Evidence, LogEvidence
+from kvaudit.files.output import check_output
 from kvaudit.files.text import TextInput
-from kvaudit.pipeline.options import Options, paths
+from kvaudit.migration.unfinished import blaming_unfinished_run, in_place_run_notices
+from kvaudit.pipeline.options import Paths, ScanOptions, paths
+from kvaudit.pipeline.workers import Workers
 from kvaudit.schemes.views import SHORT
 from kvaudit.stores.backend import FolderBackend
 from kvaudit.stores.events import event_target
@@ -31,21 +42,86 @@ from kvaudit.stores.listing import read_listing
 from kvaudit.stores.snapshot import is_snapshot
 from kvaudit.stores.snapshot.target import read_snapshot
 from kvaudit.stores.store import read_store
-from kvaudit.stores.target import Target
+from kvaudit.stores.target import Depth, Target
 
 
-def open_folder(path: Path, only: str | None = None) -> Target:
-    if not path.exists():
-        raise InputError(f"{path}: no such file or folder")
-    if is_snapshot(path):
-        if only:
-            raise InputError(f"--only selects by file name, and {path} is a snapshot")
-        return read_snapshot(path)
-    backend = FolderBackend(path)
-    return replace(read_store(path, backend, layouts(), only), nested=backend.nested)
+@dataclass(frozen=True, repr=False, eq=False)
+class Inputs:
+    target: Target
+    log: Evidence
+    prompts: Evidence
+    """The requests that `invalidate` is to remove. They are evidence too."""
+    streams: Sequence[EventStream]
+    """The target's own events first, if it has any."""
+    tokenizer: str | None
+
+    @property
+    def records(self) -> list[Records]:
+        """The blocks of each stream, and then those of the target's index."""
+        index = [] if self.target.index is None else [self.target.index]
+        return [*(stream.records for stream in self.streams), *index]
+
+    def logged_samples(self, count: int) -> list[Sample]:
+        return [self.log.sample(count), self.prompts.sample(count)]
+
+    def samples(self, count: int) -> list[Sample]:
+        recorded = (RequestSample(list(islice(each.chains(), count))) for each in self.records)
+        return [*self.logged_samples(count), *recorded]
+
+    def samples_of_scopes(self, length: int) -> list[Sample]:
+        recorded = (RequestSample.of_each_scope(each.chains(), length) for each in self.records)
+        return [self.log.sample_of_scopes(length), *recorded]
+
+    def requests(self) -> Iterator[Request]:
+        """Every logged request and recorded chain, with its tokens."""
+        yield from self.log.requests()
+        for records in self.records:
+            yield from records.chains()
 
 
-def readings(path: Path, options: Options) -> Iterator[Target]:
+@contextmanager
+def start(options: ScanOptions) -> Iterator[Workers]:
+    """Gives the workers that hash, and names an unfinished migration ahead of any error."""
+    path = Path(options.target)
+    if options.entries is not None:
+        check_output(Path(options.entries), options.inputs, path)
+    with (
+        blaming_unfinished_run(in_place_run_notices(path)),
+        Workers(options.jobs, options.executor, options.scheduler) as workers,
+    ):
+        yield workers
+
+
+def open_inputs(
+    options: ScanOptions, workers: Workers, depth: Depth, prompts: Paths = ()
+) -> Iterator[Inputs]:
+    """The inputs, once for each engine that may have written the target, likeliest first."""
+    path = Path(options.target)
+    rules = rules_since(options.from_scheme, options.engine)
+    tokenizer = Tokenizer.of(options.tokenizer, options.chat_template, rules)
+    logs = [_open_log(given, options, tokenizer) for given in (options.requests, prompts)]
+    log, prompt_log = (LogEvidence(each, workers) for each in logs)
+    workers.expect(logs[0].size)
+    before = [notice for notice in in_place_run_notices(path) if notice.is_doubt]
+    for target in _readings(path, options):
+        target = target.with_pages_read(depth)
+        after = in_place_run_notices(path, target.nested)  # a run may have begun meanwhile
+        target = replace(target, notices=(*dict.fromkeys([*before, *after]), *target.notices))
+        streams = _streams_for(target, options)
+        yield Inputs(target, log, prompt_log, streams, tokenizer.name if tokenizer else None)
+
+
+def _open_log(given: Paths, options: ScanOptions, tokenizer: Tokenizer | None) -> RequestLog:
+    return RequestLog(
+        paths(given),
+        adapter_paths=options.adapter_paths,
+        fields=options.fields,
+        skip_bad_lines=options.skip_bad_lines,
+        tokenizer=tokenizer,
+    )
+
+
+def _readings(path: Path, options: ScanOptions) -> Iterator[Target]:
     """The target, likeliest first. There are several only if two engines spell events like it."""
     if path.is_dir() or not (path.exists() or str(path) == "-"):
         yield open_folder(path, options.only)
@@ -67,19 +143,30 @@ def readings(path: Path, options: Options) -> Iterator[Target]:
         yield event_target(path, stream, get_engine(engine))
 
 
-def streams_for(target: Target, options: Options) -> list[EventStream]:
+def open_folder(path: Path, only: str | None = None) -> Target:
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder")
+    if is_snapshot(path):
+        if only:
+            raise InputError(f"--only selects by file name, and {path} is a snapshot")
+        return read_snapshot(path)
+    backend = FolderBackend(path)
+    return replace(read_store(path, backend, layouts(), only), nested=backend.nested)
+
+
+def _streams_for(target: Target, options: ScanOptions) -> list[EventStream]:
     """The target's own stream, if it is one, and then those of `--events`."""
     own = [target.stream] if target.stream is not None else []
     engine = next(iter(target.hints.engines), None)
-    files = (file for file in dict.fromkeys(paths(options.events)) if file != target.path)
+    files = (file for file in dict.fromkeys(paths(options.events)) if file != Path(options.target))
     read = (
-        read_events(f, event_readers(), engine=engine, adapter_paths=options.adapter_paths)
-        for f in files
+        read_events(file, event_readers(), engine=engine, adapter_paths=options.adapter_paths)
+        for file in files
     )
     return own + [_seen_from(target, stream) for stream in read]
 
 
-def _named_engine(options: Options) -> str | None:
+def _named_engine(options: ScanOptions) -> str | None:
     spec = options.from_scheme or options.to_scheme
     try:
         return get_scheme(spec).engine if spec else None

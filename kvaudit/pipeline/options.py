@@ -11,103 +11,13 @@ from concurrent.futures import Executor
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 from kvaudit.core.errors import InputError
 from kvaudit.files.limits import MAX_BLOCK_SIZE
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
-
-
-class AuditOptions(TypedDict, total=False):
-    """Keyword arguments, one for each command-line option of the same name."""
-
-    requests: PathLike | Sequence[PathLike]
-    events: PathLike | Sequence[PathLike]
-    from_scheme: str | None
-    engine: str | None
-    """The oldest vLLM in front of an LMCache store, or `none` if its prefix cache was off."""
-    block_size: int | None
-    adapter_paths: Mapping[str, str]
-    fields: Mapping[str, str]
-    """Where the logs keep a field, such as `{"tokens": "body.input_ids"}`."""
-    skip_bad_lines: bool
-    tokenizer: PathLike | None
-    """A model's name or folder. With it, a log may hold OpenAI request bodies."""
-    chat_template: PathLike | None
-    only: str | None
-    min_coverage: float
-    entries: PathLike | None
-    """A file to write one line an entry to."""
-    reveal: bool
-    pictures: bool
-    """Also gather what the HTML report draws, as `--format html` does."""
-    jobs: int | None
-    """Processes that hash. By default, one for each core that is available."""
-    scheduler: str | None
-    """The address of a Dask scheduler, whose workers hash instead."""
-    executor: Executor | None
-    """Any executor that hashes instead. It is left open."""
-
-
-@dataclass(frozen=True)
-class Options:
-    """`AuditOptions` with their defaults."""
-
-    requests: PathLike | Sequence[PathLike] = ()
-    events: PathLike | Sequence[PathLike] = ()
-    from_scheme: str | None = None
-    to_scheme: str | None = None
-    block_size: int | None = None
-    adapter_paths: Mapping[str, str] = field(default_factory=dict)
-    fields: Mapping[str, str] = field(default_factory=dict)
-    skip_bad_lines: bool = False
-    tokenizer: PathLike | None = None
-    chat_template: PathLike | None = None
-    only: str | None = None
-    min_coverage: float = 0.95
-    entries: PathLike | None = None
-    reveal: bool = False
-    pictures: bool = False
-    jobs: int | None = None
-    scheduler: str | None = None
-    executor: Executor | None = None
-    like: PathLike | None = None
-    same_layout: bool = False
-    model: PathLike | None = None
-    device: str = "cpu"
-    sample: int | None = None
-    prompts: PathLike | Sequence[PathLike] = ()
-    """Requests to invalidate. They are evidence too."""
-    salt_files: PathLike | Sequence[PathLike] = ()
-    engine: str | None = None
-    new_adapter_paths: Mapping[str, str] = field(default_factory=dict)
-
-    @property
-    def inputs(self) -> list[Path]:
-        given = self.requests, self.events, self.prompts, self.salt_files, self.chat_template or ()
-        return [path for each in given for path in paths(each)]
-
-    @property
-    def weights(self) -> list[Path]:
-        """The local folders that decide which pages are right."""
-        given = [] if self.model is None else [self.model, *self.adapter_paths.values()]
-        return [path for path in paths(given) if os.path.isdir(path)]
-
-    def __post_init__(self) -> None:
-        if self.block_size is not None and not 1 <= self.block_size <= MAX_BLOCK_SIZE:
-            raise InputError(f"--block-size must be between 1 and {MAX_BLOCK_SIZE:,}")
-        if self.jobs is not None and self.jobs < 1:
-            raise InputError("--jobs must be 1 or more")
-        if self.model is None and (self.sample is not None or self.device != "cpu"):
-            raise InputError(f"--{'device' if self.sample is None else 'sample'} needs --model")
-        if self.sample is not None and self.sample < 1:
-            raise InputError("--sample must be 1 or more")
-        if self.scheduler and self.executor:
-            raise InputError("give a scheduler or an executor, not both")
-        if not 0 <= self.min_coverage <= 1:
-            raise InputError("--min-coverage is a share of the entries, between 0 and 1")
 
 
 class Flag(NamedTuple):
@@ -200,6 +110,15 @@ class ScanOptions:
             raise InputError("--min-coverage is a share of the entries, between 0 and 1")
 
     @property
+    def names_entries(self) -> bool:
+        """Whether the command needs each entry's old and new name, which cost memory."""
+        return self.entries is not None
+
+    @property
+    def uses_model(self) -> bool:
+        return False
+
+    @property
     def inputs(self) -> list[Path]:
         """The files and folders that the command reads, apart from its target."""
         return paths(self.requests, self.events, self.chat_template, self.tokenizer)
@@ -217,6 +136,10 @@ class ModelOptions(ScanOptions):
         super().__post_init__()
         if self.model is None and self.device != "cpu":
             raise InputError("--device needs --model")
+
+    @property
+    def uses_model(self) -> bool:
+        return self.model is not None
 
     @property
     def inputs(self) -> list[Path]:
@@ -262,6 +185,10 @@ class MigrateOptions(ModelOptions, WriteOptions):
     same_layout: bool = _result(
         "--same-layout", "The new SGLang is set to the old release's page layout.", False
     )
+
+    @property
+    def names_entries(self) -> bool:
+        return True
 
     @property
     def inputs(self) -> list[Path]:

@@ -9,8 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from kvaudit.audit.keys import marked
-from kvaudit.core.columns import NONE, Ids, Mask, Table
+from kvaudit.core.columns import NONE, Ids, Mask, Table, marked
 from kvaudit.core.entries import Status
 from kvaudit.core.errors import InputError
 from kvaudit.core.pages import (
@@ -24,8 +23,8 @@ from kvaudit.core.pages import (
 )
 from kvaudit.core.request import Request
 from kvaudit.core.scope import ADAPTER_FIELDS, Adapter, Scope
-from kvaudit.pipeline.evidence import Evidence
-from kvaudit.pipeline.explanation import Explanation
+from kvaudit.pipeline.audit import Explanation
+from kvaudit.pipeline.open import Inputs
 from kvaudit.stores.pages import PageSource
 
 _FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
@@ -87,9 +86,10 @@ class Claims:
     """Columns over the pairs of an entry and a block that it may hold, in the evidence's order."""
 
     def __init__(
-        self, known: Explanation, evidence: Evidence, source: PageSource, weights: Weights
+        self, known: Explanation, inputs: Inputs, source: PageSource, weights: Weights
     ) -> None:
-        self._evidence, self._source, self.block_size = evidence, source, known.block_size
+        self._number_contents = known.contents
+        self._inputs, self._source, self.block_size = inputs, source, known.block_size
         self.entry, self.row = _pairs(known)
         self.group = source.group[self.entry]
         blocks = known.facts.blocks
@@ -146,9 +146,9 @@ class Claims:
         contents, firsts = np.unique(self._content[claims], return_index=True)
         bounds, waiting = np.append(firsts, len(claims)), np.ones(len(contents), np.bool_)
         left = len(contents)
-        for request in self._evidence.again() if left else ():
+        for request in self._inputs.requests() if left else ():
             count = np.array([-(-len(request.tokens) // self.block_size)], np.int32)
-            own = self._evidence.contents([request], count)
+            own = self._number_contents([request], count)
             places = contents.searchsorted(own).clip(max=len(contents) - 1)
             pages: dict[str | None, list[Page]] = defaultdict(list)
             for depth in np.flatnonzero((contents[places] == own) & waiting[places]).tolist():

@@ -1,4 +1,4 @@
-"""From a survey to a plan, and from a plan to a new cache."""
+"""Stage 5: decides what becomes of each entry, and whether a migration may go ahead."""
 
 from __future__ import annotations
 
@@ -7,107 +7,151 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
+from kvaudit.core.changes import Changes
 from kvaudit.core.entries import Action, Codes, Entries, Status
 from kvaudit.core.errors import InputError, NotEnoughEvidence
+from kvaudit.core.findings import Notice
 from kvaudit.core.results import ScanResult
-from kvaudit.migration.plan import UNHASHABLE, UNNAMED, Plan, carry_nothing, plan_migration
-from kvaudit.pipeline.judge import Survey
-from kvaudit.pipeline.notices import event_limits
-from kvaudit.pipeline.options import Options
+from kvaudit.files.output import write_output
+from kvaudit.migration.plan import PARTIAL, UNHASHABLE, UNNAMED, Plan, carry_nothing, plan_rekeying
+from kvaudit.pipeline.audit import Audit
+from kvaudit.pipeline.notices import event_limits, text_caveat
+from kvaudit.pipeline.options import MigrateOptions, PathLike, ScanOptions
 from kvaudit.stores.target import Destination, Renaming, Upgrade
 
-FLUSH = "or empty the cache and start cold, which is always safe"
+_FLUSH = "or empty the cache and start cold, which is always safe"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Migration:
+class Planned:
     plan: Plan
+    notices: tuple[Notice, ...] = ()
     destination: Destination | None = None
     renaming: Renaming | None = None
     """None if no scheme fits, or if the new keys were not kept."""
+    unattributed: int | None = None
+    """From `invalidate`: entries that stay, and may be among those that it was to remove."""
 
 
-def prepare(found: Survey, options: Options) -> Migration:
-    explanation = found.explanation
+def plan_migration(
+    audit: Audit, options: ScanOptions, like: PathLike | None = None, same_layout: bool = False
+) -> Planned:
+    explanation, coverage = audit.explanation, tuple(_coverage_notices(audit, options))
     if explanation is None:
-        return Migration(carry_nothing(len(found.target.entries)))
-    old, new, facts = explanation.old, explanation.new, explanation.facts
+        return Planned(carry_nothing(len(audit.status)), coverage)
+    old, new, facts, moved = explanation.old, explanation.new, explanation.facts, explanation.moved
     if old.reach != new.reach:
         raise InputError(
             f"--to {new}: its pages depend on other tokens than those of {old}, so none can be "
             "carried. Start that release on an empty cache"
         )
-    found.remark(event_limits(explanation, found.evidence))
-    like = Path(options.like) if options.like else None
-    destination = found.target.destination(Upgrade(old, new, like, options.same_layout))
+    upgrade = Upgrade(old, new, Path(like) if like else None, same_layout)
+    destination = audit.target.destination(upgrade)
     writers = [scheme for scheme in explanation.generations if scheme != new] or [new]
-    unproven = found.proof.unproven if found.proof else False
-    judgement, moved = explanation.judgement, explanation.moved
-    plan = plan_migration(facts, judgement, writers, moved or new, destination.reform, unproven)
+    unproven = audit.proof.unproven if audit.proof else False
+    plan = plan_rekeying(
+        facts, explanation.judgement, writers, moved or new, destination.reform, unproven
+    )
     if destination.unnamed_refusal and UNNAMED in plan.dropped:
         refusals = (*destination.refusals, destination.unnamed_refusal)
         destination = replace(destination, refusals=refusals)
-    found.notes += (*(destination.warnings if options.to_scheme else ()), *destination.refusals)
-    keys = facts.blocks.new_keys
-    if keys is None:
-        return Migration(plan, destination)
-    keys = keys.take(plan.block, axis=0) if len(keys) else found.target.entries.keys
-    new_scope = moved.move if moved else None
-    renaming = Renaming(new, plan.carried, keys, plan.form, plan.forms, new_scope)
-    return Migration(plan, destination, renaming)
+    notices = (
+        *event_limits(audit, explanation),
+        *(Notice("new-names", text) for text in destination.warnings if options.to_scheme),
+        *(Notice("new-names", text) for text in destination.refusals),
+        *_not_carried(plan),
+        *coverage,
+    )
+    if (keys := facts.blocks.new_keys) is None:
+        return Planned(plan, notices, destination)
+    keys = keys.take(plan.block, axis=0) if len(keys) else audit.target.entries.keys
+    renaming = Renaming(
+        new, plan.carried, keys, plan.form, plan.forms, moved.move if moved else None
+    )
+    return Planned(plan, notices, destination, renaming)
 
 
-def require_usable(migration: Migration) -> None:
-    """Refuses, in a dry run too, pages that the new release could not use."""
-    if migration.destination and migration.destination.refusals:
-        raise InputError(" ".join(migration.destination.refusals))
+def _not_carried(plan: Plan) -> Iterator[Notice]:
+    for why, count in plan.dropped.items():
+        if why != PARTIAL:  # `event_limits` says so, with the remedy
+            yield Notice("not-carried", f"Sound entries not carried, as {why}: {count:,}.")
 
 
-def require_evidence(
-    found: Survey, migration: Migration, result: ScanResult, *, trust_log: bool
-) -> None:
-    """Refuses a migration that could carry a poisoned page, or lose sound ones for no reason."""
-    if reasons := objections(found, migration.plan, result, trust_log=trust_log):
-        raise NotEnoughEvidence("\n".join(["nothing was migrated.", *reasons]))
+def _coverage_notices(audit: Audit, options: ScanOptions) -> Iterator[Notice]:
+    total, explained = len(audit.status), np.count_nonzero(audit.status != Status.UNKNOWN)
+    if not total:
+        yield Notice("no-entries", f"No entry was found in {audit.target.label}.", is_doubt=True)
+    elif audit.explanation and explained / total < options.min_coverage:
+        text = (
+            f"The evidence explains {explained:,} of {total:,} entries, under --min-coverage "
+            f"{options.min_coverage:g}. Add the missing requests, with their output tokens."
+        )
+        yield Notice("low-coverage", text + text_caveat(audit.reading), is_doubt=True)
 
 
-def objections(
-    found: Survey, plan: Plan, result: ScanResult, *, trust_log: bool
-) -> tuple[str, ...]:
-    """Why a migration is refused. Empty if it may go ahead."""
-    return tuple(_objections(found, plan, result, trust_log))
-
-
-def _objections(found: Survey, plan: Plan, result: ScanResult, trust_log: bool) -> Iterator[str]:
-    if found.explanation and not result.entries["total"] and not found.doubts:
+def obstacles(audit: Audit, planned: Planned, *, lacks_trust: bool) -> Iterator[str]:
+    """Why a migration could carry a poisoned page, or lose sound ones for no reason."""
+    doubts = [each for each in (*audit.notices, *planned.notices) if each.is_doubt]
+    codes, explanation = {doubt.code for doubt in doubts}, audit.explanation
+    if explanation and codes == {"no-entries"}:
         return
-    yield from result.doubts
-    if found.explanation is None:
+    yield from (doubt.text for doubt in doubts)
+    if explanation is None:
         return
-    if len(result.doubts) > len(found.doubts):
-        yield f"You can also lower --min-coverage, which drops the unknown entries, {FLUSH}."
-    new = found.explanation.moved or found.explanation.new
-    refusal = found.explanation.facts.blocks.refusals.get((new, "lora_path"))
-    if refusal and UNHASHABLE in plan.dropped:
+    if "low-coverage" in codes:
+        yield f"You can also lower --min-coverage, which drops the unknown entries, {_FLUSH}."
+    new = explanation.moved or explanation.new
+    refusal = explanation.facts.blocks.refusals.get((new, "lora_path"))
+    if refusal and UNHASHABLE in planned.plan.dropped:
         yield (
-            f"{refusal.location}: {refusal.reason} under {result.to_scheme}, so the adapter's "
+            f"{refusal.location}: {refusal.reason} under {explanation.new}, so the adapter's "
             "pages would be lost. Pass --adapter-path NAME=PATH, as the engine is given it."
         )
-    if result.needs_trust and not (trust_log and found.evidence.has_history):
+    if lacks_trust:
         remedy = (
             "Pass --trust-log if the evidence holds every request since the cache was empty"
-            if found.evidence.has_history
+            if audit.has_history
             else "An index holds only what was not evicted. Pass every request since the cache "
             "was empty with --requests, and --trust-log"
         )
         yield (
-            f"{result.from_scheme} can give two namespaces one key, and nothing records who wrote "
+            f"{explanation.old} can give two namespaces one key, and nothing records who wrote "
             "each page, so a request that is missing from the evidence may have written any of "
-            f"them. {remedy}; {FLUSH}."
+            f"them. {remedy}; {_FLUSH}."
         )
 
 
-def entry_lines(
+def refuse_if_unsafe(
+    audit: Audit, planned: Planned, result: ScanResult, options: MigrateOptions
+) -> None:
+    """A dry run reports its obstacles instead, unless the new release could use no page."""
+    if planned.destination and planned.destination.refusals:
+        raise InputError(" ".join(planned.destination.refusals))
+    lacks_trust = result.needs_trust and not (options.trust_log and audit.has_history)
+    reasons = list(obstacles(audit, planned, lacks_trust=lacks_trust))
+    if reasons and not options.dry_run:
+        raise NotEnoughEvidence("\n".join(["nothing was migrated.", *reasons]))
+
+
+def changes_of(audit: Audit, planned: Planned) -> Changes | None:
+    """None if the target is read-only, or if no scheme fits."""
+    if not (planned.renaming and planned.destination):
+        return None
+    return audit.target.changes(planned.renaming, planned.destination)
+
+
+def write_entries(audit: Audit, planned: Planned, options: ScanOptions) -> None:
+    """`--entries`. Names can hold salts, so the file is for its owner alone."""
+    if options.entries is not None:
+        lines = _entry_lines(
+            audit.target.entries, audit.status, planned.plan.action, planned.renaming
+        )
+        write_output(Path(options.entries), lines, private=True)
+
+
+def _entry_lines(
     entries: Entries, status: Codes, action: Codes, renaming: Renaming | None
 ) -> Iterator[bytes]:
     statuses, actions = ([kind.name.lower() for kind in kinds] for kinds in (Status, Action))

@@ -17,7 +17,7 @@ _WITNESSES = 16
 """Pages of each group that establish its layout."""
 
 
-def recompute(
+def settle_claims(
     claims: Claims, source: PageSource, model: str, device: str, adapters: Iterable[str]
 ) -> None:
     try:

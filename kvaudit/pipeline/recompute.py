@@ -1,4 +1,4 @@
-"""`--model`: compares a surveyed cache's pages with what the model computes, and judges again."""
+"""Stage 4, with `--model`: compares pages with what the model computes, and judges again."""
 
 from __future__ import annotations
 
@@ -7,49 +7,56 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kvaudit.audit.collisions import MOST_LOCATIONS
-from kvaudit.audit.keys import marked
 from kvaudit.audit.statuses import judge
-from kvaudit.core.columns import Ids, Mask
+from kvaudit.core.columns import Ids, Mask, marked
 from kvaudit.core.entries import Status
 from kvaudit.core.errors import InputError, missing_extra
+from kvaudit.core.findings import Notice
 from kvaudit.core.pages import Mismatch, Unchecked
 from kvaudit.core.results import Recomputed
-from kvaudit.pipeline.explanation import Cause, Explanation, Proof, WrongPages, describe
-from kvaudit.pipeline.judge import Survey
-from kvaudit.pipeline.notices import Remark
-from kvaudit.pipeline.options import Options, paths
-from kvaudit.pipeline.page_claims import Claims, Weights
-from kvaudit.stores.pages import page_source
+from kvaudit.pipeline.audit import Audit, Cause, Explanation, Proof, WrongPages
+from kvaudit.pipeline.options import ModelOptions, paths
+
+if TYPE_CHECKING:
+    from kvaudit.pipeline.page_claims import Claims
 
 _NOT_SAMPLED = Unchecked("--sample left them out")
 
 
-def require_means(options: Options) -> None:
-    """Refuses, before any long work, what `check_content` could not do."""
+def check_model_options(options: ModelOptions) -> None:
+    """Refuses, before any long work, what `recompute` could not do."""
+    if options.model is None:
+        return
     if "-" in map(str, paths(options.requests)):
         raise InputError("--model reads the log a second time: give a file, not standard input")
     if not all(map(find_spec, ("torch", "transformers", "peft"))):
         raise missing_extra("--model", "model")
 
 
-def check_content(found: Survey, options: Options, *, is_migration: bool) -> None:
-    from kvaudit.pipeline.recomputation import recompute
+def recompute(
+    audit: Audit, options: ModelOptions, *, sample: int | None = None, is_migration: bool = False
+) -> Audit:
+    """The audit, with each page that is not what the model computes marked as damaged."""
+    if options.model is None:
+        return audit
+    from kvaudit.pipeline.page_claims import Claims, Weights
+    from kvaudit.pipeline.recomputation import settle_claims
+    from kvaudit.stores.pages import page_source
 
-    assert options.model is not None
-    model, known = os.fspath(options.model), found.explanation
-    source = page_source(found.target)
+    model, known, source = os.fspath(options.model), audit.explanation, page_source(audit.target)
     if known is None:
-        found.proof = Proof(Recomputed(model), np.ones(len(found.status), np.bool_), {})
-        return
+        unproven = np.ones(len(audit.status), np.bool_)
+        return replace(audit, proof=Proof(Recomputed(model), unproven, {}))
     weights = Weights(options.adapter_paths, known.facts.blocks.scopes.values)
-    claims = Claims(known, found.evidence, source, weights)
-    if options.sample is not None:
-        claims.settle(claims.beyond_sample(options.sample), _NOT_SAMPLED)
-    recompute(claims, source, model, options.device, weights.names)
+    claims = Claims(known, audit.inputs, source, weights)
+    if sample is not None:
+        claims.settle(claims.beyond_sample(sample), _NOT_SAMPLED)
+    settle_claims(claims, source, model, options.device, weights.names)
 
     deciding, verdicts = claims.deciding(), claims.verdicts.values
     counts = np.bincount(claims.verdict[deciding], minlength=len(verdicts)).tolist()
@@ -62,45 +69,53 @@ def check_content(found: Survey, options: Options, *, is_migration: bool) -> Non
         wrong=len(mismatched),
         unchecked={why.reason: count for why, count in unchecked.items()},
     )
-    found.notes.append(
-        f"Entries compared with {model}: {summary.checked:,} of {len(found.status):,}. "
+    compared = (
+        f"Entries compared with {model}: {summary.checked:,} of {len(audit.status):,}. "
         f"Right: {summary.right:,}. Wrong: {summary.wrong:,}."
     )
-    found.remark(_remarks(summary, unchecked, options.min_coverage, is_migration=is_migration))
+    notices = _notices(summary, unchecked, options.min_coverage, is_migration=is_migration)
 
     facts = known.facts
     failed = claims.have(Unchecked) & (claims.verdict != claims.verdicts.id(_NOT_SAMPLED))
     keys = facts.key[claims.entry[deciding[failed[deciding]]]]
     unproven = marked(keys, facts.blocks.key_count)[facts.key]
-    found.proof = Proof(summary, unproven, _by_cause(known, claims, mismatched, weights.names))
+    proof = Proof(summary, unproven, _by_cause(known, claims, mismatched, weights.names))
 
     wrong: Mask = np.zeros(len(facts.key), np.bool_)
     wrong[claims.entry[mismatched]] = True
-    found.explanation = replace(known, judgement=judge(facts, known.generations, wrong))
-    found.status = found.explanation.judgement.status
+    judgement = judge(facts, known.generations, wrong)
+    return replace(
+        audit,
+        status=judgement.status,
+        notices=(*audit.notices, Notice("recomputed", compared), *notices),
+        explanation=replace(known, judgement=judgement),
+        proof=proof,
+    )
 
 
-def _remarks(
+def _notices(
     summary: Recomputed,
     unchecked: Mapping[Unchecked, int],
     min_coverage: float,
     *,
     is_migration: bool,
-) -> Iterator[Remark]:
+) -> Iterator[Notice]:
     """A migration leaves behind what is doubtful, so only the share that was checked stops it."""
     wanted = summary.checked + sum(n for why, n in unchecked.items() if why != _NOT_SAMPLED)
     is_short = summary.checked < max(min_coverage * wanted, min(wanted, 1))
     for why, count in unchecked.items():
         is_doubt = why != _NOT_SAMPLED and (is_short or (why.is_doubt and not is_migration))
-        yield Remark(f"Entries not checked, as {why.reason}: {count:,}.", is_doubt)
+        yield Notice("recomputed", f"Entries not checked, as {why.reason}: {count:,}.", is_doubt)
     if is_short and summary.checked:
-        yield Remark(
+        yield Notice(
+            "recomputed",
             f"The model checked {summary.checked:,} of {wanted:,} entries, under --min-coverage "
             f"{min_coverage:g}." + " Lower it to leave the others behind." * is_migration,
             is_doubt=True,
         )
     if summary.wrong and not summary.right:
-        yield Remark(
+        yield Notice(
+            "recomputed",
             f"No page is right. Confirm that {summary.model}, with its configuration and "
             "adapters, is what the engine serves." + " If so, empty the cache." * is_migration,
             is_doubt=is_migration,
@@ -121,7 +136,7 @@ def _by_cause(
         scope = blocks.scopes.values[blocks.scope[row]]
         mismatch = of_key.setdefault(int(known.facts.key[entry]), own)
         is_tainted = known.judgement.status[entry] == Status.TAINTED
-        text = describe(mismatch, adapter_names, is_tainted=is_tainted)
+        text = _describe(mismatch, adapter_names, is_tainted=is_tainted)
         pages = causes[Cause(scope.namespace.adapter, text)]
         pages.entries += 1
         pages.scopes[scope] = None
@@ -129,3 +144,18 @@ def _by_cause(
             origin = blocks.location(int(blocks.origin(row)))
             pages.locations[index.observed.records.location(entry) if index else origin] = None
     return causes
+
+
+def _describe(mismatch: Mismatch, adapter_names: Mapping[str, str], *, is_tainted: bool) -> str:
+    if mismatch.is_blank:
+        return "hold only zeros."
+    for folder in mismatch.computed_by:
+        writer = "the base model" if folder is None else f"adapter {adapter_names[folder]}"
+        return f"hold what {writer} computes for their tokens."
+    first = mismatch.first_layer
+    text = f"differ from what the model computes, first in layer {first}."
+    if is_tainted:
+        return f"{text} They were built on a shared, foreign or damaged block."
+    if first == 0 and first not in mismatch.values:
+        return f"{text} There only K differs, as it does under another RoPE setting."
+    return text

@@ -1,81 +1,108 @@
-"""From a survey and a selection to the entries that must go."""
+"""Stage 5 of `invalidate`: from the selectors to the entries that must go."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from kvaudit.audit import engine_pool
 from kvaudit.audit.blocks import Blocks
-from kvaudit.audit.keys import marked
 from kvaudit.audit.labels import listing
 from kvaudit.audit.reach import keys_of, may_be_claimed, may_have_copied, with_descendants
 from kvaudit.audit.statuses import Facts
-from kvaudit.core.columns import NONE, Mask, Words
+from kvaudit.core.columns import NONE, Mask, Words, marked
 from kvaudit.core.entries import UNSAFE, Entries, Status
 from kvaudit.core.errors import InputError, NotEnoughEvidence
+from kvaudit.core.findings import Notice
 from kvaudit.core.request import Location
 from kvaudit.core.scope import Scope
-from kvaudit.core.selection import ByTenant, Selector
+from kvaudit.core.selection import ByAdapter, ByTenant, Selector
 from kvaudit.engines.catalog import candidates
-from kvaudit.pipeline.evidence import Evidence
-from kvaudit.pipeline.explanation import Explanation
-from kvaudit.pipeline.judge import Survey
-from kvaudit.stores.target import Target
+from kvaudit.evidence.salts import read_salts
+from kvaudit.migration.plan import plan_removal
+from kvaudit.pipeline.audit import Audit, Explanation
+from kvaudit.pipeline.options import InvalidateOptions, paths
+from kvaudit.pipeline.plan import Planned
+from kvaudit.stores.target import UNMOVED, Renaming, Target
 
-_PROMPTS = "the prompts"
 
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Removal:
-    removed: Mask
+class _Removal(NamedTuple):
+    entries: Mask
     unfinished: Mask
-    """Which of the target's unfinished writes are removed."""
+    """Which of the target's temporary files go."""
     unattributed: int
     """Entries that stay, and may be the selected ones' for all that the evidence shows."""
-    notes: list[str]
-    unmatched: Sequence[str] = ()
+    unmatched: list[str]
     """The selectors that neither the evidence nor a stored name shows."""
-
-    @property
-    def doubts(self) -> Iterator[str]:
-        if self.unattributed:
-            yield (
-                f"Entries that no evidence attributes, and that stay: {self.unattributed:,}. "
-                "Add their requests, or remove them too with --unknown."
-            )
-        if self.unmatched:
-            yield (
-                f"No request and no stored name matches {listing(self.unmatched, most=10)}, so "
-                "nothing was selected there. Check the spelling, and that the log is complete."
-            )
+    notes: list[str]
 
 
-def select(found: Survey, selectors: Sequence[Selector], *, unknown: bool) -> Removal:
-    """Raises NotEnoughEvidence where no entry can be told from any other."""
-    explanation, target = found.explanation, found.target
-    if found.evidence.has_prompt_files and not found.evidence.prompt_tally.requests:
+def read_selectors(options: InvalidateOptions) -> list[Selector]:
+    words = [options.adapters] if isinstance(options.adapters, str) else options.adapters
+    tenants = [tenant for file in paths(options.salt_files) for tenant in read_salts(file)]
+    if not (words or tenants or paths(options.prompts) or options.unknown):
+        raise InputError("say what to remove: --adapter, --salt-file, --prompts or --unknown")
+    return [*map(ByAdapter, words), *tenants]
+
+
+def intent_of(selectors: Sequence[Selector], options: InvalidateOptions) -> object:
+    """What identifies this command in a journal. Released journals hold a digest of this value."""
+    words = [each.word for each in selectors if isinstance(each, ByAdapter)]
+    tenants = (each for each in selectors if isinstance(each, ByTenant))
+    salts = [scope.fields for tenant in tenants for scope in tenant.spellings]
+    files = [file.name for file in paths(options.prompts)]
+    return "invalidate", words, salts, files, options.unknown
+
+
+def select(audit: Audit, selectors: Sequence[Selector], options: InvalidateOptions) -> Planned:
+    """Raises NotEnoughEvidence if nothing tells the selected entries from the others."""
+    target = audit.target
+    if paths(options.prompts) and not audit.reading.prompt_tally.requests:
         raise InputError("--prompts holds no request, so it selects nothing")
     named = [_named_for(target, target.entries, selector) for selector in selectors]
-    removed = np.any([np.zeros(len(found.status), np.bool_), *named], axis=0)
-    if explanation is None:
-        if len(removed) and (unknown or not removed.any()):
-            raise NotEnoughEvidence("\n".join(["nothing was invalidated.", *found.doubts]))
-        logged = list(found.evidence.logged)
-        unmatched = [
-            str(each)
-            for each, by_name in zip(selectors, named, strict=True)
-            if not (by_name.any() or any(each.matching(logged)))
-        ]
-        unfinished = np.ones(len(found.unfinished_key), np.bool_)
-        notes = list(_unfinished_note(unfinished))
-        return Removal(removed, unfinished, int(np.count_nonzero(~removed)), notes, unmatched)
+    if audit.explanation is None:
+        removal = _by_names_alone(audit, selectors, named, unknown=options.unknown)
+    else:
+        removal = _by_evidence(audit, audit.explanation, selectors, named, unknown=options.unknown)
+    notices = (
+        *(Notice("removal", text) for text in removal.notes),
+        *(Notice("may-remain", text, is_doubt=True) for text in _what_may_remain(target, removal)),
+    )
+    renaming = Renaming.keeping(target.entries, ~removal.entries, ~removal.unfinished)
+    return Planned(plan_removal(removal.entries), notices, UNMOVED, renaming, removal.unattributed)
 
-    facts, schemes = explanation.facts, explanation.generations
+
+def _by_names_alone(
+    audit: Audit, selectors: Sequence[Selector], named: list[Mask], *, unknown: bool
+) -> _Removal:
+    removed = np.any([np.zeros(len(audit.status), np.bool_), *named], axis=0)
+    if len(removed) and (unknown or not removed.any()):
+        doubts = (notice.text for notice in audit.notices if notice.is_doubt)
+        raise NotEnoughEvidence("\n".join(["nothing was invalidated.", *doubts]))
+    logged = list(audit.reading.logged)
+    unmatched = [
+        str(each)
+        for each, by_name in zip(selectors, named, strict=True)
+        if not (by_name.any() or any(each.matching(logged)))
+    ]
+    unfinished = np.ones(len(audit.unfinished_key), np.bool_)
+    staying = int(np.count_nonzero(~removed))
+    return _Removal(removed, unfinished, staying, unmatched, list(_unfinished_note(unfinished)))
+
+
+def _by_evidence(
+    audit: Audit,
+    explanation: Explanation,
+    selectors: Sequence[Selector],
+    named: list[Mask],
+    *,
+    unknown: bool,
+) -> _Removal:
+    target, facts, schemes = audit.target, explanation.facts, explanation.generations
     count = facts.blocks.key_count
     chosen: dict[str, Mask] = {}
     unmatched = []
@@ -85,11 +112,11 @@ def select(found: Survey, selectors: Sequence[Selector], *, unknown: bool) -> Re
             chosen[str(each)] = keys | marked(facts.key[by_name], count)
         else:
             unmatched.append(str(each))
-    notes = []
-    if found.evidence.prompts:
-        rows, unseen = _prompt_blocks(explanation, found.evidence)
-        chosen[_PROMPTS] = keys_of(facts, schemes, rows)
-        notes += _other_namespaces(explanation, rows, chosen[_PROMPTS])
+    notes: list[str] = []
+    if explanation.prompts.rows:
+        rows, unseen = _prompt_blocks(explanation)
+        chosen["the prompts"] = keys_of(facts, schemes, rows)
+        notes += _other_namespaces(explanation, rows, chosen["the prompts"])
         unmatched += (f"the prompt at {location}" for location in unseen)
 
     unattributed = _unattributed(explanation, selectors)
@@ -98,7 +125,7 @@ def select(found: Survey, selectors: Sequence[Selector], *, unknown: bool) -> Re
     keys = with_descendants(facts, schemes, keys | _through_pool(explanation, selectors, keys))
     removed = keys[facts.key]
     # No engine reads an unfinished write, so one goes unless it is known to be another's.
-    unfinished = (keys | (explanation.judgement.claims.owner == NONE))[found.unfinished_key]
+    unfinished = (keys | (explanation.judgement.claims.owner == NONE))[audit.unfinished_key]
 
     if absent := [name for name, keys in chosen.items() if not keys[facts.key].any()]:
         notes.append(f"No entry is known to belong to {listing(absent)}.")
@@ -106,13 +133,22 @@ def select(found: Survey, selectors: Sequence[Selector], *, unknown: bool) -> Re
         notes.append(f"Entries that have no page, and go too with their descendants: {missing:,}.")
     notes += (*_unfinished_note(unfinished), *_what_stays(explanation, ~removed))
     staying = int(np.count_nonzero(unattributed & ~removed))
-    return Removal(removed, unfinished, staying, notes, unmatched)
+    return _Removal(removed, unfinished, staying, unmatched, notes)
 
 
-def out_of_reach(target: Target) -> Iterator[str]:
-    """Why selected KV may remain, whatever the selectors are."""
+def _what_may_remain(target: Target, removal: _Removal) -> Iterator[str]:
+    if removal.unattributed:
+        yield (
+            f"Entries that no evidence attributes, and that stay: {removal.unattributed:,}. "
+            "Add their requests, or remove them too with --unknown."
+        )
+    if removal.unmatched:
+        yield (
+            f"No request and no stored name matches {listing(removal.unmatched, most=10)}, so "
+            "nothing was selected there. Check the spelling, and that the log is complete."
+        )
     if not len(target.entries) and not target.unfinished:
-        yield f"No entry was found in {target.path}. Check the path, and any --only."
+        yield f"No entry was found in {target.label}. Check the path, and any --only."
     if target.unplanned_files:
         yield (
             f"Temporary files in the listing, which may hold the same KV and are not in the plan: "
@@ -125,24 +161,24 @@ def _unfinished_note(unfinished: Mask) -> Iterator[str]:
         yield f"Temporary files that may hold the same KV, and go too: {count:,}."
 
 
-def _prompt_blocks(explanation: Explanation, evidence: Evidence) -> tuple[Mask, list[Location]]:
+def _prompt_blocks(explanation: Explanation) -> tuple[Mask, list[Location]]:
     """The prompts' blocks in every spelling of their namespaces, and the unseen prompts."""
     facts, blocks = explanation.facts, explanation.facts.blocks
     block = _block_numbers(blocks)
-    own = np.concatenate([prompt.rows for prompt in evidence.prompts])
+    own = np.concatenate(list(explanation.prompts.rows.values()))
     rows = np.isin(block, block[own])
     # Where a key reaches past its block, equal blocks differ in the tokens after them.
     if explanation.old.reach:
         is_respelled = ~np.isin(blocks.scope, blocks.scope[own])
         rows = marked(own, len(blocks))[:-1] | (rows & is_respelled)
     is_seen = np.ones(len(blocks), np.bool_)
-    is_seen[evidence.rows_of_prompts_alone] = False
+    is_seen[explanation.prompts.unlogged] = False
     held = marked(np.concatenate([facts.key, *(k for _, k in facts.recorded)]), blocks.key_count)
     for scheme in explanation.generations:
         is_seen |= held[blocks.keys[scheme]]
     seen = set(block[rows & is_seen].tolist())
-    unseen = (p for p in evidence.prompts if seen.isdisjoint(block[p.rows].tolist()))
-    return rows, [prompt.location for prompt in unseen if prompt.location]
+    prompts = explanation.prompts.rows.items()
+    return rows, [at for at, each in prompts if at and seen.isdisjoint(block[each].tolist())]
 
 
 def _block_numbers(blocks: Blocks) -> Words:

@@ -152,7 +152,7 @@ def _until_error(items: Iterable[T], pending: Iterable[Future[R]]) -> Iterator[T
 def _prepare_worker(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends us.
     Thread(target=_end_with, args=(parent,), daemon=True).start()
-    import kvaudit.pipeline.evidence  # noqa: F401 - while the parent is still reading the target
+    import kvaudit.evidence.source  # noqa: F401 - while the parent is still reading the target
 
 
 def _end_with(parent: int) -> None:

@@ -141,8 +141,9 @@ class Target:
             raise InputError(f"--like is for vLLM's filesystem store, which {self.path} is not")
         return Destination(lambda form, suffix: form.under(upgrade.new, suffix))
 
-    def changes(self, renaming: Renaming, destination: Destination) -> Changes:
-        raise read_only(self.path)
+    def changes(self, renaming: Renaming, destination: Destination) -> Changes | None:
+        """None if the target is read-only."""
+        return None
 
     def with_pages_read(self, depth: Depth) -> Target:
         """The target with the entries marked that reading shows to be damaged."""

@@ -16,7 +16,7 @@ import pytest
 
 import kvaudit
 from kvaudit.api import migrate
-from kvaudit.audit.hashing import Hasher
+from kvaudit.core.hasher import Hasher
 from kvaudit.core.progress import LISTENER
 from kvaudit.engines.catalog import ENGINES, candidates
 from kvaudit.evidence.requests import RequestLog, log

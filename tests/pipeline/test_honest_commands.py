@@ -118,7 +118,7 @@ def test_an_older_generation_that_would_change_a_status_is_a_doubt(kvaudit, tmp_
 
 
 def test_a_sample_is_refused_for_a_migration(store):
-    with pytest.raises(api.InputError, match="takes no sample"):
+    with pytest.raises(TypeError, match="sample"):
         api.migrate(store, to_scheme=NEW, model="model", sample=2, dry_run=True)
 
 

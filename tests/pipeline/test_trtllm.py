@@ -87,7 +87,7 @@ def test_a_mooncake_name_shows_its_model_rank_and_block_size(tmp_path):
     layout, forms = listing.layout, listing.site.forms
     assert {layout.model(form) for form in forms} == {"kv/acme/tiny-llm"}
     assert [layout.rank(listing.site, form) for form in forms] == [Rank(1, 2), Rank(0, 2)]
-    assert (listing.block_size, listing.entries.name(0)) == (4, name)
+    assert (listing.hints.block_size, listing.entries.name(0)) == (4, name)
 
 
 def test_a_mooncake_migration_renames_only_pages_that_nobody_shared(tmp_path):

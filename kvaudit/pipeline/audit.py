@@ -1,27 +1,60 @@
-"""A cache as a scheme explains it."""
+"""What the stages pass on: an `Audit`, and its parts."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from kvaudit.audit.labels import Labels, listing
+from kvaudit.audit.observed import Observed
 from kvaudit.audit.statuses import Facts, Judgement
 from kvaudit.audit.trials import Trial
-from kvaudit.core.columns import Mask
-from kvaudit.core.findings import Finding
-from kvaudit.core.pages import Mismatch
+from kvaudit.core.columns import Ids, Mask
+from kvaudit.core.entries import Codes
+from kvaudit.core.findings import Finding, Notice
+from kvaudit.core.hasher import Contents
 from kvaudit.core.request import Location
 from kvaudit.core.results import Recomputed
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Adapter, Scope
+from kvaudit.evidence.requests import KeyOrder, Tally
+from kvaudit.pipeline.open import Inputs
 from kvaudit.schemes.views import MovedAdapters, in_full
+from kvaudit.stores.target import Target
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Reading:
+    """What one pass over the evidence showed, besides keys."""
+
+    tally: Tally
+    prompt_tally: Tally
+    logged: Mapping[Scope, Location | None]
+    """Each scope in the logs, and where it first is."""
+    observed: Sequence[Observed]
+    """One for each of the inputs' `records`."""
+    key_order: KeyOrder
+
+    @property
+    def requests(self) -> int:
+        return self.tally.requests
+
+
+class Prompts(NamedTuple):
+    """The requests to invalidate."""
+
+    rows: Mapping[Location | None, Ids]
+    """The blocks of each."""
+    unlogged: slice
+    """The blocks that they added to those of the log."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Explanation:
+    """A cache as a scheme explains it."""
+
     old: Scheme
     new: Scheme
     generations: list[Scheme]
@@ -29,6 +62,9 @@ class Explanation:
     block_size: int
     facts: Facts
     judgement: Judgement
+    prompts: Prompts
+    contents: Contents
+    """What numbered the tokens of the blocks in `facts`."""
     moved: MovedAdapters | None = None
     """The new scheme with `--new-adapter-path` applied. If set, it gives the new keys."""
 
@@ -53,6 +89,8 @@ class WrongPages:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Proof:
+    """What comparing the pages with a model showed."""
+
     summary: Recomputed
     unproven: Mask
     """Entries that could not be checked, or that share a key with one. Not those left unsampled."""
@@ -73,16 +111,26 @@ class Proof:
             )
 
 
-def describe(mismatch: Mismatch, adapter_names: Mapping[str, str], *, is_tainted: bool) -> str:
-    if mismatch.is_blank:
-        return "hold only zeros."
-    for folder in mismatch.computed_by:
-        writer = "the base model" if folder is None else f"adapter {adapter_names[folder]}"
-        return f"hold what {writer} computes for their tokens."
-    first = mismatch.first_layer
-    text = f"differ from what the model computes, first in layer {first}."
-    if is_tainted:
-        return f"{text} They were built on a shared, foreign or damaged block."
-    if first == 0 and first not in mismatch.values:
-        return f"{text} There only K differs, as it does under another RoPE setting."
-    return text
+@dataclass(frozen=True, repr=False, eq=False)
+class Audit:
+    inputs: Inputs
+    reading: Reading
+    status: Codes
+    """By entry."""
+    unfinished_key: Ids
+    """The key of each of the target's temporary files."""
+    notices: tuple[Notice, ...]
+    explanation: Explanation | None = None
+    """None if no scheme fits."""
+    presumed: Explanation | None = None
+    """If the generation is known and its root is not: it shows who meets whom, and no more."""
+    proof: Proof | None = None
+
+    @property
+    def target(self) -> Target:
+        return self.inputs.target
+
+    @property
+    def has_history(self) -> bool:
+        """Whether more was read than an index, which holds only what was not evicted."""
+        return self.reading.requests > 0 or any(len(each.records) for each in self.inputs.streams)

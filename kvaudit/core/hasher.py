@@ -1,0 +1,230 @@
+"""From requests to `Links`. This is the costly step. It is pure, so it runs in any process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from kvaudit.core.columns import Ids, Table, Words
+from kvaudit.core.links import Links, Refusal, Refusals, SampledKeys
+from kvaudit.core.numbering import fingerprints, suffix_marks
+from kvaudit.core.request import Request, common_length
+from kvaudit.core.scheme import MissingField, Scheme
+from kvaudit.core.scope import Scope
+
+_WORTH_REUSING = 8
+"""Most requests start like the last of their scope. From this many blocks, its keys are reused."""
+
+
+class Hasher:
+    def __init__(
+        self,
+        schemes: Sequence[Scheme],
+        block_size: int,
+        keep: Scheme | None = None,
+        pool: Hasher | None = None,
+    ) -> None:
+        self.schemes, self.block_size = schemes, block_size
+        self.keep = keep
+        """The scheme whose keys are wanted whole, to name entries with."""
+        self.pool = pool
+        """Hashes as the engine in front of the store does."""
+        self.contents = Contents(block_size)
+
+    def __call__(self, requests: Iterable[Request]) -> Links:
+        batch = list(requests)
+        return self._links(batch, [request.scope for request in batch])
+
+    def stripped(self, requests: Sequence[Request]) -> Links:
+        """Each request once for every choice of its scope's parts that a gateway could lose."""
+        lost = [(n, parts) for n, each in enumerate(requests) for parts in each.scope.stripped]
+        senders = [requests[number].scope for number, _ in lost]
+        return replace(self._links(_stripped(requests), senders), lost=lost)
+
+    def _links(self, batch: list[Request], senders: list[Scope]) -> Links:
+        """Each request's keys are claimed for its sender, whatever scope they were made from."""
+        scopes: Table[Scope] = Table()
+        links = replace(self._hash(batch), scope=scopes.ids(senders), scopes=scopes.values)
+        if self.pool is None:
+            return links
+        # Tags go to the store alone. The engine in front never sees them.
+        heads = (request.head(self.pool.block_size) for request in batch)
+        seen = [replace(head, scope=head.scope.without("tags")) for head in heads]
+        pool = self.pool._links(seen, [scope.without("tags") for scope in senders])
+        return replace(links, pool=pool)
+
+    def _hash(self, batch: list[Request]) -> Links:
+        scopes: Table[Scope] = Table()
+        refusals: Refusals = {}
+        scope = scopes.ids(request.scope for request in batch)
+        last: dict[int, _Chains] = {}
+        chains: list[list[bytes]] = []
+        for request, number in zip(batch, scope.tolist(), strict=True):
+            last[number] = self._chains(request, last.get(number), refusals)
+            chains.append(last[number].keys)
+
+        sizes = np.array([scheme.key_size for scheme in self.schemes], np.int32)
+        length = np.array([list(map(len, each)) for each in chains], np.int32).reshape(
+            -1, len(sizes)
+        )
+        length //= sizes
+        counts = length.max(axis=1)
+        prints, new_keys = [], None
+        for column, scheme in enumerate(self.schemes):
+            widths = (counts * scheme.key_size).tolist()
+            keys = b"".join(c[column].ljust(w, b"\0") for c, w in zip(chains, widths, strict=True))
+            matrix = np.frombuffer(keys, np.uint8).reshape(-1, scheme.key_size)
+            prints.append(fingerprints(matrix, scheme.key_size))
+            suffixes = [_suffix(scheme, each) for each in scopes.values]
+            if any(suffixes):
+                prints[-1] ^= np.repeat(suffix_marks(suffixes)[scope], counts, axis=0)
+            if scheme == self.keep:
+                new_keys = matrix
+        depth = depths(counts)
+        return Links(
+            scopes=scopes.values,
+            scope=scope,
+            locations=[request.location for request in batch],
+            counts=counts,
+            content=self.contents(batch, counts),
+            prints=prints,
+            has_key=[depth < np.repeat(column, counts) for column in length.T],
+            new_keys=new_keys,
+            refusals=refusals,
+            producers=[request.producer for request in batch],
+        )
+
+    def _chains(self, request: Request, earlier: _Chains | None, refusals: Refusals) -> _Chains:
+        shared, keys = _shared_blocks(earlier, request, self.block_size), []
+        for column, scheme in enumerate(self.schemes):
+            known = earlier.keys[column][: shared * scheme.key_size] if earlier else b""
+            try:
+                keys.append(_chain(scheme, request, self.block_size, known))
+            except ValueError as error:
+                missing = error.field if isinstance(error, MissingField) else None
+                first = Refusal(request.location, str(error))
+                refusals.setdefault((scheme, missing), first).count += 1
+                keys.append(b"")
+        return _Chains(request, keys)
+
+
+def _suffix(scheme: Scheme, scope: Scope) -> str:
+    try:
+        return scheme.suffix(scope)
+    except ValueError:
+        return ""  # its keys were refused too, and that is on record
+
+
+@dataclass(frozen=True, repr=False)
+class RequestSample:
+    """A `Sample` of evidence that has tokens."""
+
+    requests: Sequence[Request]
+
+    def keys(self, schemes: Sequence[Scheme], block_size: int, depth: int) -> list[SampledKeys]:
+        keys: list[set[tuple[bytes, str]]] = [set() for _ in schemes]
+        refused = [0] * len(schemes)
+        needs_whole = any(scheme.last_only for scheme in schemes)
+        for whole in self.requests:
+            request = whole if needs_whole else whole.head(block_size * depth)
+            for number, scheme in enumerate(schemes):
+                try:
+                    suffix = scheme.suffix(request.scope)
+                    keys[number].update((key, suffix) for key in scheme.keys(request, block_size))
+                except ValueError:
+                    refused[number] += len(request.tokens)
+        return list(map(SampledKeys, keys, refused))
+
+    def stripped(self) -> RequestSample:
+        return RequestSample(_stripped(self.requests))
+
+    def salted(self) -> RequestSample:
+        return RequestSample([each for each in self.requests if each.scope.get("salt") is not None])
+
+    @classmethod
+    def of_each_scope(cls, requests: Iterable[Request], length: int) -> RequestSample:
+        """The first tokens of each scope's last request."""
+        last: dict[Scope, Request] = {}
+        for request in requests:
+            head = request.head(length)
+            last[request.scope] = replace(head, tokens=head.tokens.copy())  # frees the prompt
+        return cls(list(last.values()))
+
+
+def _stripped(requests: Sequence[Request]) -> list[Request]:
+    return [replace(each, scope=left) for each in requests for left in each.scope.stripped.values()]
+
+
+class _Chains(NamedTuple):
+    request: Request
+    keys: list[bytes]
+    """By scheme: its keys end to end."""
+
+
+def _shared_blocks(earlier: _Chains | None, request: Request, block_size: int) -> int:
+    """How many leading blocks the request can take over from an earlier one of its scope."""
+    if earlier is None or any(each.media or each.digests for each in (earlier.request, request)):
+        return 0
+    count = common_length(request.tokens, earlier.request.tokens) // block_size
+    return count if count >= _WORTH_REUSING else 0
+
+
+def _chain(scheme: Scheme, request: Request, block_size: int, known: bytes) -> bytes:
+    """The request's keys end to end, given the first of them."""
+    if not (known and scheme.resumable) or scheme.reach:
+        return scheme.key_matrix(request, block_size).tobytes()
+    rest = Request(request.tokens[len(known) // scheme.key_size * block_size :], request.scope)
+    return known + scheme.key_matrix(rest, block_size, known[-scheme.key_size :]).tobytes()
+
+
+@dataclass(frozen=True)
+class Contents:
+    block_size: int
+    secret: int = field(default_factory=lambda: int(np.random.default_rng().integers(2**63)))
+    """So that no tenant can pick two prompts that look like one to the audit."""
+
+    def __call__(self, batch: Sequence[Request], counts: Ids) -> Words:
+        """For the first `counts` blocks of each request, request after request."""
+        size = self.block_size
+        weights = mix(np.arange(1, size + 1, dtype=np.uint64) + np.uint64(self.secret)) | 1
+        own = np.zeros(counts.sum(), np.uint64)
+        starts = np.cumsum(counts) - counts
+        for request, start, count in zip(batch, starts.tolist(), counts.tolist(), strict=True):
+            blocks = own[start : start + count]
+            full = min(count, len(request.tokens) // size)
+            blocks[:full] = request.tokens[: full * size].reshape(full, size) @ weights
+            if count > full:
+                blocks[full] = self._digest(request.tokens[full * size :].tolist())
+            for item in request.media:
+                overlap = slice(item.offset // size, -(-(item.offset + item.length) // size))
+                blocks[overlap] += self._digest((item.id, item.offset))
+            for position, digest in request.digests.items():
+                blocks[position // size :][:1] += self._digest((digest, position))
+        own = mix(own + mix(depths(counts).astype(np.uint64) - np.uint64(self.secret)))
+        total = np.cumsum(own)
+        content: Words = total - (total - own)[np.repeat(starts, counts)]
+        return content
+
+    def last(self, request: Request) -> np.uint64 | None:
+        """Of the request's last full block, if it has one."""
+        count = len(request.tokens) // self.block_size
+        return self([request], np.array([count], np.int32))[-1] if count else None
+
+    def _digest(self, value: object) -> np.uint64:
+        return np.uint64(xxhash.xxh3_64_intdigest(ascii(value).encode(), self.secret))
+
+
+def depths(counts: Ids) -> np.ndarray:
+    """By row: its place in its request."""
+    return np.asarray(np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts))
+
+
+def mix(words: Words) -> Words:
+    """SplitMix64's finaliser: every bit of a word comes to depend on every other."""
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))

@@ -1,0 +1,137 @@
+"""Reads all of the evidence for the judge stage, and hashes it into the blocks that claim keys."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+import numpy as np
+
+from kvaudit.audit.blocks import BlocksBuilder
+from kvaudit.audit.dropped_fields import DropFinder, wanted_keys
+from kvaudit.audit.observed import match_keys, observe, with_logged_paths
+from kvaudit.audit.recorded import add_records
+from kvaudit.audit.statuses import Facts, Stream, check_index
+from kvaudit.core.columns import Ids
+from kvaudit.core.entries import StoredKeys
+from kvaudit.core.errors import InputError
+from kvaudit.core.hasher import Hasher
+from kvaudit.core.links import Links
+from kvaudit.core.numbering import Numbering
+from kvaudit.core.records import Records
+from kvaudit.core.request import Location
+from kvaudit.core.scope import Scope
+from kvaudit.evidence.requests import Tally, require_matches
+from kvaudit.evidence.requests.record import FieldMap
+from kvaudit.pipeline.audit import Prompts, Reading
+from kvaudit.pipeline.detect import Choice
+from kvaudit.pipeline.open import Inputs
+from kvaudit.pipeline.options import ScanOptions
+
+_CHAINS_A_BATCH = 256
+
+
+def read_scopes(inputs: Inputs, options: ScanOptions) -> Reading:
+    """For when no scheme fits. A broken log is an error all the same."""
+    tally, prompt_tally = Tally(), Tally()
+    logged: dict[Scope, Location | None] = {}
+    for scope, location in inputs.log.scopes(tally):
+        logged.setdefault(scope, location)
+    deque(inputs.prompts.scopes(prompt_tally), maxlen=0)
+    return _reading(inputs, options, tally, prompt_tally, logged)
+
+
+def hash_evidence(
+    inputs: Inputs, stored: StoredKeys, choice: Choice, hasher: Hasher, options: ScanOptions
+) -> tuple[Reading, Facts, Prompts]:
+    builder, tally, prompt_tally = BlocksBuilder(hasher, stored.numbering), Tally(), Tally()
+    for links in inputs.log.links(hasher, tally):
+        builder.add(links)
+    logged_rows = len(builder)
+    prompts: list[tuple[Location | None, Ids]] = []
+    for links in inputs.prompts.links(hasher, prompt_tally):
+        prompts += zip(links.locations, links.by_request(builder.add(links)), strict=True)
+    logged = builder.build()
+    firsts = (next(iter(places), None) for places in logged.scopes.sightings)
+    scopes = dict(zip(logged.scopes.values, firsts, strict=False))
+    reading = _reading(inputs, options, tally, prompt_tally, scopes)
+
+    rows = [add_records(builder, records, logged) for records in inputs.records]
+    builder.recorded = slice(len(logged), len(builder))
+    as_sent, finder = builder.build(), DropFinder(builder)
+    if not choice.has_random_root:
+        # An operator who names the connector has said what it sends.
+        is_settled = "connector" in (options.from_scheme or "")
+        wanted = partial(
+            wanted_keys,
+            stored,
+            stated=choice.stated_generations,
+            never_spelled=() if is_settled else inputs.target.hints.never_spelled,
+        )
+        if keys := wanted(logged, scopes):
+            for links in inputs.log.stripped_links(hasher):
+                finder.claim(links, keys)
+            for links in inputs.prompts.stripped_links(hasher):
+                prompts += finder.claim(links, keys)
+        # An engine's events can show a salt that the store behind it never got.
+        for stream in inputs.streams if choice.new.behind else ():
+            if keys := wanted(as_sent, stream.records.scopes):
+                for links in _stripped_chains(stream.records, hasher):
+                    finder.claim(links, keys)
+
+    blocks, index = builder.build(), None
+    if inputs.target.index is not None:
+        writers, size = choice.index_writers, choice.block_size
+        index = check_index(reading.observed[-1], rows[-1], stored.key, blocks, writers, size)
+    keyed = keyed_streams(inputs, reading, stored.numbering)
+    streams = [replace(stream, row=row) for stream, row in zip(keyed, rows, strict=False)]
+    facts = Facts(stored.entries, stored.key, blocks, streams, index, finder.found, as_sent)
+    return reading, facts, Prompts(_by_location(prompts), slice(logged_rows, len(logged)))
+
+
+def keyed_streams(inputs: Inputs, reading: Reading, keys: Numbering) -> list[Stream]:
+    observed = reading.observed[: len(inputs.streams)]
+    return [Stream(each, match_keys(each.records, keys)) for each in observed]
+
+
+def _stripped_chains(records: Records, hasher: Hasher) -> Iterator[Links]:
+    chains = records.chains()
+    while requests := list(islice(chains, _CHAINS_A_BATCH)):
+        yield hasher.stripped(requests)
+
+
+def _by_location(chains: Iterable[tuple[Location | None, Ids]]) -> dict[Location | None, Ids]:
+    found = defaultdict(list)
+    for location, rows in chains:
+        found[location].append(rows)
+    return {location: np.concatenate(rows) for location, rows in found.items()}
+
+
+def _reading(
+    inputs: Inputs,
+    options: ScanOptions,
+    tally: Tally,
+    prompt_tally: Tally,
+    logged: Mapping[Scope, Location | None],
+) -> Reading:
+    require_matches(FieldMap.of(options.fields), [tally, prompt_tally])
+    recorded = [scope for records in inputs.records for scope in records.scopes]
+    _refuse_ambiguous_paths([*logged, *recorded], options.adapter_paths)
+    streams = inputs.streams
+    observed = [observe(with_logged_paths(each.records, logged), each.restated) for each in streams]
+    observed += map(observe, inputs.records[len(streams) :])
+    return Reading(tally, prompt_tally, logged, observed, inputs.log.key_order(tally))
+
+
+def _refuse_ambiguous_paths(scopes: Iterable[Scope], adapter_paths: Mapping[str, str]) -> None:
+    adapters = {(scope.shown("lora_name"), scope.shown("lora_id")) for scope in scopes}
+    for name in adapter_paths:
+        ids = {number for each, number in adapters if each == name} - {None}
+        if len(ids) > 1:
+            raise InputError(
+                f"--adapter-path {name}: the evidence shows this name with {len(ids)} ids, so it "
+                "may have stood for several adapters. Put lora_path in the log instead"
+            )
