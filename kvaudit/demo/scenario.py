@@ -63,7 +63,7 @@ class Server:
         return replies
 
     def save(self, snapshot: Path, log: Path) -> None:
-        """Writes the cache and the request log. They hold salts, so only the owner can read them."""
+        """Writes the cache and the request log. They hold salts, so both are private."""
         self.cache.save(snapshot)
         with open(log, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             for reply in self._served:
