@@ -65,18 +65,18 @@ def parameters(function: Callable[..., object]) -> frozenset[str]:
 
 
 def accepted(function: Callable[..., object], **arguments: object) -> dict[str, object]:
-    """Those of `arguments` that this release takes. Not for a field: a key would lose it unseen."""
+    """The `arguments` that this release takes. Never pass a key's field: it could be dropped."""
     return {name: value for name, value in arguments.items() if name in parameters(function)}
 
 
-def unstarted(kind: Any, **state: object) -> Any:
-    """An object whose constructor would need a model or a server. `state` overrides its class."""
+def without_init(kind: Any, **state: object) -> Any:
+    """An instance made without its constructor, which would need a model or a server."""
     return object.__new__(type(kind.__name__, (kind,), state))
 
 
 @contextmanager
 def loading(package: str, supported: str) -> Iterator[str]:
-    """Yields the installed release, and turns whatever goes wrong with it into one line."""
+    """Yields the installed release's number, and turns any error into a one-line message."""
     if not exists(package):
         raise SystemExit(
             f"{package} is not installed for {sys.executable}. "
@@ -101,13 +101,13 @@ def loading(package: str, supported: str) -> Iterator[str]:
         ) from None
 
 
-def rehearse(
+def self_test(
     block_keys: Callable[[dict[str, Any], int], list[str]],
     scope: Mapping[str, object],
     *,
     short_blocks: bool = False,
 ) -> None:
-    """Fails now if the engine has changed. Later that could pass for a refused request."""
+    """Fails early if the engine has changed. A later failure would look like a refused request."""
     for fields, block_size in ({}, 4), (scope, 2):
         keys = block_keys({"tokens": list(range(1, 10)), **fields}, block_size)
         blocks = 8 // block_size + short_blocks

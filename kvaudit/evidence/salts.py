@@ -49,7 +49,7 @@ def _items(text: bytes, label: str) -> Iterator[tuple[int, bytes]]:
 
 
 def _array_items(text: bytes, label: str) -> Iterator[tuple[int, bytes]]:
-    """Numbered like the objects of a log."""
+    """The items of a JSON array, with line numbers as a request log would give them."""
     try:
         items = msgspec.json.decode(text, type=list[msgspec.Raw])
     except PARSE_ERRORS as error:

@@ -15,12 +15,15 @@ from xxhash import xxh3_128
 from kvaudit.core.request import Request, Tokens
 from kvaudit.schemes.encodings import CBOR, MAX_MESSAGE, MAX_TOKEN, PICKLE, Encoding
 
+_FEW_TOKENS = 128
+"""For this many tokens or fewer, NumPy is slower than encoding each block."""
+
 
 def text_tokens(request: Request, engine: str) -> Tokens:
     """The tokens before the first media input.
 
-    Both engines write values of their own over its placeholders. Hashing the placeholders would
-    show a collision that they do not have, so the blocks from there on get no key.
+    It is for engines that overwrite media placeholders with values of their own. Hashing the
+    placeholders would show a false collision, so the blocks from there on get no key.
     """
     if request.digests:
         raise ValueError(f"{engine} has no digest tokens")
@@ -30,7 +33,7 @@ def text_tokens(request: Request, engine: str) -> Tokens:
 
 
 def whole_blocks(tokens: Tokens, block_size: int) -> Tokens:
-    """One row a whole block."""
+    """One row for each whole block."""
     return tokens[: len(tokens) // block_size * block_size].reshape(-1, block_size)
 
 
@@ -41,10 +44,6 @@ def uint32_runs(tokens: Tokens, block_size: int, dtype: str, engine: str) -> lis
         raise ValueError(f"{engine} takes only tokens below 2^32")
     data, step = blocks.astype(dtype, copy=False).tobytes(), 4 * block_size
     return [data[start : start + step] for start in range(0, len(data), step)]
-
-
-_FEW_TOKENS = 128
-"""Up to here, NumPy's fixed costs outweigh what it saves."""
 
 
 class _Hash(Protocol):

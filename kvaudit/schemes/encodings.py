@@ -32,7 +32,7 @@ Sizes = NDArray[np.uint8]
 
 
 class Tag(str):
-    """A literal in the engine's source: one object, however often a tuple holds it."""
+    """A string literal in the engine's source. Pickle sees one object, however often it occurs."""
 
 
 class Encoding(ABC):

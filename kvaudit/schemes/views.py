@@ -12,19 +12,14 @@ from kvaudit.core.scheme import MissingField, Scheme
 from kvaudit.core.scope import Scope
 
 SHORT = 8
-_SHORTENED_TRAITS = (
-    "name",
-    "engine",
-    "options",
-    "fields",
-    "release",
-    "warning",
-    "reach",
-    "unstable",
-)
+_COPIED = ("name", "engine", "options", "fields", "release", "reach")
+_SHORTENED_TRAITS = (*_COPIED, "warning", "unstable")
+_MOVED_TRAITS = (*_COPIED, "kind", "key_size", "chained", "resumable", "short_blocks", "last_only")
 
 
 class Shortened(Scheme):
+    """The last 8 bytes of each key, which is all that some events and stores show."""
+
     key_size = SHORT
     resumable = False
 
@@ -45,18 +40,14 @@ def in_full(scheme: Scheme) -> Scheme:
     return scheme.whole if isinstance(scheme, Shortened) else scheme
 
 
-_TRAITS = (
-    *("name", "engine", "options", "fields", "kind", "release", "key_size", "reach"),
-    *("chained", "resumable", "short_blocks", "last_only"),
-)
-
-
 class MovedAdapters(Scheme):
+    """The keys that requests get once their adapters are loaded from new paths."""
+
     def __init__(self, scheme: Scheme, paths: Mapping[str, str]) -> None:
         """`paths` are the new ones, by adapter name."""
         self._scheme, self._paths = scheme, dict(paths)
         self._moved: dict[Scope, Scope] = {}
-        for trait in _TRAITS:
+        for trait in _MOVED_TRAITS:
             setattr(self, trait, getattr(scheme, trait))
 
     def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
@@ -76,7 +67,7 @@ class MovedAdapters(Scheme):
         return self._moved[scope]
 
     def _with_derived_id(self, scope: Scope) -> Scope:
-        """SGLang derives an adapter's id from its path, so the logged id no longer holds."""
+        """Drops the logged id if the engine derives it from the path, which has changed."""
         if not isinstance(scope.get("lora_id"), str):
             return scope
         try:

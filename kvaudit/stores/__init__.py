@@ -1,1 +1,1 @@
-"""Where entries live: snapshots, each engine's folder, listings."""
+"""The targets: snapshots, engines' stores, listings and event streams."""

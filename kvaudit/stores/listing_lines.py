@@ -67,7 +67,7 @@ _COLUMN_FIRST = re.compile(
     % _MODE,
     re.VERBOSE,
 )
-"""Before the first slash, this is more likely a column than a folder's name."""
+"""Text before the first slash that is more likely a column than a folder's name."""
 _NUMBERED_FOLDER = re.compile(rb"(\d{1,9}) [^/]+")
 _FOLDERS_KEPT = 1000
 _SHAPE = bytes.maketrans(b"123456789abcdef", b"0" * 15)

@@ -12,7 +12,7 @@ from kvaudit.core.errors import InputError
 from kvaudit.core.pages import ELEMENT_BYTES, Geometry, PageLayout, Unsupported
 from kvaudit.stores.layout import PARTIAL_PAGES, PageKind
 from kvaudit.stores.snapshot.shards import DTYPES
-from kvaudit.stores.snapshot.target import Indexed
+from kvaudit.stores.snapshot.target import SnapshotTarget
 from kvaudit.stores.store import StoreTarget
 from kvaudit.stores.target import Target
 
@@ -35,7 +35,7 @@ class PageSource(ABC):
 def page_source(target: Target) -> PageSource:
     if isinstance(target, StoreTarget):
         return _Files(target)
-    if isinstance(target, Indexed) and target.snapshot.has_pages:
+    if isinstance(target, SnapshotTarget) and target.snapshot.has_pages:
         return _Shards(target)
     raise InputError(f"--model: {target.path} holds no pages to compare")
 
@@ -43,7 +43,7 @@ def page_source(target: Target) -> PageSource:
 class _Shards(PageSource):
     is_stated = True
 
-    def __init__(self, target: Indexed) -> None:
+    def __init__(self, target: SnapshotTarget) -> None:
         self._snapshot = target.snapshot
         self.group = np.zeros(len(target.entries), np.int32)
 

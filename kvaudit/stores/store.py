@@ -54,7 +54,7 @@ class StoreTarget(NamedTarget):
         rows = np.flatnonzero(~self.entries.damaged)
         batches = np.array_split(rows, len(rows) // _FILES_A_BATCH + 1)
         check = partial(self._contents, to_the_end=depth is Depth.BYTES)
-        # For a few bytes a file, threads spend more on the interpreter's lock than they gain.
+        # When only a file's first bytes are read, threads are slower because of the GIL.
         reading = (
             in_threads(check, batches) if depth is Depth.BYTES else (check(b) for b in batches)
         )

@@ -34,7 +34,7 @@ class Depth(IntEnum):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Renaming:
-    """What a plan makes of each entry. New keys and forms mean nothing where it is not carried."""
+    """Each entry's new name. The key and form of an entry that is not carried mean nothing."""
 
     scheme: Scheme | None
     """None if every carried entry stays as it is."""
@@ -64,7 +64,7 @@ class Renaming:
 
 @dataclass(frozen=True)
 class Destination:
-    """How names change, apart from their keys, on the way to a scheme."""
+    """How names change in a migration, apart from their keys."""
 
     reform: Callable[[Form, str], Form | None]
     """The new form of an entry, given its old one and the suffix of its new key, if it is known."""
@@ -89,7 +89,7 @@ class Upgrade:
     like: Path | None = None
     """The configuration of a store that the new release has begun."""
     same_layout: bool = False
-    """The operator's word that both releases order the bytes of a page alike."""
+    """Whether the operator says that both releases order the bytes of a page alike."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -125,7 +125,7 @@ class Target:
         return self
 
     def view(self, scheme: Scheme) -> Scheme:
-        """The scheme as the target shows it, if it cannot tell all of its keys apart."""
+        """The scheme with keys merged that get the same name in this target."""
         return scheme
 
     def rules_out(self, scheme: Scheme) -> bool:
@@ -133,7 +133,7 @@ class Target:
         return False
 
     def new_scheme(self, scheme: Scheme, *, is_default: bool) -> Scheme:
-        """What `--to` or its default means here, where names show a later generation."""
+        """The scheme to migrate to. Names may show a later generation than `scheme`."""
         return scheme
 
     def destination(self, upgrade: Upgrade) -> Destination:
@@ -152,7 +152,7 @@ class Target:
         return self
 
     def _with_damage(self: T, damaged: Mask, zeros: Mask, depth: Depth, *, has_data: bool) -> T:
-        """A power cut leaves full-size pages of zeros, which no model computes."""
+        """Pages of zeros count as damaged: a power cut leaves them, and no model does."""
         if has_data or depth is Depth.BYTES or not zeros.any():
             return replace(self, entries=self.entries.also_damaged(damaged | zeros))
         text = (
@@ -163,7 +163,7 @@ class Target:
         return replace(noted, entries=self.entries.also_damaged(damaged))
 
     def missing(self) -> Mask:
-        """Entries that no result can hold, since their bytes are not there to carry."""
+        """Entries whose bytes are gone, so that no command can carry them."""
         return np.zeros(len(self.entries), np.bool_)
 
 

@@ -112,7 +112,7 @@ def test_evicted_blocks_are_forgotten(llm):
     watch(llm)
     llm.serve()
 
-    assert len(llm.pool._kvaudit_tap.history().live) == llm.truth["live_blocks"]
+    assert len(llm.pool._kvaudit_watcher.history().live) == llm.truth["live_blocks"]
 
 
 def test_a_random_root_is_in_the_scheme(llm, out):

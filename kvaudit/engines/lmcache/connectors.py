@@ -1,4 +1,4 @@
-"""What both of LMCache's key systems need: its vLLM connectors, and requests to give them."""
+"""What both of LMCache's installed programs need: its vLLM connectors, and their requests."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _load_order: dict[str, int] = {}
 
 
 def require_algo(algo: str, function: object) -> None:
-    """LMCache only logs it when it cannot get the algorithm that it was asked for."""
+    """Fails if LMCache fell back to `builtin`. LMCache itself only logs that."""
     if function is hash and algo != "builtin":
         raise SystemExit(
             f"it fell back to builtin, since it could not get algo {algo!r} from vLLM"
@@ -28,7 +28,7 @@ def require_algo(algo: str, function: object) -> None:
         )
 
 
-def facts(release: str, algo: str, root: bytes) -> dict[str, object]:
+def setup_result(release: str, algo: str, root: bytes) -> dict[str, object]:
     python = "{}.{}".format(*sys.version_info)
     return {"release": release, "algo": algo, "reach": 0, "root": root.hex(), "python": python}
 
@@ -36,7 +36,7 @@ def facts(release: str, algo: str, root: bytes) -> dict[str, object]:
 def find_connector(name: str, *modules: str) -> Any:
     if _has_vllm():
         return find(name, *modules)
-    with _names_of_vllm():
+    with _stub_vllm():
         return find(name, *modules)
 
 
@@ -69,8 +69,8 @@ def connector_request(request: Mapping[str, Any]) -> Any:
     )
 
 
-class Speller:
-    """Spells a stored name as hash and suffix. It must be shown a plain request's name first."""
+class KeyFormatter:
+    """Turns a stored name into hash and suffix. The first name must be a plain request's."""
 
     def __init__(self) -> None:
         self._around: tuple[str, str] | None = None
@@ -91,8 +91,8 @@ def _has_vllm() -> bool:
 
 
 @contextmanager
-def _names_of_vllm() -> Iterator[None]:
-    """Lets a connector be imported. Afterwards LMCache must again find that vLLM is missing."""
+def _stub_vllm() -> Iterator[None]:
+    """Lets a connector be imported without vLLM. Afterwards vLLM must be missing again."""
     finder = _EmptyVllm()
     sys.meta_path.insert(0, finder)
     try:
@@ -104,7 +104,7 @@ def _names_of_vllm() -> Iterator[None]:
 
 
 class _Name(type):
-    """A class, generic or constant of vLLM. It cannot be called, so it decides no key."""
+    """Stands in for a class or constant of vLLM. It cannot be called, so it affects no key."""
 
     def __call__(cls, *_: object, **__: object) -> NoReturn:
         raise ImportError(f"its connector needs {cls.__name__}: install vLLM beside it")

@@ -52,7 +52,7 @@ DIGEST_GUESSES: tuple[Mapping[str, str], ...] = tuple(
 
 
 class ChunkHash(ABC):
-    """A way from a parent and tokens to keys, with the root that it starts from."""
+    """A hash chain over chunks, with its root."""
 
     key_size = 32
     root: bytes
@@ -72,7 +72,7 @@ class HexSha256(ChunkHash):
 
 
 class Blake3(ChunkHash):
-    """No seed reaches its root."""
+    """Its root does not depend on a seed."""
 
     def __init__(self, settings: Mapping[str, str]) -> None:
         self.root = _given_root(settings) or blake3(bytes(12)).digest()

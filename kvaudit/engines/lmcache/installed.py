@@ -17,21 +17,21 @@ from kvaudit.engines.installed import (
     find,
     intercepted,
     loading,
-    rehearse,
-    unstarted,
+    self_test,
+    without_init,
 )
 from kvaudit.engines.lmcache.connectors import (
     MODEL,
-    Speller,
+    KeyFormatter,
     connector_request,
-    facts,
     find_connector,
     require_algo,
+    setup_result,
 )
 
 EVERY_FIELD = {"lora_name": "name", "salt": "salt", "tags": {"user": "alice"}}
 
-_SPELLER = Speller()
+_FORMATTER = KeyFormatter()
 _database: Any
 _connector: Any
 
@@ -48,13 +48,15 @@ def setup(options: Mapping[str, str]) -> dict[str, object]:
     global _database, _connector
     with loading("lmcache", "0.3.6 to 0.5.7") as release:
         chosen = {"pre_caching_hash_algorithm": options["algo"]} if "algo" in options else {}
-        config = find("LMCacheEngineConfig", *_homes("v1.config")).from_defaults(**chosen)
-        kind = find("ChunkedTokenDatabase", *_homes("v1.token_database"))
+        config = find("LMCacheEngineConfig", *_module_names("v1.config")).from_defaults(**chosen)
+        kind = find("ChunkedTokenDatabase", *_module_names("v1.token_database"))
         _database = kind(config, _metadata())
         algo = config.pre_caching_hash_algorithm
         require_algo(algo, _database.hash_func)
-        _connector = unstarted(
-            find_connector("LMCacheConnectorV1Impl", *_homes("integration.vllm.vllm_v1_adapter")),
+        _connector = without_init(
+            find_connector(
+                "LMCacheConnectorV1Impl", *_module_names("integration.vllm.vllm_v1_adapter")
+            ),
             config=config,
             kv_role="kv_both",
             lookup_client=_LookupClient(),
@@ -62,12 +64,12 @@ def setup(options: Mapping[str, str]) -> dict[str, object]:
             _lookup_requests_in_step=[],
             _requests_priority={},
         )
-        rehearse(block_keys, EVERY_FIELD)
-        return facts(release, algo, _as_bytes(import_module(kind.__module__).NONE_HASH))
+        self_test(block_keys, EVERY_FIELD)
+        return setup_result(release, algo, _as_bytes(import_module(kind.__module__).NONE_HASH))
 
 
 def block_keys(request: dict[str, Any], block_size: int) -> list[str]:
-    # A database for each size would draw a new root for all of them.
+    # Reuse one database: a new one would pick a new random root for all of them.
     _database.chunk_size = block_size
     chunks = intercepted(_connector.get_num_new_matched_tokens, connector_request(request), 0)
     return [_spell(key) for start, end, key in chunks or () if end - start == block_size]
@@ -76,7 +78,7 @@ def block_keys(request: dict[str, Any], block_size: int) -> list[str]:
 def _spell(key: Any) -> str:
     value = key.chunk_hash
     written = value.hex() if isinstance(value, bytes) else f"{value:x}"
-    return _SPELLER.spell(key.to_string(), _as_bytes(value), written)
+    return _FORMATTER.spell(key.to_string(), _as_bytes(value), written)
 
 
 def _as_bytes(value: bytes | int) -> bytes:
@@ -85,13 +87,13 @@ def _as_bytes(value: bytes | int) -> bytes:
     return value.to_bytes(8 if value < 2**64 else 32, "big", signed=value < 0)
 
 
-def _homes(module: str) -> tuple[str, str]:
+def _module_names(module: str) -> tuple[str, str]:
     return f"lmcache.inprocess.{module}", f"lmcache.{module}"
 
 
 def _metadata() -> object:
     try:
-        kind = find("LMCacheMetadata", *_homes("v1.metadata"))
+        kind = find("LMCacheMetadata", *_module_names("v1.metadata"))
     except AttributeError:
         kind = find("LMCacheEngineMetadata", "lmcache.config")
     return kind(

@@ -45,10 +45,10 @@ class InProcess(BuiltIn):
 
 class Tagged(InProcess):
     respell: Callable[[str], str] = str
-    """What a store's file names make of a suffix."""
+    """How a store's file names change a suffix."""
 
     def suffix(self, scope: Scope) -> str:
-        """In the request's order, and with nothing escaped."""
+        """The tags in the request's order. LMCache escapes nothing."""
         return self.respell("".join(f"@{name}%{value}" for name, value in scope.tags))
 
 

@@ -17,21 +17,21 @@ from kvaudit.engines.installed import (
     find,
     intercepted,
     loading,
-    rehearse,
-    unstarted,
+    self_test,
+    without_init,
 )
 from kvaudit.engines.lmcache.connectors import (
     MODEL,
-    Speller,
+    KeyFormatter,
     connector_request,
-    facts,
     find_connector,
     require_algo,
+    setup_result,
 )
 
 EVERY_FIELD = {"lora_name": "name", "salt": "salt"}
 
-_SPELLER = Speller()
+_FORMATTER = KeyFormatter()
 _hasher: Any
 _connector: Any
 
@@ -43,15 +43,15 @@ def setup(options: Mapping[str, str]) -> dict[str, object]:
         algo = options.get("algo") or config.hash_algorithm
         _hasher = find("TokenHasher", "lmcache.v1.multiprocess.token_hasher")(hash_algorithm=algo)
         require_algo(algo, _hasher.hash_func)
-        _connector = unstarted(
+        _connector = without_init(
             find_connector("LMCacheMPConnector", "lmcache.integration.vllm.lmcache_mp_connector"),
             scheduler_adapter=_scheduler_adapter(),
             lazy_offload=False,
             _hit_alignment_tokens=1,
             _reserve_last_token_for_lookup=False,
         )
-        rehearse(block_keys, EVERY_FIELD)
-        return facts(release, algo, _hasher.hash_to_bytes(_hasher.none_hash))
+        self_test(block_keys, EVERY_FIELD)
+        return setup_result(release, algo, _hasher.hash_to_bytes(_hasher.none_hash))
 
 
 def block_keys(request: dict[str, Any], block_size: int) -> list[str]:
@@ -73,17 +73,17 @@ def block_keys(request: dict[str, Any], block_size: int) -> list[str]:
 
 def _spell(key: Any) -> str:
     name = find("_object_key_to_filename", "lmcache.v1.distributed.l2_adapters.fs_l2_adapter")(key)
-    return _SPELLER.spell(os.path.splitext(name)[0], key.chunk_hash, key.chunk_hash.hex())
+    return _FORMATTER.spell(os.path.splitext(name)[0], key.chunk_hash, key.chunk_hash.hex())
 
 
 def _scheduler_adapter() -> Any:
-    """One that has no server, and stops when it has made the key to send."""
+    """An adapter without a server. It stops when it has made the key to send."""
     kind = find("LMCacheMPSchedulerAdapter", "lmcache.integration.vllm.vllm_multi_process_adapter")
 
     def create_key(*arguments: object, **named: object) -> NoReturn:
         raise Intercepted(kind._create_key(*arguments, **named))
 
-    return unstarted(
+    return without_init(
         kind,
         model_name=MODEL,
         world_size=1,

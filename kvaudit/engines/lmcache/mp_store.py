@@ -117,7 +117,7 @@ class L2Layout(Layout):
             yield _COMPRESSED
 
     def _compressed(self, store: Store, sizes: Sizes) -> Mask:
-        """The files of each class whose sizes nearly all differ, as a serde makes them."""
+        """The files of each class whose sizes nearly all differ, which shows compression."""
         compressed = np.zeros(len(sizes), np.bool_)
         hashes = store.entries.keys.view(np.uint64)[:, 0]
         for members in rows_by_class(self.classes(store)):
@@ -126,7 +126,7 @@ class L2Layout(Layout):
             distinct = rows[np.unique(hashes[rows], return_index=True)[1]]
             found, counts = np.unique(sizes[distinct], return_counts=True)
             if len(rows) and 4 * counts.max() <= len(distinct):
-                # Files that agree on a round largest size are raw pages, among many cut ones.
+                # If several files have the same round largest size, the others were cut short.
                 compressed[rows] = counts[-1] == 1 or found[-1] % _RAW_PAGE_UNIT != 0
         return compressed
 

@@ -54,7 +54,7 @@ def _slash(backend: str, spelling: Spelling) -> str:
 
 
 def read_back(text: str, slash: str) -> str:
-    """All that is left of a text in a name where `slash` stands for `/`. A dash cannot be told."""
+    """The text as it is read back from a name that has `slash` for `/`. A dash stays a dash."""
     spelled = text.replace("/", slash)
     return spelled if slash == DASH else spelled.replace(slash, "/")
 

@@ -83,7 +83,7 @@ def _header(data: bytes) -> Header | None:
 
 
 def _differs_from_header(store: Store, rows: np.ndarray, sizes: Sizes) -> Mask:
-    """Which of one class's files are not as long as they say. None is, if they have no header."""
+    """Which files of one size class have another length than their header says, if any has one."""
     payloads = np.zeros(len(rows), np.int64)
     exists, unreadable = np.zeros((2, len(rows)), np.bool_)
     for index, row in enumerate(rows.tolist()):
@@ -113,7 +113,7 @@ class InProcessLayout(Layout):
         return names.parse_chunk(name)
 
     def settle(self, entries: Entries) -> Entries:
-        """One hex hash in 2,000 has no letter. It is hex if most hashes of its time are."""
+        """One hex hash in 2,000 looks decimal. Reads those as hex if most untyped names are hex."""
         spellings = [chunk.spelling for chunk in _chunks(entries)]
         decimal, hexadecimal = (
             np.array([spelling == each for spelling in spellings], np.bool_)[entries.form]
@@ -174,7 +174,7 @@ class InProcessLayout(Layout):
 
     def short(self, store: Store, sizes: Sizes) -> Mask:
         short: Mask = sizes < whole_sizes(self.classes(store), sizes)
-        # With a header, a file that passed is whole: it may be compressed.
+        # A file that agrees with its header is whole. It may be small because it is compressed.
         for members in rows_by_class(self.classes(store)):
             whole = members[~store.entries.damaged[members]]
             if short[whole].any() and _read_header(store, int(whole[0])):
@@ -187,7 +187,7 @@ class InProcessLayout(Layout):
 
     def destination(self, store: Store, upgrade: Upgrade) -> Destination:
         plain, new = super().destination(store, upgrade), upgrade.new
-        completed = _completed(store, new)
+        completed = _with_missing_parts(store, new)
         obstacles = {form: why for form, why in completed.items() if isinstance(why, str)}
         moves = upgrade.old != new and any(chunk.backend == CONNECTOR for chunk in _chunks(store))
         destination = Destination(
@@ -207,7 +207,7 @@ def _chunks(source: Store | Entries) -> list[Chunk]:
     return [_chunk(form) for form in source.forms]
 
 
-def _completed(store: Store, new: Scheme) -> dict[Form, Chunk | str]:
+def _with_missing_parts(store: Store, new: Scheme) -> dict[Form, Chunk | str]:
     """Each form with the parts that its new name needs, or why they cannot be known."""
     chunks = _chunks(store)
     models = defaultdict(set)
@@ -236,7 +236,7 @@ def _completed(store: Store, new: Scheme) -> dict[Form, Chunk | str]:
 
 
 def _dtype(store: Store, rows: np.ndarray) -> str | None:
-    """The one that every header gives. Two 16-bit types have one size, so each file is read."""
+    """The dtype that every header gives. Sizes can be equal, so each file is read."""
     found = set()
     for row in rows.tolist():
         header = _read_header(store, row)

@@ -1,4 +1,4 @@
-"""SGLang's events. It leaves out what is not set, and older releases leave it out always."""
+"""SGLang's events. It omits fields that are not set, and older releases never send some."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from kvaudit.core.records import Releases
 from kvaudit.core.request import Request, token_array
 from kvaudit.core.scope import Scope
 from kvaudit.engines.sglang import keys
-from kvaudit.evidence.events.history import Block, Ledger, event_scope
-from kvaudit.evidence.events.reader import Announced, BatchReader
+from kvaudit.evidence.events.history import Block, BlockHistory, event_scope
+from kvaudit.evidence.events.reader import BatchReader, StoreEvent
 from kvaudit.evidence.events.senders import Dialect, Survey, starts_from
 from kvaudit.evidence.events.wire import Stored
 
@@ -49,8 +49,10 @@ class SglangReader(BatchReader):
         typical=(frozenset({"negative"}), frozenset({"map without lora_name"})),
     )
 
-    def __init__(self, ledger: Ledger, survey: Survey, adapter_paths: Mapping[str, str]) -> None:
-        super().__init__(ledger, survey, adapter_paths)
+    def __init__(
+        self, history: BlockHistory, survey: Survey, adapter_paths: Mapping[str, str]
+    ) -> None:
+        super().__init__(history, survey, adapter_paths)
         windows = {era: survey.window(self.dialect, era) for era in survey.eras}
         self._hidden = {
             era: _NEVER_SENT.union(f for f, v in _SENT_FROM.items() if not starts_from(window, v))
@@ -58,7 +60,7 @@ class SglangReader(BatchReader):
         }
         self._chained = {era for era, window in windows.items() if starts_from(window, "0.5.6")}
 
-    def _must_agree(self, store: Announced, block: Block) -> bool:
+    def _must_agree(self, store: StoreEvent, block: Block) -> bool:
         """Hashes are chained from 0.5.6, but events are spelled alike up to 0.5.8."""
         if store.era not in self._chained and block.parent is None:
             request, size = Request(token_array(block.tokens)), store.event.block_size
@@ -67,7 +69,7 @@ class SglangReader(BatchReader):
                     self._chained.add(store.era)
         return store.era in self._chained
 
-    def _blocks(self, store: Announced) -> list[Block]:
+    def _blocks(self, store: StoreEvent) -> list[Block]:
         event, parent, size = store.event, store.parent, store.event.block_size
         scope = self._scope(event, self._hidden[store.era])
         blocks = []

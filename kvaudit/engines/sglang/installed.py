@@ -11,7 +11,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from kvaudit.engines.installed import Intercepted, find, intercepted, loading, parameters, rehearse
+from kvaudit.engines.installed import Intercepted, find, intercepted, loading, parameters, self_test
 
 EVERY_FIELD = {"lora_id": "adapter", "salt": "salt", "extra_key": "extra"}
 BIGRAM = {"sha256": False, "sha256-bigram": True}
@@ -29,7 +29,7 @@ def setup(options: Mapping[str, str]) -> dict[str, object]:
         raise SystemExit(f"algo must be one of {', '.join(BIGRAM)}")
     _bigram = BIGRAM[algo]
     with loading("sglang", "0.5.6 to 1.0.1") as release:
-        rehearse(block_keys, EVERY_FIELD)
+        self_test(block_keys, EVERY_FIELD)
         return {"release": release, "algo": algo, "reach": int(_bigram)}
 
 
@@ -74,7 +74,7 @@ def _takes_arrays(kind: Any) -> bool:
 
 @cache
 def _tree(page_size: int) -> Any:
-    """An empty tree that stops where it would start to walk: the key is final by then."""
+    """An empty tree that intercepts the key of a lookup, once the key is final."""
 
     def stop(root: object, key: object) -> NoReturn:
         raise Intercepted(key)

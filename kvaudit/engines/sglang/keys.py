@@ -32,7 +32,7 @@ _RESERVED_SALTS = ("sglang-mm-v1:", "sglang-mm-page-v1:")
 _FIRST_MEDIA_TOKEN = 1_000_000
 
 Seed = Callable[[Scope], bytes]
-"""What stands for a scope in a hash. It is empty where nothing does."""
+"""The bytes that a hash takes from a scope. They may be empty."""
 
 
 class UnknownAdapterId(MissingField):
@@ -61,7 +61,7 @@ def _lora_id(scope: Scope) -> str:
 
 @lru_cache(maxsize=1024)
 def _start_up_id(name_and_path: bytes) -> str:
-    """The id of an adapter in `--lora-paths`. One loaded at run time draws a random id."""
+    """The id of an adapter in `--lora-paths`. One loaded at run time has a random id."""
     return uuid5(NAMESPACE_URL, name_and_path.decode()).hex
 
 

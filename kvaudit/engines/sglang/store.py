@@ -137,7 +137,7 @@ class Page(Form):
 
 @lru_cache(maxsize=4096)
 def _form(folder: str, tail: str) -> Page:
-    """Pool, model and ranks may all hold `_`, so this is a first reading: see `settle`."""
+    """Pool, model and ranks may all hold `_`, so this is a guess that `settle` corrects."""
     if _NO_MODEL.fullmatch(tail):
         return Page(32, "", folder, ranks=tail)
     if _UNIFIED.match(tail):
@@ -160,7 +160,7 @@ def _without_ranks(text: str) -> str:
 
 
 def _with_model(page: Page, models: Iterable[str]) -> Page:
-    """The name read again around the first of `models` that it fits."""
+    """The name parsed again, with the first of `models` that fits it."""
     if page.is_unified or not page.names_model:
         return page
     dtype = page.dtype and _DTYPE_MARK + page.dtype
@@ -248,7 +248,7 @@ class SglangLayout(Layout):
     def destination(self, store: Store, upgrade: Upgrade) -> Destination:
         plain, new = super().destination(store, upgrade), _span(upgrade.new, as_given=True)
         wants_dtype, dtype = new[0] >= DTYPE_IN_NAME, upgrade.new.options.get("dtype")
-        # A detected scheme that equals the new one is that very object, and has its release.
+        # A detected scheme that equals the new one is the same object: its release is not known.
         old = _span(upgrade.old, as_given=upgrade.old is not upgrade.new)
         pages = _pages(store)
         obstacles: dict[Form, str] = {
@@ -288,7 +288,7 @@ def _span(scheme: Scheme, *, as_given: bool = False) -> tuple[Release, Release]:
 
 
 def _page_changes(pages: list[Page], upgrade: Upgrade) -> Iterator[tuple[Release, str]]:
-    """The releases from which a file of the same name is read in another way."""
+    """The releases that changed a file's format without changing its name."""
     if not all(page.names_model for page in pages):
         yield RAW_PAGES, _ARCHIVES_END
     if not upgrade.same_layout:

@@ -14,17 +14,17 @@ import numpy as np
 from kvaudit.core.records import Contradiction, EventStream, Mismatch, Records, Releases
 from kvaudit.core.request import Media
 from kvaudit.core.scope import ADAPTER_FIELDS, Scope
-from kvaudit.evidence.events.framing import Gap, Sequences
+from kvaudit.evidence.events.framing import Gap, MessageNumbers
 from kvaudit.evidence.events.history import (
     Block,
-    Ledger,
-    Pool,
+    BlockHistory,
+    RankPool,
     commonest,
     event_scope,
     hash_bytes,
     with_mismatches,
 )
-from kvaudit.evidence.events.reader import Announced, BatchReader, JsonReader
+from kvaudit.evidence.events.reader import BatchReader, JsonReader, StoreEvent
 from kvaudit.evidence.events.senders import Dialect
 from kvaudit.evidence.events.wire import Digest
 from kvaudit.evidence.recording import Message
@@ -33,8 +33,11 @@ from kvaudit.files.errors import PARSE_ERRORS
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _Hash = int | Digest
 
-_NO_ADAPTER = frozenset(ADAPTER_FIELDS)
-_NOTHING = _NO_ADAPTER | {"salt"}
+# The fields that an event can leave unknown.
+_ADAPTER = frozenset(ADAPTER_FIELDS)
+_SALT = frozenset({"salt"})
+_ALL_BUT_THE_ID = _SALT | {"lora_name", "lora_path"}
+_EVERYTHING = _SALT | _ADAPTER
 _BROKEN_EVENT = re.compile(rb'\{\s*"event_id"[^,]*,\s*"data"\s*:\s*\{')
 _MEDIA_DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 
@@ -76,7 +79,7 @@ class _Updated(msgspec.Struct, tag="updated", gc=False):
 
 
 class _Envelope(msgspec.Struct, gc=False):
-    """Read apart from its data, so that an event of an unknown type keeps its number."""
+    """Decoded separately from its data, so that an event of an unknown type keeps its number."""
 
     event_id: _Count
     data: msgspec.Raw
@@ -87,7 +90,7 @@ class _Envelope(msgspec.Struct, gc=False):
 
     @property
     def from_tree(self) -> bool:
-        """Whether the V2 manager sent it, which may well use V1's hashes."""
+        """Whether the V2 manager sent it, even with V1's hashes."""
         return self.layer_group_id is not None or (self.hash_algo or "").startswith("v2")
 
 
@@ -98,10 +101,12 @@ _DATA = msgspec.json.Decoder(_Stored | _Removed | _Created | _Updated)
 class TrtllmJsonReader(JsonReader):
     first_field = b'"event_id"'
 
-    def __init__(self, ledger: Ledger) -> None:
-        super().__init__(ledger)
-        self._sequences = Sequences(ledger.remarks)
-        self._lower_levels: defaultdict[tuple[Pool, object], dict[bytes, int]] = defaultdict(dict)
+    def __init__(self, history: BlockHistory) -> None:
+        super().__init__(history)
+        self._numbers = MessageNumbers(history.remarks)
+        self._lower_levels: defaultdict[tuple[RankPool, object], dict[bytes, int]] = defaultdict(
+            dict
+        )
 
     @staticmethod
     def is_event(payload: bytes) -> bool:
@@ -116,41 +121,41 @@ class TrtllmJsonReader(JsonReader):
                 self._apply(line, message.source, _ENVELOPE.decode(message.payload))
                 self.events += 1
             except (*PARSE_ERRORS, OverflowError):
-                self._ledger.remarks.count(Gap.UNFIT, line)
-                for pool in self._ledger.pools(message.source):
-                    pool.lose_track()
-        stream = self._ledger.close({"trtllm": Releases()})
+                self._history.remarks.count(Gap.UNPARSED, line)
+                for pool in self._history.pools(message.source):
+                    pool.note_gap()
+        stream = self._history.close({"trtllm": Releases()})
         stream = replace(
             stream,
             key_kind="storage" if stream.live.shape[1] == 32 else "event",
             block_sizes=_block_sizes(stream.records),
         )
-        return with_mismatches(stream, _miscounts(stream))
+        return with_mismatches(stream, _wrong_lengths(stream))
 
     def _apply(self, line: int, source: int, event: _Envelope) -> None:
-        pool = self._ledger.pool(source, event.attention_dp_rank)
-        step = self._sequences.step(pool, event.event_id, line)
+        pool = self._history.pool(source, event.attention_dp_rank)
+        step = self._numbers.step(pool, event.event_id, line)
         if step.restarted:
             pool.clear()
         elif step.missed:
-            pool.lose_track()
+            pool.note_gap()
         group = event.window_size if event.layer_group_id is None else event.layer_group_id
         data = _DATA.decode(event.data)
         if isinstance(data, _Removed):
-            self._ledger.remove(line, pool, group, list(map(_key, data.block_hashes)))
+            self._history.remove(line, pool, group, list(map(_key, data.block_hashes)))
         elif isinstance(data, _Stored):
             blocks = list(_blocks(data, event.from_tree))
-            self._ledger.check_width(line, [block.key for block in blocks])
+            self._history.check_width(line, [block.key for block in blocks])
             for raw, block in zip(data.blocks, blocks, strict=True):
                 if self._is_move(pool, group, block.key, raw.cache_level or 0):
                     continue
                 is_another = pool.store(group, block.key) and event.from_tree
                 if block.tokens:
-                    self._ledger.record(line, pool, block, another_node=is_another)
+                    self._history.record(line, pool, block, another_node=is_another)
                 else:
-                    self._ledger.mention(line, [block.key])
+                    self._history.note_undescribed(line, [block.key])
 
-    def _is_move(self, pool: Pool, group: object, key: bytes, level: int) -> bool:
+    def _is_move(self, pool: RankPool, group: object, key: bytes, level: int) -> bool:
         """Whether a live block is announced again, in another tier than the last time."""
         levels = self._lower_levels[pool, group]
         before = levels.pop(key, 0)
@@ -166,7 +171,7 @@ def _block_sizes(records: Records) -> tuple[int, ...]:
     return commonest(Counter(lengths[np.isin(lengths, of_parents)].tolist()))
 
 
-def _miscounts(stream: EventStream) -> list[Mismatch]:
+def _wrong_lengths(stream: EventStream) -> list[Mismatch]:
     """Blocks that are too long, and short ones that are not the last of their chain."""
     records, size = stream.records, stream.block_size
     if size is None:
@@ -189,7 +194,7 @@ def _blocks(data: _Stored, from_tree: bool) -> Iterator[Block]:
     for index, raw in enumerate(data.blocks):
         key, salt = _key(raw.block_hash), raw.cache_salt
         scope = (
-            event_scope(_NO_ADAPTER, salt=salt) if isinstance(salt, str) else event_scope(_NOTHING)
+            event_scope(_ADAPTER, salt=salt) if isinstance(salt, str) else event_scope(_EVERYTHING)
         )
         tokens, digests = split_digests([token.token_id for token in raw.tokens])
         hides_more = any(token.token_extra_id for token in raw.tokens)
@@ -220,11 +225,6 @@ def _media(block: _Block, following: list[_Block]) -> Iterator[Media]:
             yield Media(key.hash.lower(), offset, size - offset)
 
 
-_SALT = frozenset({"salt"})
-_ALL_BUT_THE_ID = _SALT | {"lora_name", "lora_path"}
-_EVERYTHING = _SALT.union(ADAPTER_FIELDS)
-
-
 class TrtllmZmqReader(BatchReader):
     engine = "trtllm"
     is_tree = True
@@ -240,11 +240,11 @@ class TrtllmZmqReader(BatchReader):
         typical=(frozenset({"negative", "map with lora_name"}),),
     )
 
-    def _may_not_line_up(self, store: Announced) -> bool:
+    def _allows_token_mismatch(self, store: StoreEvent) -> bool:
         """A recurrent state's checkpoint has its block's hash and no tokens."""
         return store.event.kv_cache_spec_kind == "mamba" and not store.event.token_ids
 
-    def _blocks(self, store: Announced) -> list[Block]:
+    def _blocks(self, store: StoreEvent) -> list[Block]:
         parent, size, scope = store.parent, store.event.block_size, self._scope(store)
         slots = cast("list[int | str]", store.event.token_ids)
         blocks = []
@@ -254,7 +254,7 @@ class TrtllmZmqReader(BatchReader):
             parent = key
         return blocks
 
-    def _scope(self, store: Announced) -> Scope:
+    def _scope(self, store: StoreEvent) -> Scope:
         if store.event.lora_id is not None:
             return event_scope(_ALL_BUT_THE_ID, lora_id=store.event.lora_id)
         # An early build sends no id at all, so nil means the base model only beside an id.

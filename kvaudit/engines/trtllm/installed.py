@@ -1,4 +1,4 @@
-"""TensorRT-LLM's key functions, chosen by what imports: release numbers do not tell builds apart.
+"""TensorRT-LLM's key functions, found by importing them, since builds share release numbers.
 
 These calls follow upstream's source. They have run against stand-ins, not the real package.
 """
@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from kvaudit.engines.installed import loading, parameters, rehearse
+from kvaudit.engines.installed import loading, parameters, self_test
 
 _PACKAGE = "tensorrt_llm"
 _V2 = f"{_PACKAGE}.runtime.kv_cache_manager_v2"
@@ -143,7 +143,7 @@ def setup(options: Mapping[str, str]) -> dict[str, object]:
             _skip_packages_above(part.module)
         _hasher = part.load(import_module(part.module))
         scope = {k: v for field in _hasher.fields for k, v in _SAMPLES[field].items()}
-        rehearse(block_keys, scope, short_blocks=part.short_blocks)
+        self_test(block_keys, scope, short_blocks=part.short_blocks)
         others = (
             f"This build's {PARTS[other].title}: pass --installed trtllm:part={other}."
             for other in present

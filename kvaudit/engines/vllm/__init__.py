@@ -1,1 +1,1 @@
-"""vLLM. Keep this file free of imports: code in vLLM's own environment loads it."""
+"""vLLM."""

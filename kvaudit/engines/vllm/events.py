@@ -13,8 +13,8 @@ from msgspec import UNSET
 from kvaudit.core.records import EventStream, Releases
 from kvaudit.core.request import Media
 from kvaudit.core.scope import Scope
-from kvaudit.evidence.events.history import Block, Ledger, event_scope
-from kvaudit.evidence.events.reader import Announced, BatchReader
+from kvaudit.evidence.events.history import Block, BlockHistory, event_scope
+from kvaudit.evidence.events.reader import BatchReader, StoreEvent
 from kvaudit.evidence.events.senders import Dialect, Survey, starts_from
 from kvaudit.evidence.events.wire import Batch, Stored, in_own_pool
 
@@ -61,13 +61,15 @@ class VllmReader(BatchReader):
         ),
     )
 
-    def __init__(self, ledger: Ledger, survey: Survey, adapter_paths: Mapping[str, str]) -> None:
-        super().__init__(ledger, survey, adapter_paths)
+    def __init__(
+        self, history: BlockHistory, survey: Survey, adapter_paths: Mapping[str, str]
+    ) -> None:
+        super().__init__(history, survey, adapter_paths)
         self._has_full_attention = bool(survey.kinds & _FULL_ATTENTION)
         self._bare_media = {
             era for era in survey.eras if not starts_from(survey.window(self.dialect, era), "0.19")
         }
-        # Up to 0.23 a large block is named by its hashes end to end. The last one names it too.
+        # Up to 0.23 a large block's hash is its small blocks' hashes joined. Keep the last one.
         bytes_per_token = {width / size for width, size in survey.shapes}
         self._joins = len(bytes_per_token) == 1 < len(survey.shapes) and self._width in (16, 32)
 
@@ -84,13 +86,13 @@ class VllmReader(BatchReader):
         kind = event.kv_cache_spec_kind or None
         return kind in _FULL_ATTENTION or not self._has_full_attention
 
-    def _must_agree(self, store: Announced, block: Block) -> bool:
+    def _must_agree(self, store: StoreEvent, block: Block) -> bool:
         """Lookahead shifts a record's tokens, and an offload tier may leave it out."""
         if in_own_pool(store.event) or store.event.lookahead_token_ids:
             return True
         return "lookahead_token_ids" not in self._survey.traits
 
-    def _may_not_line_up(self, store: Announced) -> bool:
+    def _allows_token_mismatch(self, store: StoreEvent) -> bool:
         """Sliding-window and Mamba groups leave out the hashes of the blocks that they skip."""
         event = store.event
         if event.kv_cache_spec_kind:
@@ -99,14 +101,14 @@ class VllmReader(BatchReader):
         blocks, rest = divmod(len(event.token_ids), event.block_size or 1)
         return event.lora_name is not UNSET and not rest and blocks > len(event.block_hashes)
 
-    def _blocks(self, store: Announced) -> list[Block]:
+    def _blocks(self, store: StoreEvent) -> list[Block]:
         event, parent, size = store.event, store.parent, store.event.block_size
         adapter = self._adapter(event)
         extras = [_without_adapter(items, event) for items in event.extra_keys or ()]
         if parent is None:
             salt = _take_salt(extras, store.era in self._bare_media)
         else:
-            salt = _inherited_salt(self._ledger.scope(store.pool, parent), adapter)
+            salt = _inherited_salt(self._history.scope(store.pool, parent), adapter)
         scope = _with_salt(adapter, salt)
 
         blocks = []
@@ -149,7 +151,7 @@ def _with_salt(adapter: Scope, salt: _Salt) -> Scope:
 
 
 def _without_adapter(items: list[Any] | None, event: Stored) -> list[Any]:
-    """If the adapter is not first, no place means anything: the items become one unknown item."""
+    """Items are known only by position, so all are unknown if the adapter is not first."""
     if not (items and event.lora_name):
         return list(items or ())
     return items[1:] if items[0] == event.lora_name else [None]
@@ -188,7 +190,7 @@ def _take_salt(extras: list[list[Any]], bare_media: bool) -> _Salt:
 
 
 def _inherited_salt(parent: Scope | None, adapter: Scope) -> _Salt:
-    """Under another adapter's block the parent's salt says nothing: the two collided."""
+    """The parent's salt, unless the parent is another adapter's block: then the two collided."""
     if parent is None or parent.namespace.adapter != adapter.namespace.adapter:
         return _Salt(known=False)
     return _Salt(parent.spelled("salt"), "salt" not in parent.unknown)

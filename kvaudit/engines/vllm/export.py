@@ -13,17 +13,17 @@ import msgspec
 
 from kvaudit.core.errors import InputError, NotEnoughEvidence
 from kvaudit.engines.vllm.history import History, LeftOut, choose_lines, index_line, short
-from kvaudit.engines.vllm.live_pool import LAYOUT, Engine, Pages, known_internals, refusal
-from kvaudit.evidence.events.framing import Container, Remarks
+from kvaudit.engines.vllm.live_pool import LAYOUT, LiveEngine, Pages, known_internals, refusal
+from kvaudit.evidence.events.framing import EventFile, ReadingNotes
 from kvaudit.evidence.events.wire import Cleared, Event, Stored, batches, in_own_pool, read_event
 from kvaudit.files.text import TextInput
 from kvaudit.stores.snapshot import write_snapshot
 
-_ATTRIBUTE = "_kvaudit_tap"
+_ATTRIBUTE = "_kvaudit_watcher"
 _encode = msgspec.msgpack.Encoder(enc_hook=int).encode  # A caller may pass NumPy's integers.
 
 
-def tap_of(engine: Engine) -> Tap | None:
+def watcher_of(engine: LiveEngine) -> EventWatcher | None:
     return getattr(engine.pool, _ATTRIBUTE, None)
 
 
@@ -35,13 +35,13 @@ def as_published(event: Any) -> Event | None:
         return None
 
 
-class Tap:
-    def __init__(self, engine: Engine) -> None:
+class EventWatcher:
+    def __init__(self, engine: LiveEngine) -> None:
         pool = engine.pool
         self._take, self._build = pool.take_events, pool._build_block_stored_event
         self._history = History(engine.scheme, engine.block_size)
         self._paths: dict[int, str] = {}
-        """By the identity of each queued event that has an adapter."""
+        """Adapter paths, by the `id` of each queued event."""
         self._unpublished: list[Any] = self._take()
         for key, rows in engine.live().items():
             for _ in rows:
@@ -52,7 +52,7 @@ class Tap:
         setattr(pool, _ATTRIBUTE, self)
 
     def history(self) -> History:
-        """Up to now. The scheduler collects events only when it steps, so some may be waiting."""
+        """The history up to now, with the events that the scheduler has not collected yet."""
         for event in self._take():
             self._unpublished.append(event)
             self._history.apply(as_published(event), self._paths.pop(id(event), None))
@@ -70,14 +70,14 @@ class Tap:
         return event
 
 
-def replay(path: str | Path, engine: Engine, adapter_paths: Mapping[str | int, str]) -> History:
-    container = Container(TextInput(path))
-    file = container.label
-    if container.encoding != "msgpack":
+def replay(path: str | Path, engine: LiveEngine, adapter_paths: Mapping[str | int, str]) -> History:
+    events = EventFile(TextInput(path))
+    file = events.label
+    if events.encoding != "msgpack":
         raise InputError(f"{file}: not a recording of vLLM's events, nor their msgpack batches")
-    history, paths = History(engine.scheme, engine.block_size), _Paths(file, adapter_paths)
-    remarks, senders = Remarks(file), set()
-    for batch in batches(container, remarks):
+    history, paths = History(engine.scheme, engine.block_size), _AdapterPaths(file, adapter_paths)
+    remarks, senders = ReadingNotes(file), set()
+    for batch in batches(events, remarks):
         if batch.line == 1 and remarks.gaps:  # The stream was joined late.
             history.apply(None)
         if batch.restarted:
@@ -100,7 +100,7 @@ def replay(path: str | Path, engine: Engine, adapter_paths: Mapping[str | int, s
     return history
 
 
-class _Paths:
+class _AdapterPaths:
     """No event has an adapter's path. The user gives it by id, or by a name that has one id."""
 
     def __init__(self, file: str, given: Mapping[str | int, str]) -> None:
@@ -149,11 +149,11 @@ def watch(llm: Any) -> None:
     Call it before the first request. It refuses at once an engine that `snapshot` would refuse.
     """
     with known_internals():
-        engine = Engine(llm)
+        engine = LiveEngine(llm)
         engine.require_idle()
         Pages(engine)
-        if tap_of(engine) is None:
-            Tap(engine)
+        if watcher_of(engine) is None:
+            EventWatcher(engine)
 
 
 def snapshot(
@@ -169,7 +169,7 @@ def snapshot(
     `adapter_paths`, by each adapter's name or id. Warns if a live block is left out.
     """
     with known_internals():
-        engine = Engine(llm)
+        engine = LiveEngine(llm)
         engine.require_idle()
         pages, live = Pages(engine), engine.live()
         history = _history(engine, events, adapter_paths or {})
@@ -193,7 +193,7 @@ def snapshot(
 
 
 def _history(
-    engine: Engine, events: str | Path | None, adapter_paths: Mapping[str | int, str]
+    engine: LiveEngine, events: str | Path | None, adapter_paths: Mapping[str | int, str]
 ) -> History:
     if not engine.pool.enable_kv_cache_events:
         raise refusal("its KV events are off. Call watch(llm) before the first request")
@@ -201,8 +201,8 @@ def _history(
         return replay(events, engine, adapter_paths)
     if adapter_paths:
         raise InputError("adapter_paths goes with events: a watched engine shows its own paths")
-    if tap := tap_of(engine):
-        return tap.history()
+    if watcher := watcher_of(engine):
+        return watcher.history()
     raise refusal(
         "nothing kept its KV events. Call watch(llm) before the first request, or pass a "
         "`kvaudit record` file as events"

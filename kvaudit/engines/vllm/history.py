@@ -1,4 +1,4 @@
-"""Who may have written each live block, and which blocks get a line of a snapshot's index.
+"""Tracks who may have written each live block, and picks the blocks that a snapshot lists.
 
 An evicted block is forgotten, so this grows with the pool and not with the traffic. What its
 descendants need from it is settled when they are stored.
@@ -54,7 +54,7 @@ class Copies:
     """The physical blocks under one hash. No event says which a request read, or which went."""
 
     stores: list[Written | LeftOut]
-    """Since the hash was last absent."""
+    """Every store since the hash was last absent."""
     count: int = 0
     in_order: bool = True
     """Whether none was removed, so that the nth store is the nth block."""
@@ -66,7 +66,7 @@ class Copies:
 
 
 def short(value: int | bytes) -> bytes:
-    """What every event shows of a hash."""
+    """The last 8 bytes of a hash, which every event has."""
     return hash_bytes(value)[-_SHORT_BYTES:]
 
 
@@ -111,7 +111,7 @@ class History:
         name = event.lora_name if isinstance(event.lora_name, str) else None
         scope = event_scope(frozenset(), name, path, event.lora_id, salt)
         above: list[Written] | LeftOut = []
-        if not event.lines_up or event.block_size != self._size:
+        if not event.tokens_fill_blocks or event.block_size != self._size:
             above = LeftOut.UNEXPLAINED
         elif event.parent_block_hash is not None:
             parent = self.live.get(short(event.parent_block_hash))
@@ -124,14 +124,14 @@ class History:
             tokens = cast("list[int]", event.token_ids[index * size : (index + 1) * size])
             store = self._written(hash_bytes(key), above, tuple(tokens), scope, media[index])
             self.add(key, store)
-            # The request's next block rests on this very page, whatever other copies there are.
+            # The request's next block follows this page, whatever other copies there are.
             above = store if isinstance(store, LeftOut) else [store]
 
     def _with_salt(self, adapter: Scope, parent: Written) -> Scope | None:
-        """The scope of a request whose event begins past block 0, and so shows no salt.
+        """The scope of a request whose event starts after block 0, and so has no salt.
 
-        The parent's key fixes the salt once the adapter's name is given. Two names meet only in a
-        first block, where a name reads as a salt, and only one salt then gives that block's key.
+        The parent's key fixes the salt once the adapter's name is given. Two names collide only in
+        a first block, where a name reads as a salt, and only one salt then gives that block's key.
         """
 
         def salted(salt: object) -> Scope:
@@ -176,7 +176,7 @@ class History:
 def choose_lines(
     live: Mapping[bytes, list[int]], history: History
 ) -> tuple[dict[int, Written], Counter[LeftOut]]:
-    """What to say of each physical block, parents first, and how many get no line."""
+    """The record of each physical block, parents first, and how many blocks get none."""
     left_out: Counter[LeftOut] = Counter()
     described = []
     for key, rows in live.items():

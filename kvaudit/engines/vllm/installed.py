@@ -7,7 +7,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from kvaudit.engines.installed import accepted, find, loading, rehearse
+from kvaudit.engines.installed import accepted, find, loading, self_test
 
 EVERY_FIELD = {
     "lora_name": "name",
@@ -32,7 +32,7 @@ def setup(options: Mapping[str, str]) -> dict[str, object]:
         hashing = import_module("vllm.v1.core.kv_cache_utils")
         hashing.init_none_hash(function)
         _hasher = cache(lambda block_size: hashing.get_request_block_hasher(block_size, function))
-        rehearse(block_keys, EVERY_FIELD)
+        self_test(block_keys, EVERY_FIELD)
         return {"release": release, "algo": algo, "reach": 0, "root": hashing.NONE_HASH.hex()}
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -12,6 +11,7 @@ from kvaudit.core.errors import InputError
 from kvaudit.core.request import Request, token_array
 from kvaudit.core.scheme import Scheme
 from kvaudit.engines.catalog import get_scheme
+from kvaudit.engines.vllm.example_store import layer_numbers
 from kvaudit.schemes.spec import Release
 
 RELEASES = ("0.30", "0.31")
@@ -20,6 +20,10 @@ RELEASES = ("0.30", "0.31")
 _GROUP_BYTES = 4
 _SPLITS = ("tensor", "pipeline", "data", "prefill_context", "decode_context")
 _DRAFTERS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
+LAYOUT = "HND"
+
+Arrangement = Callable[[Any], Any]
+"""From vLLM's [block, head, token, content], of any strides, to [block, 2, head, token, dim]."""
 
 
 def refusal(why: str) -> InputError:
@@ -35,8 +39,8 @@ def known_internals() -> Iterator[None]:
         raise refusal(f"it is not built as the published releases are ({error})") from None
 
 
-class Engine:
-    """Raises InputError unless one scheduler and one worker, both here, keep one kind of page."""
+class LiveEngine:
+    """Raises InputError unless its scheduler and worker are here, and have one kind of page."""
 
     def __init__(self, llm: Any) -> None:
         if not hasattr(llm, "llm_engine"):
@@ -110,7 +114,7 @@ def _only_group(groups: list[Any]) -> Any:
 
 
 def _scheme(release: str, algo: str) -> Scheme:
-    """With a seed where one gives the engine's root: unlike a root, it outlives an upgrade."""
+    """The engine's scheme, by seed if one gives its root: a root is not kept in an upgrade."""
     hashing = import_module("vllm.v1.core.kv_cache_utils")
     unseeded = f"vllm@{release}:algo={algo}"
     rooted = get_scheme(f"{unseeded},root={hashing.NONE_HASH.hex()}")
@@ -121,12 +125,6 @@ def _scheme(release: str, algo: str) -> Scheme:
             if scheme.keys(probe, 1) == rooted.keys(probe, 1):
                 return scheme
     return rooted
-
-
-LAYOUT = "HND"
-
-Arrangement = Callable[[Any], Any]
-"""From vLLM's [block, head, token, content], of any strides, to [block, 2, head, token, dim]."""
 
 
 def _by_token(cache: Any) -> Any:
@@ -147,13 +145,12 @@ _BACKENDS: dict[str, Arrangement] = {
     "TRITON_ATTN": _by_token,
     "CPU_ATTN": _by_head,
 }
-_LAYER_NUMBER = re.compile(r"(?:^|\.)(\d+)(?:\.|$)")
 
 
 class Pages:
-    """Gathers only the rows that are asked for, so the pool is never copied whole."""
+    """The pool's pages. It gathers only the rows that are asked for, to save memory."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: LiveEngine) -> None:
         self._engine, self._torch = engine, import_module("torch")
         self._keys: Mapping[int, bytes] = {}
         spec = engine.group.kv_cache_spec
@@ -218,7 +215,7 @@ class Pages:
 
 
 def _in_layer_order(names: list[str]) -> list[str]:
-    numbered = {int(found[1]): name for name in names if (found := _LAYER_NUMBER.search(name))}
+    numbered = dict(zip(layer_numbers(names) or (), names, strict=False))
     if sorted(numbered) != list(range(len(names))):
         raise refusal("its attention layers are not numbered from 0, one cache to a layer")
     return [numbered[number] for number in range(len(names))]

@@ -21,25 +21,40 @@ from kvaudit.files.objects import Nesting, steps
 from kvaudit.files.source import CHUNK_BYTES
 from kvaudit.files.text import TextInput
 
+Encoding = Literal["msgpack", "json"]
+
+_HEAD_BYTES = 4 << 10
+# A batch is a short array that starts with a timestamp and an array. UTF-8 never starts that way.
+_BATCH = re.compile(
+    rb"[\x92-\x9f](?:[\x00-\x7f]|\xcc.|\xcd.{2}|[\xca\xce].{4}|[\xcb\xcf].{8})[\x90-\x9f\xdc\xdd]",
+    re.DOTALL,
+)
+_JSON = re.compile(rb'[\[\],\s]*(?:\{\s*"|[\[\]]\s*\Z)')
+_BETWEEN_OBJECTS = b"[], \t\r\n" + codecs.BOM_UTF8
+
 
 class Gap(Enum):
     """Why events may be missing."""
 
     JOINED_LATE = "Messages sent before the stream was joined"
     SKIPPED = "Messages missing from the numbering"
-    UNFIT = "Events that fit no known form and were left out"
+    UNPARSED = "Events that fit no known form and were left out"
     LOST_PARENT = "Blocks whose parent no event describes"
     NEVER_STORED = "Removals of a hash that was not seen stored"
 
 
 class Note(Enum):
+    """What a user should know about a stream that lacks no event."""
+
     RESTART = "Engine restarts, each of which empties its pool"
     OFFLOADED = "Blocks announced by an offload tier, which do not count as live"
     UNDESCRIBED = "Blocks announced without tokens of their own"
-    INEXPRESSIBLE = "Blocks that hash something which events do not show in full"
+    PARTLY_SHOWN = "Blocks that hash something which events do not show in full"
 
 
-class Remarks:
+class ReadingNotes:
+    """Counts the gaps and notes of one file, with the first line of each."""
+
     def __init__(self, file: str) -> None:
         self.file = file
         self._counts: dict[Gap | Note, int] = {}
@@ -72,37 +87,34 @@ class Remarks:
         )
 
 
-class Step(NamedTuple):
-    """What happened just before a message."""
+class Continuity(NamedTuple):
+    """Whether the engine restarted, or messages were lost, just before a message."""
 
     restarted: bool = False
     missed: bool = False
 
 
-class Sequences:
+class MessageNumbers:
     """Follows each sender's message numbers, which start from 0 with every engine process."""
 
-    def __init__(self, remarks: Remarks) -> None:
+    def __init__(self, remarks: ReadingNotes) -> None:
         self._remarks = remarks
         self._next: dict[object, int] = {}
 
-    def step(self, sender: object, number: int, line: int) -> Step:
+    def step(self, sender: object, number: int, line: int) -> Continuity:
         expected = self._next.get(sender)
         self._next[sender] = number + 1
         if expected is None:
             self._remarks.count(Gap.JOINED_LATE, line, number)
-            return Step()
+            return Continuity()
         restarted = number < expected
         missed = number if restarted else number - expected
         self._remarks.count(Note.RESTART, line, restarted)
         self._remarks.count(Gap.SKIPPED, line, missed)
-        return Step(restarted, missed > 0)
+        return Continuity(restarted, missed > 0)
 
 
-_BETWEEN_OBJECTS = b"[], \t\r\n" + codecs.BOM_UTF8
-
-
-def msgpack_values(chunks: Iterable[bytes], remarks: Remarks) -> Iterator[bytes]:
+def msgpack_values(chunks: Iterable[bytes], remarks: ReadingNotes) -> Iterator[bytes]:
     unpacker = msgpack.Unpacker(max_buffer_size=limits.MAX_MESSAGE_BYTES + CHUNK_BYTES)
     held, start, number = bytearray(), 0, 1
     for step in steps(chunks):
@@ -116,7 +128,7 @@ def msgpack_values(chunks: Iterable[bytes], remarks: Remarks) -> Iterator[bytes]
                 del held[:length]
                 start, number = start + length, number + 1
         except msgpack.OutOfData:
-            _refuse_endless(held, remarks.file, number)
+            _refuse_too_long(held, remarks.file, number)
         except (ValueError, msgpack.UnpackException):
             raise InputError(f"{remarks.file}:{number}: not valid msgpack") from None
     if held:
@@ -124,7 +136,7 @@ def msgpack_values(chunks: Iterable[bytes], remarks: Remarks) -> Iterator[bytes]
 
 
 def json_objects(
-    chunks: Iterable[bytes], remarks: Remarks, event_line: re.Pattern[bytes]
+    chunks: Iterable[bytes], remarks: ReadingNotes, event_line: re.Pattern[bytes]
 ) -> Iterator[bytes]:
     """The outermost objects, in arrays or not. Other text between them comes out as it is."""
     held = bytearray()
@@ -141,7 +153,7 @@ def json_objects(
             held.clear()
             inside, start = not inside, edge
         held += step[start:]
-        _refuse_endless(held, remarks.file, number)
+        _refuse_too_long(held, remarks.file, number)
     if inside or open_arrays + held.count(b"[") > held.count(b"]"):
         remarks.cut()
     if not inside and held.strip(_BETWEEN_OBJECTS):
@@ -151,9 +163,9 @@ def json_objects(
 def _object_edges(
     chunks: Iterable[bytes], event_line: re.Pattern[bytes]
 ) -> Iterator[tuple[bytes, list[int]]]:
-    """The text in steps, each with the places where outermost objects begin and end, by turns.
+    """Pieces of the text, each with the offsets where an outermost object begins or ends.
 
-    A line that was cut would swallow the rest, so a line that starts an event ends any object.
+    An object that was cut short would swallow the rest, so a line that starts an event ends it.
     """
     braces, inside = Nesting(), False
     for step in steps(chunks):
@@ -172,23 +184,12 @@ def _object_edges(
             step = step[end:]
 
 
-def _refuse_endless(held: bytearray, file: str, number: int) -> None:
+def _refuse_too_long(held: bytearray, file: str, number: int) -> None:
     if len(held) > limits.MAX_MESSAGE_BYTES:
         raise InputError(f"{file}:{number}: longer than {limits.MAX_MESSAGE_BYTES >> 20} MiB")
 
 
-Encoding = Literal["msgpack", "json"]
-
-_HEAD_BYTES = 4 << 10
-# A short array of a timestamp and an array. No UTF-8 text starts so.
-_BATCH = re.compile(
-    rb"[\x92-\x9f](?:[\x00-\x7f]|\xcc.|\xcd.{2}|[\xca\xce].{4}|[\xcb\xcf].{8})[\x90-\x9f\xdc\xdd]",
-    re.DOTALL,
-)
-_JSON = re.compile(rb'[\[\],\s]*(?:\{\s*"|[\[\]]\s*\Z)')
-
-
-class Container:
+class EventFile:
     """A file that may hold events. Its `encoding` is None if it does not."""
 
     def __init__(self, text: TextInput, first_fields: Iterable[bytes] = ()) -> None:
@@ -206,11 +207,11 @@ class Container:
         elif _BATCH.match(head):
             self.encoding = "msgpack"
         else:
-            self._read = text.text  # Only what is not binary may be transcoded.
+            self._read = text.text  # It is not msgpack, so it is safe to decode as text.
             self.head = self._head()
             self.encoding = "json" if _JSON.match(self.head) else None
 
-    def messages(self, remarks: Remarks) -> Iterator[Message]:
+    def messages(self, remarks: ReadingNotes) -> Iterator[Message]:
         """Each msgpack batch, or each JSON event."""
         stage = Stage("Reading events", "bytes", self._text.size)
         chunks = tracked(self._chunks(remarks), stage, len)
@@ -229,9 +230,9 @@ class Container:
             remarks.cut()
 
     def _head(self) -> bytes:
-        """The start, long enough to reach past the empty answers of an idle server."""
+        """The start, long enough to reach past the empty replies of an idle server."""
         parts, length, total = [], 0, 0
-        for chunk in self._chunks(Remarks(self.label)):
+        for chunk in self._chunks(ReadingNotes(self.label)):
             parts.append(chunk)
             length += len(chunk if length else chunk.lstrip(b"[], \t\r\n"))
             total += len(chunk)
@@ -239,8 +240,8 @@ class Container:
                 break
         return b"".join(parts)
 
-    def _chunks(self, remarks: Remarks) -> Iterable[bytes]:
+    def _chunks(self, remarks: ReadingNotes) -> Iterable[bytes]:
         try:
             yield from self._read()
-        except CutShort:  # A compressor that was killed leaves a file that is good up to the cut.
+        except CutShort:  # The file of a killed compressor is good up to the cut.
             remarks.cut()

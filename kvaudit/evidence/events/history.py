@@ -1,4 +1,4 @@
-"""What events add up to: the blocks that were ever stored, and those that each rank still has."""
+"""Replays events into the blocks that were ever stored, and those that each rank still has."""
 
 from __future__ import annotations
 
@@ -27,54 +27,53 @@ from kvaudit.core.records import (
 )
 from kvaudit.core.request import Media
 from kvaudit.core.scope import Scope, Value
-from kvaudit.evidence.events.framing import Gap, Note, Remarks
+from kvaudit.evidence.events.framing import Gap, Note, ReadingNotes
+
+_SIZES_TRIED = 8
+
+_encode = msgspec.msgpack.Encoder().encode
 
 
-class Pool:
-    """A hash can be here twice, so stores and removals are counted."""
+class RankPool:
+    """The hashes in one rank's cache. It can hold a hash twice, so each has a count."""
 
     def __init__(self) -> None:
         self.groups: defaultdict[object, dict[bytes, int]] = defaultdict(dict)
         self.latest: dict[bytes, int] = {}
         """The row of each hash's latest store. It outlives the block: later events may name it."""
-        self._since_loss: set[bytes] | None = None
+        self._stored_since_gap: set[bytes] | None = None
 
     def store(self, group: object, key: bytes) -> bool:
-        """Says whether this is for certain one more block under a hash that is here already.
+        """Returns whether this is certainly a second block under a hash that is already here.
 
-        It is not if the group only catches up with another one.
+        It is not if this KV cache group only stores a block that another group already has.
         """
         counts = self.groups[group]
         before = counts.get(key, 0)
         is_another = before > 0 and all(g.get(key, 0) <= before for g in self.groups.values())
         counts[key] = before + 1
-        if self._since_loss is not None:
-            is_another &= key in self._since_loss
-            self._since_loss.add(key)
+        if self._stored_since_gap is not None:
+            is_another &= key in self._stored_since_gap
+            self._stored_since_gap.add(key)
         return is_another
 
     def remove(self, group: object, key: bytes) -> bool:
-        """Says whether the hash was here."""
+        """Returns whether the hash was here."""
         counts = self.groups[group]
         before = counts.pop(key, 0)
         if before > 1:
             counts[key] = before - 1
-        if self._since_loss is not None:
-            self._since_loss.discard(key)
+        if self._stored_since_gap is not None:
+            self._stored_since_gap.discard(key)
         return before > 0
 
-    def lose_track(self) -> None:
+    def note_gap(self) -> None:
         """Events were lost, and they may have removed any block."""
-        self._since_loss = set()
+        self._stored_since_gap = set()
 
     def clear(self) -> None:
         self.groups.clear()
-        self._since_loss = None
-
-
-_SIZES_TRIED = 8
-
-_encode = msgspec.msgpack.Encoder().encode
+        self._stored_since_gap = None
 
 
 def hash_bytes(value: int | bytes) -> bytes:
@@ -94,7 +93,7 @@ def event_scope(
 
 
 class Block(msgspec.Struct, gc=False):
-    """One announced block, on its way to a row."""
+    """One block as an event describes it."""
 
     key: bytes
     parent: bytes | None
@@ -111,10 +110,12 @@ class Block(msgspec.Struct, gc=False):
         return f"Block({self.key.hex()})"
 
 
-class Ledger:
-    def __init__(self, remarks: Remarks) -> None:
+class BlockHistory:
+    """Collects the records of a stream, and the events that contradict earlier ones."""
+
+    def __init__(self, remarks: ReadingNotes) -> None:
         self.remarks = remarks
-        self._pools: defaultdict[tuple[int, int], Pool] = defaultdict(Pool)
+        self._pools: defaultdict[tuple[int, int], RankPool] = defaultdict(RankPool)
         self._records = RecordsBuilder(remarks.file)
         self._scopes: Table[Scope] = Table()
         self._scope_of_row: list[Scope] = []
@@ -126,22 +127,22 @@ class Ledger:
         self._size_of_row = array("i")
         self._mismatches: list[Mismatch] = []
 
-    def pool(self, source: int, rank: int | None) -> Pool:
+    def pool(self, source: int, rank: int | None) -> RankPool:
         return self._pools[source, rank or 0]
 
-    def pools(self, source: int) -> list[Pool]:
+    def pools(self, source: int) -> list[RankPool]:
         return [pool for (owner, _), pool in self._pools.items() if owner == source]
 
-    def mention(self, line: int, keys: Sequence[bytes]) -> None:
-        """Notes blocks that came without their tokens. Another event may yet describe them."""
+    def note_undescribed(self, line: int, keys: Sequence[bytes]) -> None:
+        """Notes blocks that came without their tokens. A later event may describe them."""
         for key in keys:
             self._undescribed.setdefault(key, line)
 
-    def miscount(self, line: int, keys: Sequence[bytes]) -> None:
+    def note_miscount(self, line: int, keys: Sequence[bytes]) -> None:
         """Notes an event whose tokens do not fill the blocks of these hashes."""
         self._mismatches.append(Mismatch(Contradiction.TOKEN_COUNT, line, tuple(keys)))
 
-    def remove(self, line: int, pool: Pool, group: object, keys: Sequence[bytes]) -> None:
+    def remove(self, line: int, pool: RankPool, group: object, keys: Sequence[bytes]) -> None:
         self.check_width(line, keys)
         missing = sum(not pool.remove(group, key) for key in keys)
         self.remarks.count(Gap.NEVER_STORED, line, missing)
@@ -155,13 +156,13 @@ class Ledger:
                     f"{self._width}. Put each run of the engine in a file of its own"
                 )
 
-    def scope(self, pool: Pool, key: bytes) -> Scope | None:
-        """Whom the hash was last stored for, if any record says."""
+    def scope(self, pool: RankPool, key: bytes) -> Scope | None:
+        """The scope of the hash's latest record, if it has one."""
         row = self._row(pool, key)
         return None if row is None else self._scope_of_row[row]
 
-    def contradiction(self, pool: Pool, block: Block) -> Contradiction | None:
-        """How the block differs from the record of its hash. A chained hash allows none."""
+    def contradiction(self, pool: RankPool, block: Block) -> Contradiction | None:
+        """How the block differs from its hash's record. Under a chained hash it must not."""
         if block.parent == block.key:
             return Contradiction.TWO_PARENTS
         row = self._row(pool, block.key)
@@ -182,13 +183,13 @@ class Ledger:
     def record(
         self,
         line: int,
-        pool: Pool,
+        pool: RankPool,
         block: Block,
         *,
         another_node: bool = False,
         must_agree: bool = True,
     ) -> None:
-        """Adds a record unless it repeats one. `another_node` is never a repeat."""
+        """Adds a record unless an equal one exists. With `another_node` it is always added."""
         if not (kind := must_agree and self.contradiction(pool, block)):
             pool.latest[block.key] = self._add(line, pool, block, another_node)
             return
@@ -197,7 +198,7 @@ class Ledger:
         kept = pool.latest[block.key] = row if earlier is None else earlier
         self._mismatches.append(Mismatch(kind, max(line, self._records.line(kept)), (block.key,)))
 
-    def _add(self, line: int, pool: Pool, block: Block, another_node: bool) -> int:
+    def _add(self, line: int, pool: RankPool, block: Block, another_node: bool) -> int:
         key, parent_key, tokens, scope, media, digests, hides_more, size = astuple(block)
         above = None if parent_key is None else self._row(pool, parent_key)
         parent = parent_key if above is None else above
@@ -212,13 +213,13 @@ class Ledger:
             self._scope_of_row.append(scope)
             self._size_of_row.append(size)
             if hides_more:
-                self.remarks.count(Note.INEXPRESSIBLE, line)
+                self.remarks.count(Note.PARTLY_SHOWN, line)
             if another_node:
                 self._restated[row] = pool.latest.get(key, NONE)
         return row
 
-    def _row(self, pool: Pool, key: bytes) -> int | None:
-        # Ranks share no memory, so another's store is only the next best description.
+    def _row(self, pool: RankPool, key: bytes) -> int | None:
+        # Ranks share no memory, so another rank's record is only a fallback.
         row = pool.latest.get(key)
         if row is None and len(self._pools) > 1:
             return max(
@@ -258,12 +259,12 @@ def with_mismatches(stream: EventStream, more: Sequence[Mismatch]) -> EventStrea
 
 
 def commonest(counts: Mapping[int, int]) -> tuple[int, ...]:
-    """The few block sizes that are worth trying. Of two that are as common, the larger is first."""
+    """The block sizes that are worth trying: commonest first, and then largest first."""
     return tuple(sorted(counts, key=lambda size: (-counts[size], -size))[:_SIZES_TRIED])
 
 
 def _without_cycles(records: Records) -> Records:
-    """A parent that came later can be the block's own descendant, if hashes are not chained."""
+    """Cuts cycles. With unchained hashes, a block's parent can be its own descendant."""
     parent = records.parent
     circular = ~at_or_below(parent, parent < 0) & (parent >= np.arange(len(parent)))
     return replace(records, parent=np.where(circular, np.int32(LOST), parent))

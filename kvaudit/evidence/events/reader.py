@@ -1,4 +1,4 @@
-"""Reads an event file with the reader of the engine that wrote it, and those readers' bases."""
+"""Picks the reader for an event file, and has the base classes of the engines' readers."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ import msgspec
 
 from kvaudit.core.errors import InputError
 from kvaudit.core.records import EventStream, Releases
-from kvaudit.evidence.events.framing import Container, Note, Remarks
-from kvaudit.evidence.events.history import Block, Ledger, Pool, commonest, hash_bytes
+from kvaudit.evidence.events.framing import EventFile, Note, ReadingNotes
+from kvaudit.evidence.events.history import Block, BlockHistory, RankPool, commonest, hash_bytes
 from kvaudit.evidence.events.senders import Dialect, Survey
 from kvaudit.evidence.events.wire import Batch, Cleared, Stored, batches, in_own_pool
 from kvaudit.evidence.recording import Message
@@ -26,12 +26,12 @@ from kvaudit.files.text import TextInput
 _OBJECTS_TO_TRY = 3
 
 
-class Announced(msgspec.Struct, gc=False):
+class StoreEvent(msgspec.Struct, gc=False):
     """A store event, and where it came from."""
 
     line: int
     era: tuple[int, int]
-    pool: Pool
+    pool: RankPool
     event: Stored
     keys: list[bytes]
     parent: bytes | None
@@ -43,64 +43,68 @@ class BatchReader(ABC):
     engine: ClassVar[str]
     dialect: ClassVar[Dialect]
     is_tree: ClassVar[bool]
-    """Whether a pool holds each block once, so that a hash stored twice is two blocks."""
+    """Whether the cache holds each block once, so that a hash stored twice is two blocks."""
 
-    def __init__(self, ledger: Ledger, survey: Survey, adapter_paths: Mapping[str, str]) -> None:
-        self._ledger = ledger
+    def __init__(
+        self, history: BlockHistory, survey: Survey, adapter_paths: Mapping[str, str]
+    ) -> None:
+        self._history = history
         self._survey = survey
         self._adapter_paths = adapter_paths
         self._width = min((width for width, _ in survey.shapes), default=None)
 
     def read(self, batches: Iterable[Batch], senders: Mapping[str, Releases]) -> EventStream:
-        spares: list[Announced] = []
+        fallbacks: list[StoreEvent] = []
         for batch in batches:
-            spares += [spare for spare in list(self._apply(batch)) if any(self._news(spare))]
-        for spare in spares:
-            for block in self._news(spare):
-                must_agree = self._must_agree(spare, block)
-                self._ledger.record(spare.line, spare.pool, block, must_agree=must_agree)
+            fallbacks += [
+                fallback for fallback in list(self._apply(batch)) if any(self._new_blocks(fallback))
+            ]
+        for fallback in fallbacks:
+            for block in self._new_blocks(fallback):
+                must_agree = self._must_agree(fallback, block)
+                self._history.record(fallback.line, fallback.pool, block, must_agree=must_agree)
         sizes: Counter[int] = Counter()
         for (_, size), stores in self._survey.shapes.items():
             sizes[size] += stores
-        return replace(self._ledger.close(senders), block_sizes=commonest(sizes))
+        return replace(self._history.close(senders), block_sizes=commonest(sizes))
 
-    def _apply(self, batch: Batch) -> Iterator[Announced]:
-        """Yields the stores that are of use only for blocks that no better event describes."""
-        ledger = self._ledger
+    def _apply(self, batch: Batch) -> Iterator[StoreEvent]:
+        """Yields the fallback stores, which count only for blocks that no other event describes."""
+        history = self._history
         if batch.restarted:
-            for pool in ledger.pools(batch.source):
+            for pool in history.pools(batch.source):
                 pool.clear()
-        pool = ledger.pool(batch.source, batch.rank)
+        pool = history.pool(batch.source, batch.rank)
         for event in batch.events:
             if isinstance(event, Stored):
-                if spare := self._store(batch, pool, event):
-                    yield spare
+                if fallback := self._store(batch, pool, event):
+                    yield fallback
             elif isinstance(event, Cleared):
                 pool.clear()
             elif event is None:
-                for each in ledger.pools(batch.source):
-                    each.lose_track()
+                for each in history.pools(batch.source):
+                    each.note_gap()
             elif in_own_pool(event):
                 keys = self._keys(event.block_hashes)
-                ledger.remove(batch.line, pool, event.group_idx or 0, keys)
+                history.remove(batch.line, pool, event.group_idx or 0, keys)
 
-    def _store(self, batch: Batch, pool: Pool, event: Stored) -> Announced | None:
-        ledger, line, parent_hash = self._ledger, batch.line, event.parent_block_hash
+    def _store(self, batch: Batch, pool: RankPool, event: Stored) -> StoreEvent | None:
+        history, line, parent_hash = self._history, batch.line, event.parent_block_hash
         keys = self._keys(event.block_hashes)
         parent = None if parent_hash is None else self._keys([parent_hash])[0]
-        store = Announced(line, batch.era, pool, event, keys, parent)
-        if self._miscounts(store):
-            ledger.miscount(line, keys)
+        store = StoreEvent(line, batch.era, pool, event, keys, parent)
+        if self._has_wrong_token_count(store):
+            history.note_miscount(line, keys)
         if not in_own_pool(event):
-            ledger.remarks.count(Note.OFFLOADED, line, len(keys))
-            if not event.lines_up or (self._width and {*map(len, keys)} != {self._width}):
+            history.remarks.count(Note.OFFLOADED, line, len(keys))
+            if not event.tokens_fill_blocks or (self._width and {*map(len, keys)} != {self._width}):
                 return None
-            ledger.check_width(line, keys)
+            history.check_width(line, keys)
             return store
-        ledger.check_width(line, keys)
+        history.check_width(line, keys)
         again = [pool.store(event.group_idx or 0, key) for key in keys]
-        if not event.lines_up:
-            ledger.mention(line, keys)
+        if not event.tokens_fill_blocks:
+            history.note_undescribed(line, keys)
             return None
         if not self._is_preferred(event):
             return store
@@ -108,22 +112,22 @@ class BatchReader(ABC):
         must_agree = self._must_agree(store, blocks[0])
         for block, is_again in zip(blocks, again, strict=True):
             is_another = is_again and self.is_tree
-            ledger.record(line, pool, block, another_node=is_another, must_agree=must_agree)
+            history.record(line, pool, block, another_node=is_another, must_agree=must_agree)
         return None
 
-    def _miscounts(self, store: Announced) -> bool:
+    def _has_wrong_token_count(self, store: StoreEvent) -> bool:
         event = store.event
         if len(event.token_ids) == len(event.block_hashes) * event.block_size:
             return False
         is_placeholder = not (event.token_ids or in_own_pool(event))
-        return not (is_placeholder or self._may_not_line_up(store))
+        return not (is_placeholder or self._allows_token_mismatch(store))
 
-    def _news(self, store: Announced) -> Iterator[Block]:
+    def _new_blocks(self, store: StoreEvent) -> Iterator[Block]:
         for block in self._blocks(store):
-            known = self._ledger.scope(store.pool, block.key)
+            known = self._history.scope(store.pool, block.key)
             agrees = known is not None and (known is block.scope or known.agrees_with(block.scope))
             if not agrees or (
-                self._must_agree(store, block) and self._ledger.contradiction(store.pool, block)
+                self._must_agree(store, block) and self._history.contradiction(store.pool, block)
             ):
                 yield block
 
@@ -131,19 +135,20 @@ class BatchReader(ABC):
         return list(map(hash_bytes, hashes))
 
     def _is_preferred(self, event: Stored) -> bool:
+        """Whether the event describes its blocks best. If not, it is only a fallback."""
         return True
 
-    def _must_agree(self, store: Announced, block: Block) -> bool:
-        """Whether the blocks from this one on must repeat their hashes' parents and tokens."""
+    def _must_agree(self, store: StoreEvent, block: Block) -> bool:
+        """Whether a repeated hash must have the same parent and tokens, from this block on."""
         return True
 
-    def _may_not_line_up(self, store: Announced) -> bool:
+    def _allows_token_mismatch(self, store: StoreEvent) -> bool:
         """Whether the engine sends such an event with more or fewer tokens than its blocks hold."""
         return False
 
     @abstractmethod
-    def _blocks(self, store: Announced) -> list[Block]:
-        """Each block of an event that lines up."""
+    def _blocks(self, store: StoreEvent) -> list[Block]:
+        """The blocks of an event whose tokens fill them."""
 
 
 class JsonReader(ABC):
@@ -152,8 +157,8 @@ class JsonReader(ABC):
     first_field: ClassVar[bytes]
     """The field that each event starts with, with its quotes."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, history: BlockHistory) -> None:
+        self._history = history
         self.events = 0
         """How many have been read."""
 
@@ -174,13 +179,13 @@ def is_event_file(path: str | Path | TextInput, readers: Sequence[ReaderType] = 
     readers = readers or _every_reader()
     if not isinstance(path, TextInput) and os.path.isdir(path):
         return False
-    container, json_readers = _open(path, readers)
-    if container.is_recording or container.encoding != "json":
-        return container.encoding is not None
-    if first := _first_objects(container):
+    file, json_readers = _open(path, readers)
+    if file.is_recording or file.encoding != "json":
+        return file.encoding is not None
+    if first := _first_objects(file):
         return any(reader.is_event(each) for reader in json_readers for each in first)
     # The file holds only empty replies, or is cut inside its first event.
-    return b"{" not in container.head or any(r.first_field in container.head for r in json_readers)
+    return b"{" not in file.head or any(r.first_field in file.head for r in json_readers)
 
 
 def read_events(
@@ -196,35 +201,37 @@ def read_events(
     that its key adds to its parent's: a first block's record is L tokens longer than the rest.
     """
     readers = readers or _every_reader()
-    container, json_readers = _open(path, readers)
-    remarks = Remarks(container.label)
-    if container.encoding is None:
+    file, json_readers = _open(path, readers)
+    remarks = ReadingNotes(file.label)
+    if file.encoding is None:
         raise InputError(
-            f"{container.label}: not an event file: expected msgpack batches, TensorRT-LLM's "
+            f"{file.label}: not an event file: expected msgpack batches, TensorRT-LLM's "
             "JSON, or a recording"
         )
-    if container.encoding == "json":
-        first = _first_objects(container) if len(json_readers) > 1 else []
-        reader = max(json_readers, key=lambda each: any(map(each.is_event, first)))(Ledger(remarks))
-        stream = reader.read(container.messages(remarks))
+    if file.encoding == "json":
+        first = _first_objects(file) if len(json_readers) > 1 else []
+        reader = max(json_readers, key=lambda each: any(map(each.is_event, first)))(
+            BlockHistory(remarks)
+        )
+        stream = reader.read(file.messages(remarks))
         _require_events(reader.events, remarks)
         return stream
 
-    survey = Survey(batches(container, remarks))
+    survey = Survey(batches(file, remarks))
     _require_events(survey.events, remarks)
     by_engine = {each.engine: each for each in readers if issubclass(each, BatchReader)}
     dialects = {name: each.dialect for name, each in by_engine.items()}
     fitting = survey.senders(dialects)
     if not fitting:
         raise InputError(
-            f"{container.label}: no one engine can have sent all of these events. Put each "
+            f"{file.label}: no one engine can have sent all of these events. Put each "
             "engine's in a file of its own"
         )
     order = sorted(fitting, key=lambda e: (e != engine, -dialects[e].likelihood(survey.traits)))
     # A recording may still be growing, so read no further than was surveyed.
-    again = islice(batches(container, Remarks(container.label)), survey.batches)
+    again = islice(batches(file, ReadingNotes(file.label)), survey.batches)
     senders = {name: fitting[name] for name in order}
-    return by_engine[order[0]](Ledger(remarks), survey, adapter_paths).read(again, senders)
+    return by_engine[order[0]](BlockHistory(remarks), survey, adapter_paths).read(again, senders)
 
 
 def _every_reader() -> Sequence[ReaderType]:
@@ -236,18 +243,18 @@ def _every_reader() -> Sequence[ReaderType]:
 
 def _open(
     path: str | Path | TextInput, readers: Sequence[ReaderType]
-) -> tuple[Container, list[type[JsonReader]]]:
+) -> tuple[EventFile, list[type[JsonReader]]]:
     json_readers = [reader for reader in readers if issubclass(reader, JsonReader)]
     text = path if isinstance(path, TextInput) else TextInput(path)
-    return Container(text, [reader.first_field for reader in json_readers]), json_readers
+    return EventFile(text, [reader.first_field for reader in json_readers]), json_readers
 
 
-def _first_objects(container: Container) -> list[bytes]:
-    messages = container.messages(Remarks(container.label))
+def _first_objects(file: EventFile) -> list[bytes]:
+    messages = file.messages(ReadingNotes(file.label))
     return [message.payload for message in islice(messages, _OBJECTS_TO_TRY)]
 
 
-def _require_events(count: int, remarks: Remarks) -> None:
+def _require_events(count: int, remarks: ReadingNotes) -> None:
     if not count:
         why = "".join(f" {gap}" for gap in remarks.gaps)
         raise InputError(f"{remarks.file}: holds no KV event of a known form.{why}")

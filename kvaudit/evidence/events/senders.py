@@ -16,7 +16,7 @@ from kvaudit.evidence.events.wire import Batch, Stored, StoredArray, StoredWithD
 from kvaudit.schemes.spec import Release
 
 Traits = frozenset[str]
-"""Of one store event: its fields, `_TRAITS`, and such as `map without medium`."""
+"""How a store event is spelled: its fields, `_TRAITS`, and terms like `map without medium`."""
 Era = tuple[int, int]
 
 _TRAITS = (
@@ -26,13 +26,14 @@ _TRAITS = (
 
 
 class Dialect(NamedTuple):
-    """How one engine spells its stores."""
+    """How one engine spells its store events."""
 
     releases: Mapping[str, Releases]
-    """The releases that send each trait. One that is not listed says nothing."""
+    """The releases that send each trait. An unlisted trait fits every release."""
     never: Traits
+    """Traits that rule this engine out."""
     foreign: Traits
-    """Another engine's fields. A later release may well add one."""
+    """Other engines' fields. They count only if another engine fits: a release may add one."""
     typical: tuple[Traits, ...] = ()
     """Sets of traits that make it the likeliest of the engines that fit. A larger set wins."""
 
@@ -75,7 +76,7 @@ class Survey:
         self.traits: Traits = frozenset().union(*(t for era in self.eras.values() for t in era))
 
     def window(self, dialect: Dialect, era: Era) -> Releases | None:
-        """None if the engine cannot have sent these events."""
+        """The releases that can have sent the era's events. None if the engine cannot have."""
         windows = [dialect.window(traits) for traits in self.eras.get(era, ())]
         possible = [window for window in windows if window is not None]
         if len(possible) < len(windows):
@@ -97,7 +98,7 @@ class Survey:
 
 
 def _signature(event: Stored) -> tuple[object, ...]:
-    """All that `_traits` needs, cheap enough to take of every event."""
+    """All that `_traits` needs, in a form that is cheap to compute for every event."""
     hashes, is_array = event.block_hashes, isinstance(event, StoredArray)
     numbers = [value for value in hashes if isinstance(value, int)]
     return (

@@ -1,4 +1,8 @@
-"""The msgpack batches that engines publish, and which engine and release spells them so."""
+"""Decodes the msgpack batches of the KV event protocol that several engines share.
+
+A batch does not name its sender, so `Stored` has every field that any engine sends. An engine's
+`Dialect` says which of them it sends, and its reader says what they mean.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from kvaudit.evidence.events.framing import Container, Gap, Remarks, Sequences, Step
+from kvaudit.evidence.events.framing import Continuity, EventFile, Gap, MessageNumbers, ReadingNotes
 from kvaudit.files.errors import PARSE_ERRORS
 from kvaudit.files.limits import MAX_BLOCK_SIZE, MAX_EVENTS, MAX_TOKENS
 
@@ -19,7 +23,7 @@ Hash = int | Annotated[bytes, msgspec.Meta(min_length=8)]
 Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-fA-F]{64}\Z")]
 Text = str | None | UnsetType
 
-_UNNUMBERED = Step()
+_UNNUMBERED = Continuity()
 _OWN_POOL = (UNSET, None, "GPU", "gpu")
 _ARRAY_HEADS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
 
@@ -30,12 +34,12 @@ class Stored(msgspec.Struct, tag="BlockStored", gc=False):
     block_hashes: list[Hash]
     parent_block_hash: Hash | None
     token_ids: Annotated[list[Count | list[Count]], msgspec.Meta(max_length=MAX_TOKENS)]
-    """Pairs under EAGLE. As a tuple beside a bounded integer, they crash msgspec 0.23."""
+    """Pairs of tokens under EAGLE. They are lists because tuples here crash msgspec 0.23."""
     block_size: Annotated[int, msgspec.Meta(ge=0, le=MAX_BLOCK_SIZE)]
     lora_id: int | None = None
     medium: Text = UNSET
     lora_name: Text | dict[str, Any] = UNSET
-    """In SGLang's arrays this place holds a map with the salt, which is moved to `cache_salt`."""
+    """Some arrays have a map with the salt here. `read_event` moves that to `cache_salt`."""
     extra_keys: list[list[Any] | None] | UnsetType | None = UNSET
     group_idx: int | UnsetType | None = UNSET
     kv_cache_spec_kind: Text = UNSET
@@ -53,7 +57,7 @@ class Stored(msgspec.Struct, tag="BlockStored", gc=False):
         return f"Stored({len(self.block_hashes)} blocks)"
 
     @property
-    def lines_up(self) -> bool:
+    def tokens_fill_blocks(self) -> bool:
         """Whether each hash has a block of tokens. Placeholders and skipped blocks break that."""
         return 0 < len(self.token_ids) == len(self.block_hashes) * self.block_size
 
@@ -73,7 +77,7 @@ class StoredArray(Stored, tag="BlockStored", array_like=True):
 
 
 class StoredWithDigests(Stored, tag="BlockStored"):
-    """TensorRT-LLM puts a media input's digest among the tokens."""
+    """An event that has the digests of media inputs among its tokens."""
 
     token_ids: Annotated[list[Count | Digest], msgspec.Meta(max_length=MAX_TOKENS)]  # type: ignore[assignment]
 
@@ -108,25 +112,26 @@ class Batch(msgspec.Struct, gc=False):
     """None stands where events were lost, or one could not be read."""
     restarted: bool
     era: tuple[int, int]
-    """The source, and its restarts and resets so far. Within an era the release cannot change."""
+    """The source, and its count of restarts and resets. One era is one engine release."""
 
 
 def in_own_pool(event: Stored | Removed) -> bool:
+    """Whether the event is about the engine's own memory, and not about an offload tier."""
     return event.medium in _OWN_POOL
 
 
-def batches(container: Container, remarks: Remarks) -> Iterator[Batch]:
-    sequences = Sequences(remarks)
+def batches(file: EventFile, remarks: ReadingNotes) -> Iterator[Batch]:
+    numbers = MessageNumbers(remarks)
     eras: dict[int, int] = {}
-    for line, (source, sequence, data) in enumerate(container.messages(remarks), 1):
-        step = _UNNUMBERED if sequence is None else sequences.step(source, sequence, line)
+    for line, (source, sequence, data) in enumerate(file.messages(remarks), 1):
+        step = _UNNUMBERED if sequence is None else numbers.step(source, sequence, line)
         try:
             payload = _PAYLOAD.decode(data)
             rank, events = payload.rank, list(map(read_event, payload.events))
         except PARSE_ERRORS:
             rank, events = None, [None]
         kinds = list(map(type, events))
-        remarks.count(Gap.UNFIT, line, kinds.count(NoneType))
+        remarks.count(Gap.UNPARSED, line, kinds.count(NoneType))
         if step.missed:
             events.insert(0, None)
         is_new_era = step.restarted or Cleared in kinds or _ClearedArray in kinds
@@ -141,7 +146,7 @@ def read_event(raw: msgspec.Raw | bytes) -> Event | None:
             if isinstance(event.lora_name, dict):
                 event.cache_salt = msgspec.convert(event.lora_name.get("cache_salt"), str | None)
                 event.lora_name = UNSET
-            if not event.lines_up and not _has_items_for_each_hash(event):
+            if not event.tokens_fill_blocks and not _has_items_for_each_hash(event):
                 event.extra_keys = None  # The token count is the fault to report.
             elif not (_has_one_kind_of_token(event) and _has_items_for_each_hash(event)):
                 return None
@@ -165,7 +170,7 @@ def _has_one_kind_of_token(event: Stored) -> bool:
         pairs = all(len(token) == 2 for token in tokens)
         return pairs and all(a[1] == b[0] for a, b in pairwise(tokens))
     if not isinstance(event, StoredWithDigests):
-        sum(tokens)  # The quickest pass that trips on a pair.
+        sum(tokens)  # The fastest way to raise TypeError if one of them is a pair.
     return True
 
 

@@ -1,4 +1,4 @@
-"""Polls TensorRT-LLM for its events. `http.client` knows no proxy and follows no redirect."""
+"""Polls an HTTP endpoint for events, with `http.client`: it uses no proxy and no redirect."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from kvaudit.evidence.recorder.source import EVENTS_PATH, Tally, Url, Write
 from kvaudit.evidence.recording import MAX_PAYLOAD_BYTES
 
 _CONNECT_SECONDS = 5.0
-_REPLY_SECONDS = 300.0  # The server has emptied its queue into a reply that we give up on.
+_REPLY_SECONDS = 300.0  # Long, because the events of an abandoned reply are lost.
 _TRY_AGAIN = (408, 425, 429)
 _NO_EVENTS = re.compile(rb"\s*\[\s*\]\s*")
 _EVENTS = re.compile(rb"\s*\[\s*\{.*\}\s*\]\s*", re.DOTALL)
@@ -37,7 +37,7 @@ class Poller:
     def interrupt(self) -> None:
         if self._socket is not None:
             with suppress(OSError):
-                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # Below any TLS.
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # The raw socket, not TLS.
 
     def warnings(self) -> list[str]:
         if not self.tally.failed_polls:

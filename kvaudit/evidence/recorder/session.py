@@ -19,9 +19,28 @@ from kvaudit.evidence.recorder.poller import Poller
 from kvaudit.evidence.recorder.source import Source, Tally, parse_url, socket_address, transport_of
 from kvaudit.evidence.recording import Message, Transport, pack_end, pack_header, pack_message
 
+GRACE_SECONDS = 10.0
+"""How long a source may take, after the stop, to write the events that are still in flight."""
+
+_TICK_SECONDS = 0.05
+_INTERVAL_SECONDS = 0.5
+_LONGEST_INTERVAL = 86400
+_LIKELY_CAUSES: dict[Transport, tuple[str, ...]] = {
+    "zmq": (
+        "the engine was started without --kv-events-config (TensorRT-LLM: kv_events_config), or "
+        "has served no new prompt",
+        "both sides listen, or neither: --bind is for vLLM or SGLang with no * in its tcp endpoint",
+        "--topic is not the start of the engine's topic",
+    ),
+    "http": (
+        "the engine's event_buffer_max_size is 0, or it has served no new prompt",
+        "another client polls it: each event is handed out once",
+    ),
+}
+
 
 class RecordingFile:
-    """A new file, for its owner alone. Nothing is buffered, so a kill cuts one message at most."""
+    """A new file with mode 0600. Nothing is buffered, so a kill cuts one message at most."""
 
     def __init__(self, path: Path, transport: Transport) -> None:
         self._path = path
@@ -48,7 +67,7 @@ class RecordingFile:
             self._messages += 1
 
     def close(self, *, orderly: bool = False) -> None:
-        """Removes the file if it holds no message. Only an orderly stop earns the end mark."""
+        """Removes the file if it holds no message. Writes the end mark only if `orderly`."""
         if not self._messages:
             with suppress(OSError):
                 os.unlink(self._path)
@@ -76,12 +95,6 @@ class RecordingFile:
         return OperationFailed(f"cannot write {self._path}: {error.strerror}{kept}")
 
 
-GRACE_SECONDS = 10.0
-"""How long a source may take, after the stop, to write what is on its way."""
-
-_TICK_SECONDS = 0.05
-
-
 def run_sources(sources: Sequence[Source], file: RecordingFile, done: Callable[[], bool]) -> None:
     """Records until `done` says so or a source fails, and closes the file."""
     stop, orderly = Event(), False
@@ -104,22 +117,6 @@ def run_sources(sources: Sequence[Source], file: RecordingFile, done: Callable[[
         orderly = True
     finally:
         file.close(orderly=orderly)
-
-
-_INTERVAL_SECONDS = 0.5
-_LONGEST_INTERVAL = 86400
-_LIKELY_CAUSES: dict[Transport, tuple[str, ...]] = {
-    "zmq": (
-        "the engine was started without --kv-events-config (TensorRT-LLM: kv_events_config), or "
-        "has served no new prompt",
-        "both sides listen, or neither: --bind is for vLLM or SGLang with no * in its tcp endpoint",
-        "--topic is not the start of the engine's topic",
-    ),
-    "http": (
-        "the engine's event_buffer_max_size is 0, or it has served no new prompt",
-        "another client polls it: each event is handed out once",
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -187,7 +184,7 @@ def _listed(addresses: str | Sequence[str]) -> Sequence[str]:
 
 
 def _named(addresses: Sequence[str], alone: str, numbered: str) -> list[tuple[str, str]]:
-    """Each address, with what an error calls it."""
+    """Each address, with a name for errors. The address itself may hold a password."""
     if len(set(addresses)) < len(addresses):
         raise InputError(f"the same {numbered} is given twice")
     if len(addresses) == 1:

@@ -1,4 +1,4 @@
-"""What the recorder asks of an endpoint, and the check of its address."""
+"""The interface between the recorder and an endpoint, and the parsing of addresses."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kvaudit.core.errors import InputError
 from kvaudit.evidence.recording import Transport
 
 Write = Callable[[int | None, bytes], None]
-"""Takes a sequence number and a payload, and returns once the system holds them."""
+"""Takes a sequence number and a payload, and returns once they are written."""
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Tally:
     replayed: int = 0
     """Of `batches`, those that came through a replay socket."""
     missing: int = 0
-    """Sequence numbers that were passed over, those before the first batch included."""
+    """Sequence numbers that never arrived, including those before the first batch."""
     restarts: int = 0
     unknown: int = 0
     """Messages that were not kept, because they have no known shape."""
@@ -37,7 +37,7 @@ class Source(Protocol):
     tally: Tally
 
     def run(self, write: Write, stop: Event) -> None:
-        """Records until `stop` is set, and then what is still on its way."""
+        """Records until `stop` is set, and then the events that are still in flight."""
 
     def interrupt(self) -> None:
         """Called from another thread, over and over, when `run` is slow to return."""
@@ -97,7 +97,7 @@ def parse_url(text: str, place: str) -> Url:
         host, port = (parts.hostname or "").encode("idna").decode(), parts.port
     except ValueError:
         raise problem from None
-    # A later @ belongs to a password with a / in it, and the user's name would pass for the host.
+    # A later @ belongs to a password with a / in it, and the user name would be taken for the host.
     stray_at = text.count("@") != parts.netloc.count("@")
     if not host or port == 0 or stray_at or not re.fullmatch(r"[!-~]+", text):
         raise problem

@@ -24,22 +24,30 @@ from kvaudit.evidence.recording import MAX_PAYLOAD_BYTES
 Socket = zmq.Socket[bytes]
 
 END_OF_REPLAY = b"\xff" * 8
+SILENCE_SECONDS = 2.0
+_FETCH_SECONDS = 60.0
+_REST_SECONDS = 5.0  # The pause after no reply, so that each of many gaps does not wait again.
+_QUIET_MILLISECONDS = 50
+_REMEMBERED = 1 << 16
+
+Fetch = Callable[[int], Mapping[int, bytes]]
+"""The payloads that the engine still keeps, from a sequence number on."""
 
 
-class Batch(NamedTuple):
+class NumberedPayload(NamedTuple):
     sequence: int
     payload: bytes
 
 
-def batch_of(sequence: bytes, payload: bytes) -> Batch | None:
+def batch_of(sequence: bytes, payload: bytes) -> NumberedPayload | None:
     if len(sequence) != 8 or sequence == END_OF_REPLAY or not 0 < len(payload) <= MAX_PAYLOAD_BYTES:
         return None
-    return Batch(int.from_bytes(sequence, "big"), payload)
+    return NumberedPayload(int.from_bytes(sequence, "big"), payload)
 
 
 def new_socket(context: zmq.Context[Socket], kind: int) -> Socket:
     socket = context.socket(kind)
-    socket.setsockopt(zmq.RCVHWM, 0)  # At a limit, the publisher would drop what we are slow for.
+    socket.setsockopt(zmq.RCVHWM, 0)  # With a limit, a slow recorder would lose batches.
     socket.setsockopt(zmq.LINGER, 0)
     # We never send, so nothing else would show that the engine's host has gone.
     socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
@@ -62,13 +70,9 @@ def attach(socket: Socket, address: str, *, bind: bool = False) -> None:
         raise InputError(f"cannot {action} {address}: {cause}{hint}") from None
 
 
-Fetch = Callable[[int], Mapping[int, bytes]]
-"""The payloads that the engine still keeps, from a sequence number on."""
-
-_REMEMBERED = 1 << 16
-
-
 class Ordering:
+    """Writes batches once each and in order, and fills gaps from the replay socket."""
+
     def __init__(self, write: Write, fetch: Fetch, tally: Tally) -> None:
         self._write, self._fetch, self._tally = write, fetch, tally
         self._last = -1
@@ -80,7 +84,7 @@ class Ordering:
         """Whether a replayed batch has differed from the live one with its number."""
 
     def take(self, sequence: int, payload: bytes) -> None:
-        """Writes a live batch, after whatever can be had of those before it."""
+        """Writes a live batch, after the missing earlier ones that can be fetched."""
         starts_over = sequence == 0 < self._last_live
         self._last_live = sequence
         if self._digests.get(sequence) == digest(payload) and not starts_over:
@@ -93,7 +97,7 @@ class Ordering:
         self._keep(sequence, payload)
 
     def catch_up(self, still_wanted: Callable[[], bool] = lambda: True) -> None:
-        """Writes what the engine has published since the last batch, with no live one to go by."""
+        """Fetches and writes what was published since the last batch, when no live one comes."""
         if self.contradicted:
             return
         kept = self._fetch(max(self._last, 0))
@@ -103,13 +107,13 @@ class Ordering:
             return
         if min(kept) <= self._last and not self._continues(kept):
             if not self.reconnected:
-                return  # Another rank's, or those of a run that we have yet to hear of.
+                return  # They are another rank's, or from a restart that we have not seen yet.
             self._restart()
             self._last_live = 0
         self._keep_replayed(kept, max(kept) + 1)
 
     def _fill_up_to(self, sequence: int, payload: bytes) -> None:
-        # Both batches at the edges of the gap are fetched too: they show whose run fills it.
+        # Both batches at the edges of the gap are fetched too: they show which run it is from.
         kept = self._fetch(max(self._last, 0))
         if sequence not in kept and not self._continues(kept):
             return
@@ -145,11 +149,6 @@ class Ordering:
             self._digests.popitem(last=False)
 
 
-SILENCE_SECONDS = 2.0
-_FETCH_SECONDS = 60.0
-_REST_SECONDS = 5.0  # After a silence, so that a run of gaps does not wait for each.
-
-
 class Replay:
     def __init__(
         self, context: zmq.Context[Socket], address: str, topic: bytes, tally: Tally
@@ -163,7 +162,7 @@ class Replay:
             attach(socket, address)  # To refuse a bad address before anything is recorded.
 
     def fetch(self, first: int) -> dict[int, bytes]:
-        """The payloads from `first` on, by sequence number, as far as they can be had."""
+        """The payloads from `first` on, by sequence number, as far as the engine has them."""
         found: dict[int, bytes] = {}
         if time.monotonic() < self._resting_until:
             return found
@@ -199,7 +198,7 @@ class Replay:
                 match socket.recv_multipart():
                     case [b"", *_, number, b""] if number == END_OF_REPLAY:
                         return True
-                    # vLLM sends the topic from 0.26 on, and TensorRT-LLM always.
+                    # Some publishers put the topic first, such as vLLM from 0.26.
                     case [b"", *topic, number, payload] if len(topic) <= 1 and (
                         batch := batch_of(number, payload)
                     ):
@@ -214,9 +213,6 @@ class Replay:
 
 def _milliseconds(seconds: float) -> int:
     return round(seconds * 1000)
-
-
-_QUIET_MILLISECONDS = 50
 
 
 class Subscriber:
@@ -296,7 +292,7 @@ class Subscriber:
             self._replay.wake()
         return found
 
-    def _receive(self) -> Batch | None:
+    def _receive(self) -> NumberedPayload | None:
         frames = self._socket.recv_multipart()
         batch = batch_of(*frames[1:]) if len(frames) == 3 else None
         if batch is None:

@@ -28,7 +28,7 @@ from kvaudit.files.fields import (
 from kvaudit.files.objects import refuse_huge, refuse_unclear
 from kvaudit.files.records import record_pieces
 from kvaudit.files.text import TextInput
-from kvaudit.stores.snapshot.manifest import INDEX, Folder
+from kvaudit.stores.snapshot.manifest import INDEX, SnapshotFolder
 
 DIGEST_BYTES = 16
 Digests = NDArray[np.uint8]
@@ -131,7 +131,7 @@ def _scope(text: bytes) -> Scope:
     return parse_scope(text)
 
 
-def read_texts(folder: Folder) -> Iterator[tuple[int, bytes]]:
+def read_texts(folder: SnapshotFolder) -> Iterator[tuple[int, bytes]]:
     """The index's lines, unparsed, with their numbers."""
     with folder.reading(INDEX):
         text = TextInput(folder.path / INDEX)
@@ -140,7 +140,7 @@ def read_texts(folder: Folder) -> Iterator[tuple[int, bytes]]:
             yield from piece.lines()
 
 
-def read_lines(folder: Folder) -> Iterator[IndexLine]:
+def read_lines(folder: SnapshotFolder) -> Iterator[IndexLine]:
     parser = LineParser(str(folder.path / INDEX))
     return (parser.parse(number, text) for number, text in read_texts(folder))
 

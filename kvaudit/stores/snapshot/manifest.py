@@ -18,8 +18,16 @@ from kvaudit.files.limits import MAX_BLOCK_SIZE
 from kvaudit.files.objects import refuse_huge, refuse_unclear
 from kvaudit.files.text import TextInput
 
+MANIFEST = "manifest.json"
+INDEX = "index.jsonl"
+FORMAT = "kvaudit-snapshot"
+VERSION = 1
 
-class Folder:
+TOKEN_AXES: Mapping[str, int | None] = {"HND": 3, "NHD": 2, "opaque": None}
+"""By layout: the axis of a page that runs over its tokens."""
+
+
+class SnapshotFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -28,7 +36,7 @@ class Folder:
             raise unreadable(path, error) from None
 
     def stamps(self) -> dict[str, int]:
-        """Of everything that is not a folder, by name."""
+        """The stamp of everything that is not a folder, by name."""
         return {name: file_stamp(status) for name, status in self._files.items()}
 
     def size(self, name: str) -> int | None:
@@ -80,15 +88,6 @@ def _walk(root: Path) -> Iterator[tuple[str, os.stat_result]]:
                     yield prefix + entry.name, entry.stat(follow_symlinks=False)
 
 
-MANIFEST = "manifest.json"
-INDEX = "index.jsonl"
-FORMAT = "kvaudit-snapshot"
-VERSION = 1
-
-TOKEN_AXES: Mapping[str, int | None] = {"HND": 3, "NHD": 2, "opaque": None}
-"""By layout: the axis of a page that runs over its tokens."""
-
-
 class ShardEntry(msgspec.Struct):
     file: str
     pages: Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
@@ -108,7 +107,7 @@ class Manifest(msgspec.Struct):
         )
 
 
-def read_manifest(folder: Folder) -> tuple[Manifest, dict[str, Any]]:
+def read_manifest(folder: SnapshotFolder) -> tuple[Manifest, dict[str, Any]]:
     """The manifest, and its JSON with the fields that this version does not know."""
     with folder.reading(MANIFEST):
         text = TextInput(folder.path / MANIFEST).whole()

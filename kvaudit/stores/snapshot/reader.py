@@ -24,8 +24,8 @@ from kvaudit.stores.snapshot.manifest import (
     FORMAT,
     INDEX,
     MANIFEST,
-    Folder,
     Manifest,
+    SnapshotFolder,
     encode_manifest,
     read_manifest,
 )
@@ -34,9 +34,9 @@ from kvaudit.stores.snapshot.shards import Pages, PageSet, Shard, encode_header
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Rewrite:
-    """A snapshot's parts, and then what becomes of each row."""
+    """A snapshot's parts, and the new key of each row that is carried."""
 
-    folder: Folder
+    folder: SnapshotFolder
     manifest: Manifest
     document: Mapping[str, Any]
     index: Index
@@ -63,7 +63,7 @@ class Rewrite:
                 chunks = partial(_shard_of, shard, own)
                 new_files.append(NewFile(entry.file, chunks, entry.file, size))
             listed.append({**self.document["shards"][number], "pages": len(own)})
-        if dropped or self.scheme != self.manifest.scheme or not self._index_stands():
+        if dropped or self.scheme != self.manifest.scheme or not self._index_is_unchanged():
             manifest = encode_manifest({**self.document, "scheme": self.scheme, "shards": listed})
             new_files.append(NewFile(INDEX, self._index, INDEX, self.folder.size(INDEX) or 0))
             new_files.append(NewFile(MANIFEST, lambda: [manifest], MANIFEST))
@@ -78,7 +78,7 @@ class Rewrite:
         """Ascending, so that a page's place here is its new number."""
         return np.sort(self.index.page[self.carried])
 
-    def _index_stands(self) -> bool:
+    def _index_is_unchanged(self) -> bool:
         records = self.index.records
         if not len(records) or self.parents is None:
             return bool(self.carried.all())
@@ -97,7 +97,7 @@ class Rewrite:
             unhashed = self.carried & ~index.has_digest
             digests[unhashed] = self.pages.digests(index.page[unhashed])
         is_first = (index.records.parent == NONE).tolist()
-        # An index that has grown is read on to its end, which is where that is reported.
+        # If the index has grown, read it to its end: the error for that is raised there.
         rows = zip(
             read_texts(self.folder), chain(self.carried.tolist(), repeat(False)), strict=False
         )
@@ -127,7 +127,7 @@ def _shard_of(shard: Shard, pages: Pages) -> Iterator[bytes]:
 
 
 def is_snapshot(path: str | Path) -> bool:
-    """Whether a folder is meant as one. It may be broken: `Snapshot.open` then says how."""
+    """Whether a folder is meant as a snapshot. If it is broken, `Snapshot.open` says how."""
     manifest = Path(path, MANIFEST)
     try:
         if os.path.lexists(manifest) and os.path.lexists(Path(path, INDEX)):
@@ -143,7 +143,7 @@ def is_snapshot(path: str | Path) -> bool:
 class Snapshot:
     """A snapshot as it stood when opened. Reading a file that has changed since is an error."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: SnapshotFolder) -> None:
         self._folder = folder
         self._manifest, self._document = read_manifest(folder)
         if folder.size(INDEX) is None:
@@ -163,7 +163,7 @@ class Snapshot:
     @classmethod
     def open(cls, path: str | Path) -> Snapshot:
         """Reads the manifest and the shards' headers. The index is validated when it is read."""
-        return cls(Folder(Path(path)))
+        return cls(SnapshotFolder(Path(path)))
 
     def lines(self) -> Iterator[IndexLine]:
         return read_lines(self._folder)
@@ -182,7 +182,7 @@ class Snapshot:
         return page
 
     def read_row(self, row: int) -> bytes | None:
-        """Its page, with no check of the digest."""
+        """The row's page, without checking its digest."""
         return self._pages.read(int(self._index.page[row]))
 
     def damaged(self, read_pages: bool) -> Mask:
@@ -206,7 +206,7 @@ class Snapshot:
         return rows
 
     def unverified(self) -> Iterator[str]:
-        """What `damaged` cannot vouch for."""
+        """Notes on what `damaged` does not check."""
         own = {MANIFEST, INDEX, *(shard.file for shard in self._manifest.shards)}
         others = self._folder.stamps().keys() - own
         if not self.has_pages:

@@ -29,7 +29,7 @@ from kvaudit.files.errors import PARSE_ERRORS
 from kvaudit.files.limits import MAX_HEADER_BYTES
 from kvaudit.files.walk import in_threads
 from kvaudit.stores.snapshot.index import DIGEST_BYTES, Digests
-from kvaudit.stores.snapshot.manifest import Folder, Manifest
+from kvaudit.stores.snapshot.manifest import Manifest, SnapshotFolder
 
 TENSOR = "kv"
 CHUNK_BYTES = 1 << 20
@@ -93,7 +93,7 @@ def encode_header(page: PageFormat, pages: int, metadata: Mapping[str, str] | No
 class Shard:
     """A file whose header and length agree with each other and with the manifest."""
 
-    folder: Folder
+    folder: SnapshotFolder
     name: str
     page: PageFormat
     start: int
@@ -101,7 +101,7 @@ class Shard:
     metadata: Mapping[str, str] | None
 
     @classmethod
-    def open(cls, folder: Folder, name: str, pages: int) -> Shard | None:
+    def open(cls, folder: SnapshotFolder, name: str, pages: int) -> Shard | None:
         """None if the file is absent, or is not a whole shard of that many pages."""
         size = folder.size(name)
         if size is None or not pages:
@@ -166,7 +166,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class PageSet:
-    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+    def __init__(self, folder: SnapshotFolder, manifest: Manifest) -> None:
         opened = [Shard.open(folder, entry.file, entry.pages) for entry in manifest.shards]
         # The manifest names no dtype or shape, so the snapshot's are those of most of its pages.
         votes: Counter[PageFormat] = Counter()
@@ -175,12 +175,12 @@ class PageSet:
                 votes[shard.page] += entry.pages
         self.format = max(votes, key=votes.__getitem__, default=None)
         self.shards = [shard if shard and shard.page == self.format else None for shard in opened]
-        """In the manifest's order; None for one that cannot be vouched for."""
+        """In the manifest's order; None for a missing or broken one."""
         self._starts = list(accumulate((entry.pages for entry in manifest.shards), initial=0))
         self.count = self._starts[-1]
 
     def missing(self, pages: Pages) -> Mask:
-        """Which of these page numbers lead to no bytes, or to bytes that another also leads to."""
+        """Which of these page numbers are in no whole shard, or are given twice."""
         _, place, uses = np.unique(pages, return_inverse=True, return_counts=True)
         is_lost = np.array([True, *(shard is None for shard in self.shards), True])
         missing: Mask = is_lost[np.searchsorted(self._starts, pages, "right")] | (uses[place] > 1)

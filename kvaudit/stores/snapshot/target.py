@@ -16,7 +16,7 @@ from kvaudit.stores.target import Depth, Destination, Renaming, Target
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Indexed(Target):
+class SnapshotTarget(Target):
     snapshot: Snapshot
 
     def changes(self, renaming: Renaming, destination: Destination) -> Changes:
@@ -42,7 +42,7 @@ class Indexed(Target):
         return self.snapshot.damaged(read_pages=False)
 
 
-def read_snapshot(path: Path) -> Indexed:
+def read_snapshot(path: Path) -> SnapshotTarget:
     snapshot = Snapshot.open(path)
     index = snapshot.records()
     entries = Entries(
@@ -51,7 +51,7 @@ def read_snapshot(path: Path) -> Indexed:
         forms=[Form(index.keys.shape[1])],
         damaged=snapshot.damaged(read_pages=False),
     )
-    return Indexed(
+    return SnapshotTarget(
         path=path,
         kind="snapshot",
         entries=entries,

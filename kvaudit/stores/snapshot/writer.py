@@ -30,15 +30,19 @@ from kvaudit.stores.snapshot.manifest import (
 )
 from kvaudit.stores.snapshot.shards import DTYPES, PageFormat, encode_header, page_digests
 
+SHARD_BYTES = 256 << 20
+COPY_BYTES = 32 << 20
+"""How much is gathered at once. A device that holds a KV pool has little memory to spare."""
 
-class Pool(Protocol):
+
+class PageArray(Protocol):
     """A torch tensor, a NumPy array, or anything that gives one for a list of rows."""
 
     def __len__(self) -> int: ...
     def __getitem__(self, rows: Any, /) -> Any: ...
 
 
-def copy_out(pool: Pool, rows: list[int]) -> tuple[PageFormat, memoryview]:
+def copy_out(pool: PageArray, rows: list[int]) -> tuple[PageFormat, memoryview]:
     """The format of these pages, and their bytes: row-major, little-endian, in host memory."""
     if _is_tensor(pool):
         dtype, pages = _from_tensor(pool, rows)
@@ -55,7 +59,7 @@ def copy_out(pool: Pool, rows: list[int]) -> tuple[PageFormat, memoryview]:
 
 
 def _is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")  # Whoever holds a tensor has imported it.
+    torch = sys.modules.get("torch")  # A caller that has a tensor has imported torch.
     return torch is not None and isinstance(value, torch.Tensor)
 
 
@@ -72,14 +76,9 @@ def _safetensors_name(name: str) -> str:
     return DTYPES[name][0]
 
 
-SHARD_BYTES = 256 << 20
-COPY_BYTES = 32 << 20
-"""How much is gathered at once. A device that holds a KV pool has little memory to spare."""
-
-
 def write_snapshot(
     path: str | Path,
-    pool: Pool | None,
+    pool: PageArray | None,
     index: Iterable[Mapping[str, Any]],
     *,
     scheme: str | Scheme,
@@ -87,11 +86,11 @@ def write_snapshot(
     layout: str = "HND",
     pages_per_shard: int | None = None,
 ) -> None:
-    """Creates the folder `path`, whole or not at all, for its owner alone.
+    """Creates the folder `path`, whole or not at all, readable only by its owner.
 
     Each item of `index` is a line of index.jsonl, whose `key` and `parent` may be bytes and whose
-    `page` is a row of `pool`. Only those rows are written. Without a pool the result is an index
-    alone. Nothing may write to the rows until this returns.
+    `page` is a row of `pool`. Only those rows are written. Without a pool the result has only an
+    index. Nothing may write to the rows until this returns.
     """
     document = {
         "format": FORMAT,
@@ -131,7 +130,7 @@ def write_snapshot(
 class _Export:
     """Copies pages out of a pool, and notes the digest of each as it passes."""
 
-    def __init__(self, pool: Pool, any_row: int, manifest: Manifest) -> None:
+    def __init__(self, pool: PageArray, any_row: int, manifest: Manifest) -> None:
         self._pool = pool
         self.page, _ = copy_out(pool, [any_row])
         self.digests: list[bytes] = []
@@ -153,7 +152,7 @@ class _Export:
 
 
 def _read_index(
-    index: Iterable[Mapping[str, Any]], pool: Pool | None
+    index: Iterable[Mapping[str, Any]], pool: PageArray | None
 ) -> tuple[list[bytes], list[int]]:
     """Each item as JSON that a reader accepts, and, if there is a pool, each item's row in it."""
     parser = LineParser("index")
