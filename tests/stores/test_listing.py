@@ -112,9 +112,9 @@ def test_no_object_is_kept_for_a_line(tmp_path):
     count = 30_000
     lines = (f"{number:064x}_m_0_1.bin\nstray-{number}\n" for number in range(count))
     path = listed(tmp_path, "".join(lines))
-    read_listing(path)
+    read_listing(path, layouts())
     before = sys.getallocatedblocks()
-    listing = read_listing(path)
+    listing = read_listing(path, layouts())
     assert len(listing.entries) == count
     assert sys.getallocatedblocks() - before < count / 10
 

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from kvaudit import InputError
+from kvaudit.engines.catalog import layouts
 from kvaudit.stores import listing
 from tests.captures import CAPTURES
 from tests.stores.support import names_in
@@ -25,7 +26,7 @@ def read(tmp_path):
     def read(lines):
         path = tmp_path / "listing"
         path.write_bytes(lines if isinstance(lines, bytes) else "\n".join(lines).encode())
-        found = listing.read_listing(path)
+        found = listing.read_listing(path, layouts())
         assert "no known form" not in str(found.notices)
         return sorted(map(found.entries.name_as_given, range(len(found.entries))))
 

@@ -1,0 +1,86 @@
+"""Install real engine releases under `.engines/`: `python -m tests.engines.real.install`.
+
+Arguments such as `vllm-0.36.0` install only those releases, and only what they import.
+
+The published wheels are CUDA builds, but their Python code runs on a CPU. So all releases share
+one virtual environment, and each is a folder to put on `PYTHONPATH`.
+"""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+RELEASES = {
+    "vllm": ("0.30.0", "0.31.0", "0.35.0", "0.36.0"),
+    "sglang": ("0.5.19", "0.5.23", "1.0.1"),
+    "lmcache": ("0.5.6",),
+}
+"""The releases of each distribution. What a new one imports goes in `requirements/`."""
+
+TORCH = "torch==2.13.0"
+WITHOUT_DEPENDENCIES = (  # Resolving theirs would bring in Triton and another torch.
+    "apache-tvm-ffi==0.1.11",
+    "compressed-tensors==0.20.1",
+    "diskcache",
+    "gguf",
+    "loguru",
+    "xgrammar==0.2.9",
+)
+UNPACKED_SUFFIXES = {"vllm": (".py", ".pyi", ".jinja", "/METADATA", "/entry_points.txt")}
+"""Leaves out vLLM's kernels, which are most of its wheel. The other wheels are unpacked whole."""
+
+REPOSITORY = Path(__file__).resolve().parents[3]
+ENGINES = REPOSITORY / ".engines"
+PYTHON = ENGINES / "venv/bin/python"
+INSTALLED = ENGINES / "venv/installed.txt"
+REQUIREMENTS = Path(__file__).with_name("requirements")
+
+
+def release_folder(distribution, release):
+    return ENGINES / f"{distribution}-{release}"
+
+
+def pip(*arguments):
+    options = ("--quiet", "--disable-pip-version-check")
+    subprocess.run([PYTHON, "-m", "pip", *options, *arguments], check=True)
+
+
+def install_environment(*, only_vllm):
+    files = [REQUIREMENTS / "vllm.txt", *([] if only_vllm else [REQUIREMENTS / "all.txt"])]
+    wanted = "\n".join([TORCH, *WITHOUT_DEPENDENCIES, *(file.read_text() for file in files)])
+    if INSTALLED.exists() and INSTALLED.read_text().startswith(wanted):
+        return
+    print("Installing the engines' environment", flush=True)
+    subprocess.run([sys.executable, "-m", "venv", ENGINES / "venv"], check=True)
+    pip("install", "--no-compile", TORCH)
+    pip("install", "--no-compile", "--requirement", files[-1])
+    pip("install", "--no-compile", "--no-deps", *WITHOUT_DEPENDENCIES)
+    INSTALLED.write_text(wanted)
+
+
+def install_release(distribution, release):
+    folder = release_folder(distribution, release)
+    if folder.exists():
+        return
+    print(f"Unpacking {distribution} {release}", flush=True)
+    with tempfile.TemporaryDirectory(dir=ENGINES) as scratch:
+        wheel_only = ("--no-deps", "--no-cache-dir", "--only-binary", ":all:")
+        pip("download", *wheel_only, "--dest", scratch, f"{distribution}=={release}")
+        (wheel,) = Path(scratch).glob("*.whl")
+        unpacked = Path(scratch, "unpacked")
+        with zipfile.ZipFile(wheel) as archive:
+            suffixes = UNPACKED_SUFFIXES.get(distribution, "")
+            names = [name for name in archive.namelist() if name.endswith(suffixes)]
+            archive.extractall(unpacked, names)
+        shutil.move(unpacked, folder)
+
+
+if __name__ == "__main__":
+    every = [f"{name}-{release}" for name, releases in RELEASES.items() for release in releases]
+    chosen = sys.argv[1:] or every
+    install_environment(only_vllm=all(name.startswith("vllm-") for name in chosen))
+    for name in chosen:
+        install_release(*name.split("-"))

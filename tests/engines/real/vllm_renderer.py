@@ -1,0 +1,50 @@
+"""Prints the token ids that vLLM's OpenAI server makes of request bodies; null where it refuses.
+
+python -m tests.engines.real.vllm_renderer JOB.json, a list of {"model", "template", "bodies"}.
+"""
+
+import asyncio
+import json
+import sys
+from inspect import signature
+from pathlib import Path
+
+from tests.engines.real import vllm_cpu
+
+
+async def render(model, template, bodies):
+    from vllm.config import ModelConfig, VllmConfig
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+    from vllm.renderers import renderer_from_config
+    from vllm.renderers.online_renderer import OnlineRenderer
+
+    config = ModelConfig(model=model, max_model_len=8192)
+    renderer = renderer_from_config(VllmConfig(model_config=config))
+    settings = {"chat_template": template, "chat_template_content_format": "auto"}
+    if "chat_template" not in signature(OnlineRenderer).parameters:  # from 0.36
+        from vllm.renderers.types import ChatTemplateConfig
+
+        renderer.set_chat_template_config(ChatTemplateConfig(**settings))
+        settings = {}
+    server = OnlineRenderer(
+        config, renderer, request_logger=None, enable_auto_tools=True, **settings
+    )
+    answers = []
+    for body in bodies:
+        try:
+            if "messages" in body:
+                _, inputs = await server.render_chat(ChatCompletionRequest(**body))
+            else:
+                inputs = await server.render_completion(CompletionRequest(**body))
+            answers.append([each["prompt_token_ids"] for each in inputs])
+        except Exception as error:
+            print(repr(error), file=sys.stderr)
+            answers.append(None)
+    return answers
+
+
+if __name__ == "__main__":
+    vllm_cpu.install()
+    jobs = json.loads(Path(sys.argv[1]).read_text())
+    print(json.dumps([asyncio.run(render(**job)) for job in jobs]))
