@@ -217,9 +217,10 @@ def test_a_flipped_bit_shows_only_when_pages_are_read(path, monkeypatch, chunk):
         list(map(snapshot.read_page, snapshot.lines()))
 
 
-def test_mutated_files_are_read_or_refused_cleanly(path):
+@pytest.mark.parametrize("count", [120, pytest.param(600, marks=pytest.mark.slow)])
+def test_mutated_files_are_read_or_refused_cleanly(path, count):
     random, outcomes = Random(2), set()
-    for _ in range(600):
+    for _ in range(count):
         file = path / random.choice(["manifest.json", "index.jsonl", SHARDS[0]])
         original = file.read_bytes()
         at = random.randrange(200)
