@@ -166,13 +166,14 @@ def content_findings(facts: Facts, contests: Contests) -> Iterator[Finding]:
     rows = contests.rows[differs]
     keys = marked(blocks.keys[contests.scheme][rows], blocks.key_count)
     origins = np.unique(blocks.origin(np.concatenate((rows, contests.others[differs]))))
-    cause = "" if contests.scheme.chained else " The key leaves out the blocks before its own."
+    reason = "" if contests.scheme.chained else " The key leaves out the blocks before its own."
     yield Finding(
         "content-blind",
         str(contests.scheme),
         f"Prefixes with other tokens or media share a key ({np.count_nonzero(keys):,} keys)."
-        + cause,
+        + reason,
         tuple(blocks.location(origin) for origin in origins[:MOST_LOCATIONS].tolist()),
         impact="misrouting" if contests.scheme.kind == "event" else "wrong output",
         entries=int(np.count_nonzero(keys[facts.key])),
+        cause="other-content" if contests.scheme.chained else "unchained",
     )

@@ -109,22 +109,31 @@ def match_keys(records: Records, keys: Numbering) -> Ids:
 
 _MOST_LOCATIONS = 200
 _FAULTS = {
-    Contradiction.TOKEN_COUNT: "A store event has more or fewer tokens than its blocks hold.",
-    Contradiction.TWO_PARENTS: "One hash is announced with two parents, or as its own parent.",
-    Contradiction.TWO_CONTENTS: "One hash is announced with two lists of tokens.",
+    Contradiction.TOKEN_COUNT: (
+        "token-count",
+        "A store event has more or fewer tokens than its blocks hold.",
+    ),
+    Contradiction.TWO_PARENTS: (
+        "two-parents",
+        "One hash is announced with two parents, or as its own parent.",
+    ),
+    Contradiction.TWO_CONTENTS: ("two-contents", "One hash is announced with two lists of tokens."),
 }
+"""By kind of contradiction: its `Finding.cause`, and its message."""
 
 
 def mismatch_findings(streams: Sequence[EventStream]) -> Iterator[Finding]:
     """One for each kind of contradiction, located at the later events."""
-    for kind, fault in _FAULTS.items():
+    for kind, (cause, fault) in _FAULTS.items():
         found = [(s.records.file, m) for s in streams for m in s.mismatches if m.kind is kind]
         if found:
             places = sorted({Location(file, mismatch.line) for file, mismatch in found})
             keys = {key for _, mismatch in found for key in mismatch.keys}
             message = f"{fault} kvaudit does not trust what the stream says about these blocks."
             locations = tuple(places[:_MOST_LOCATIONS])
-            yield Finding("event-mismatch", None, message, locations, entries=len(keys))
+            yield Finding(
+                "event-mismatch", None, message, locations, entries=len(keys), cause=cause
+            )
 
 
 def disputed_claims(

@@ -66,7 +66,16 @@ def producer_findings(facts: Facts, schemes: Sequence[Scheme]) -> Iterator[Findi
                 f"KV for each. If {field} does not change the KV, pass --field {field}=-."
             )
             scheme = str(schemes[0])
-            yield Finding("field-dropped", scheme, message, locations, (), "wrong output", entries)
+            yield Finding(
+                "field-dropped",
+                scheme,
+                message,
+                locations,
+                (),
+                "wrong output",
+                entries,
+                cause=field,
+            )
 
 
 def pool_findings(facts: Facts, schemes: Sequence[Scheme], label: Labels) -> Iterator[Finding]:

@@ -107,7 +107,7 @@ def mixed_generation_findings(
 def weak_key_findings(scheme: Scheme) -> Iterator[Finding]:
     if scheme.key_size < STRONG_KEY_BYTES:
         message = f"Keys have {8 * scheme.key_size} bits, so a tenant can construct a collision."
-        yield Finding("weak-key", str(scheme), message)
+        yield Finding("weak-key", str(scheme), message, cause="short-key")
 
 
 def observed_findings(
@@ -152,7 +152,14 @@ def _pair_findings(
         names, effect = tuple(map(label, scopes)), impact([scopes])
         locations = dict.fromkeys(map(records.location, found[:MOST_LOCATIONS].tolist()))
         if scopes[0].agrees_with(scopes[1]):
-            yield Finding(rule, None, _HIDDEN_TWINS, tuple(locations), entries=len(found))
+            yield Finding(
+                rule,
+                None,
+                _HIDDEN_TWINS,
+                tuple(locations),
+                entries=len(found),
+                cause="hidden-twins",
+            )
             continue
         message = f"{template.format(*names)} {CONSEQUENCES[effect]}"
         pattern = f"{template.format('the first', 'the second')} {CONSEQUENCES[effect]}"
@@ -175,13 +182,17 @@ def flagged_findings(observed: Observed, scheme: str | None, label: Labels) -> I
 
 
 def damage_findings(entries: Entries, index: Index | None, scheme: str | None) -> Iterator[Finding]:
-    causes = [("bytes are missing, short or wrong", entries.damaged)]
+    faults = [("wrong-bytes", "bytes are missing, short or wrong", entries.damaged)]
     if index is not None:
-        causes.append(("recorded key is not what their record hashes to", index.miskeyed))
-    for cause, damaged in causes:
+        faults.append(
+            ("wrong-key", "recorded key is not what their record hashes to", index.miskeyed)
+        )
+    for cause, fault, damaged in faults:
         rows = np.flatnonzero(damaged)
         if len(rows):
             lines = rows[:MOST_LOCATIONS].tolist()
             locations = map(index.observed.records.location, lines) if index else ()
-            message = f"Entries whose {cause}: {len(rows):,}. --entries FILE names them."
-            yield Finding("damaged-entry", scheme, message, tuple(locations), entries=len(rows))
+            message = f"Entries whose {fault}: {len(rows):,}. --entries FILE names them."
+            yield Finding(
+                "damaged-entry", scheme, message, tuple(locations), entries=len(rows), cause=cause
+            )

@@ -144,6 +144,7 @@ def test_two_producers_of_one_key_share_it(store, first, second, field):
     found = audit(store, log)
     assert found.of("status", keys(NEW, log[0])) == ["shared", "tainted"]
     assert field in dropped(found.result)[0].message
+    assert dropped(found.result)[0].cause == field
     assert audit(store, log, fields={field: "-"}).result.verdict == "clean"
 
 

@@ -104,9 +104,14 @@ def test_nor_is_it_sound_where_the_stores_keys_are_not_the_event_hashes(tmp_path
     assert scanned.result.entries["sound"] == 3 * len(served) - 2
 
 
-def test_the_finding_needs_no_scheme(tmp_path):
+@pytest.mark.parametrize(
+    ("odd", "cause"),
+    [("no tokens", "token-count"), ("no parent", "two-parents"), ("other tokens", "two-contents")],
+)
+def test_the_finding_needs_no_scheme_and_has_a_fixed_cause(tmp_path, odd, cause):
     events = [stored("vllm-0.31:seed=12345", record) | VLLM for record in SERVED]
-    result = audit(write(tmp_path / "events", [*events, ODD["no parent"](events)])).result
+    result = audit(write(tmp_path / "events", [*events, ODD[odd](events)])).result
+    assert [finding.cause for finding in result.findings] == [cause]
     assert (result.from_scheme, mismatch_lines(result)) == (None, [len(events) + 1])
 
 
