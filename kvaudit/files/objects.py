@@ -16,6 +16,25 @@ from kvaudit.files import limits
 from kvaudit.files.errors import PARSE_ERRORS, Malformed
 from kvaudit.files.source import CHUNK_BYTES
 
+_LOWER_CASE = bytes(range(256)).lower()
+_SHORT_BYTES = 1 << 10
+_NAME_BYTES = 64
+_MOST_NAMES = 256
+_FILLER = b"0123456789, \t"
+
+LOST_CHARACTER = "\ufffd"
+_STRING_OR_CONSTANT = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?|NaN|-?Infinity')
+_ESCAPE = re.compile(rb"(?i)\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})|\\.")
+
+Member = tuple[str, msgspec.Raw]
+Steps = tuple[str, ...]
+
+_DEEPEST = 16
+_PAIR_NAMES = ("name", "key", "header", "k"), ("value", "values", "v")
+_ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
+_JSON_IN_STRING = re.compile(rb'"(?:\s|\\[nrt])*[{\[]')
+_NUMBERS = re.compile(rb"\[[\s\[]*[-0-9]")
+
 
 class Nesting:
     """Takes a text step by step. By default only objects count."""
@@ -77,17 +96,6 @@ def refuse_deep(text: bytes) -> None:
         nesting.edges(step)
         if nesting.deepest > limits.MAX_DEPTH:
             raise Malformed(f"nested too deeply: over {limits.MAX_DEPTH} levels")
-
-
-_LOWER_CASE = bytes(range(256)).lower()
-_SHORT_BYTES = 1 << 10
-_NAME_BYTES = 64
-_MOST_NAMES = 256
-_FILLER = b"0123456789, \t"
-
-LOST_CHARACTER = "\ufffd"
-_STRING_OR_CONSTANT = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?|NaN|-?Infinity')
-_ESCAPE = re.compile(rb"(?i)\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})|\\.")
 
 
 class _Name:
@@ -153,16 +161,6 @@ def refuse_repeats(pairs: Iterable[tuple[str, msgspec.Raw]], names: tuple[str, .
 @lru_cache(maxsize=1 << 10)
 def _quoted(names: tuple[str, ...]) -> list[bytes]:
     return [f'"{name}"'.encode() for name in names]
-
-
-Member = tuple[str, msgspec.Raw]
-Steps = tuple[str, ...]
-
-_DEEPEST = 16
-_PAIR_NAMES = ("name", "key", "header", "k"), ("value", "values", "v")
-_ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
-_JSON_IN_STRING = re.compile(rb'"(?:\s|\\[nrt])*[{\[]')
-_NUMBERS = re.compile(rb"\[[\s\[]*[-0-9]")
 
 
 def children(value: msgspec.Raw) -> list[Member]:

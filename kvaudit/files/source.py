@@ -20,6 +20,12 @@ from kvaudit.files.errors import refused, unreadable
 STDIN = "-"
 CHUNK_BYTES = 256 << 10
 
+_CLUTTER = re.compile(
+    r"\.DS_Store|\._.*|__MACOSX|Thumbs\.db|desktop\.ini|\.git|\.git(?:ignore|keep|attributes)"
+    r"|\.ipynb_checkpoints|lost\+found|_SUCCESS|\..*\.crc",
+    re.IGNORECASE,
+)
+
 
 def peek(chunks: Iterable[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
     """At least the first `size` bytes, if there are that many, and all the chunks again."""
@@ -110,13 +116,6 @@ class Source:
 
 def _without_waiting(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)
-
-
-_CLUTTER = re.compile(
-    r"\.DS_Store|\._.*|__MACOSX|Thumbs\.db|desktop\.ini|\.git|\.git(?:ignore|keep|attributes)"
-    r"|\.ipynb_checkpoints|lost\+found|_SUCCESS|\..*\.crc",
-    re.IGNORECASE,
-)
 
 
 def files_in(paths: Iterable[str | Path]) -> list[str]:

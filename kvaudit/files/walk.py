@@ -12,6 +12,11 @@ from typing import NamedTuple, TypeVar
 from kvaudit.core.changes import CONTROL, file_stamp
 from kvaudit.core.errors import InputError, OperationFailed
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+_READERS = 4
+
 
 def parent(name: str) -> str:
     return name.rpartition("/")[0]
@@ -73,12 +78,6 @@ def _file(folder: str, item: os.DirEntry[str]) -> File | None:
     if stat.S_ISREG(status.st_mode):
         return File(folder + item.name, status.st_size, file_stamp(status), False)
     return File(folder + item.name, -1, file_stamp(status), os.path.isdir(item.path))
-
-
-T = TypeVar("T")
-R = TypeVar("R")
-
-_READERS = 4
 
 
 def in_threads(function: Callable[[T], R], items: Sequence[T]) -> Generator[R, None, None]:

@@ -13,11 +13,11 @@ from kvaudit.core.errors import KvauditError, OperationFailed
 from kvaudit.core.findings import Notice
 from kvaudit.core.results import ScanResult
 from kvaudit.files.errors import reporting_disk_errors
-from kvaudit.migration.in_place import NO_DATA_LOST, Transaction
+from kvaudit.migration.in_place import NO_DATA_LOST, Transaction, prepare
 from kvaudit.migration.journal import Journal, Run, clear_litter, runs_of
 from kvaudit.migration.journal_header import RunFingerprint, recorded_result
 from kvaudit.migration.other_writers import Interference
-from kvaudit.migration.preflight import Footprint, check_in_place, check_out, prepare
+from kvaudit.migration.preflight import Footprint, check_in_place, check_out
 from kvaudit.migration.publish import publish_changes
 from kvaudit.migration.unfinished import refuse_if_half_migrated
 

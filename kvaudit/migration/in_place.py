@@ -2,152 +2,77 @@
 
 from __future__ import annotations
 
-import errno
-import filecmp
 import os
-import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
+from itertools import chain, starmap
 from typing import NamedTuple
 
-from kvaudit.core.changes import Phase, file_stamp, same_stamp
+from msgspec.structs import replace
+
+from kvaudit.core.changes import CONTROL, Changes, Phase, file_stamp
 from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.core.progress import Stage, tracked
 from kvaudit.files import disk
-from kvaudit.files.walk import not_a_folder, parent
-from kvaudit.migration.journal import Folder, Item, Journal, Run, clear_litter
+from kvaudit.migration.file_mover import Shuttle
+from kvaudit.migration.journal import (
+    JOURNAL,
+    ORIGIN,
+    Header,
+    Item,
+    Journal,
+    Run,
+    clear_litter,
+    encode,
+    origin_of,
+    runs_of,
+)
 from kvaudit.migration.other_writers import Interference, changed_in_use, compare
+from kvaudit.migration.preflight import Footprint
 
 NO_DATA_LOST = "Nothing is lost: once that is mended, repeat the command, or run `kvaudit rollback`"
 
 
-class Shuttle:
-    def __init__(self, root: Path, descriptor: int, journal: Journal) -> None:
-        self._root, self._descriptor, self._journal = root, descriptor, journal
-        self._prefix = os.path.join(root, "")
-        self._real_folders = {""}
-        self._is_settled = False  # a process that was killed may have left writes in memory
-
-    def inspect(self, run: Run) -> None:
-        """Refuses links in place of folders, and makes up for a copy that left out empty ones."""
-        for folder in self._journal.folders:
-            self._is_folder(folder.name)
-        shelves = run.shelves(self._journal.count)
-        for missing in [shelf for shelf in shelves if not self._is_folder(shelf)]:
-            disk.mkdir(self._to_write(missing))
-
-    def status(self, name: str) -> os.stat_result | None:
-        try:
-            return os.lstat(self._path(name))
-        except FileNotFoundError:
-            return None
-
-    def holds(self, name: str, item: Item) -> bool | None:
-        """Whether the file of that name is the item as it was audited. None if there is none."""
-        status = self.status(name)
-        if status is None:
-            return None
-        is_copy = self._journal.is_copy
-        return item.stamp is None or same_stamp(item.stamp, file_stamp(status), is_copy=is_copy)
-
-    def move(self, name: str, new_name: str) -> bool:
-        """False, with nothing done, if no file has `name` or another has `new_name`."""
-        status = self.status(name)
-        if status is None or stat.S_ISDIR(status.st_mode):
-            return False
-        source, target = self._to_write(name), self._to_write(new_name)
-        try:
-            disk.rename(source, target)
-        except FileNotFoundError:
-            if os.path.lexists(source):
-                raise
-            return False
-        except FileExistsError:
-            # Where a rename is a link and an unlink, an interruption leaves both names.
-            if not self._is_one_file(source, target):
-                return False
-            disk.sync(os.path.dirname(target))
-            disk.unlink(source)
-        return True
-
-    def settle(self) -> None:
-        """Makes all that was done so far durable."""
-        if not self._is_settled:
-            disk.sync_filesystem(str(self._root), self._descriptor)
-            self._is_settled = True
-
-    def open_folders(self) -> None:
-        """Creates the journal's folders that are missing, durably."""
-        for folder in self._journal.folders:
-            if not self._is_folder(folder.name):
-                disk.mkdir(self._to_write(folder.name))
-        for folder in self._journal.folders:
-            if folder.name and self._is_unfinished(folder):
-                disk.take_access(self._to_write(folder.name), folder)
-        self.settle()
-
-    def close_folders(self, *, as_before: bool) -> None:
-        """Removes empty ones: to one engine a folder is an entry."""
-        for folder in reversed(self._journal.folders):
-            if folder.name and not (as_before and folder.existed):
-                self._remove_if_empty(folder.name)
-
-    def restore_times(self, *, root_only: bool = False) -> None:
-        for folder in self._journal.folders:
-            if folder.existed and not (root_only and folder.name):
-                with suppress(PermissionError, FileNotFoundError):  # only an owner may set times
-                    disk.take_times(self._to_write(folder.name), folder)
-
-    def _is_one_file(self, first: str, second: str) -> bool:
-        """A copy of the cache may have made two files of one that had two names."""
-        ours, theirs = os.lstat(first), os.lstat(second)
-        return os.path.samestat(ours, theirs) or (
-            self._journal.is_copy
-            and stat.S_ISREG(ours.st_mode & theirs.st_mode)
-            and same_stamp(file_stamp(ours), file_stamp(theirs), is_copy=True)
-            and filecmp.cmp(first, second, shallow=False)
-        )
-
-    def _is_unfinished(self, folder: Folder) -> bool:
-        """Whether it is as `mkdir` left it: for its owner alone, and with no file in it."""
-        path = self._path(folder.name)
-        status = os.lstat(path)
-        access = status.st_mode, status.st_uid, status.st_gid
-        if status.st_mode & 0o077 or access == (folder.st_mode, folder.st_uid, folder.st_gid):
-            return False
-        return not any(files for _, _, files in os.walk(path))
-
-    def _remove_if_empty(self, name: str) -> None:
-        try:
-            disk.rmdir(self._to_write(name))
-        except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT, errno.ENOTDIR):
-                raise
-        self._real_folders.discard(name)
-
-    def _to_write(self, name: str) -> str:
-        self._is_settled = False
-        return self._path(name)
-
-    def _path(self, name: str) -> str:
-        self._is_folder(parent(name))
-        return self._prefix + name
-
-    def _is_folder(self, name: str) -> bool:
-        """False if it is missing. A symbolic link in its place could lead out of the cache."""
-        if name not in self._real_folders:
-            status = self.status(name)
-            if status is None:
-                return False
-            if not stat.S_ISDIR(status.st_mode):
-                raise not_a_folder(self._root)
-            self._real_folders.add(name)
-        return True
-
-
 _Step = Callable[[str, Item], None]
 """Given the name under which the run holds a file, and the file."""
+
+
+def prepare(changes: Changes, footprint: Footprint, header: Header) -> Run:
+    root = changes.root
+    clear_litter(root)
+    run = Run(root, max((run.number for run in runs_of(root)), default=0) + 1, Phase.PREPARING)
+    try:
+        with suppress(FileExistsError):
+            disk.mkdir(os.path.join(root, CONTROL))
+        disk.mkdir(run.path)
+        for shelf in run.shelves(footprint.files):
+            disk.mkdir(os.path.join(root, shelf))
+        moves = starmap(Item, changes.tracked_moves("Writing the journal"))
+        items = chain(list(_write_new_files(changes, run)), moves)
+        _write(os.path.join(run.path, ORIGIN), [])
+        keystone = changes.new_files[-1].name if changes.indivisible else None
+        header = replace(header, origin=origin_of(run), keystone=keystone)
+        _write(os.path.join(run.path, JOURNAL), encode(header, footprint.folders, items))
+    except BaseException:
+        with suppress(OSError):  # The next run clears what this one cannot.
+            clear_litter(root)
+        raise
+    return run
+
+
+def _write_new_files(changes: Changes, run: Run) -> Iterator[Item]:
+    for number, file in enumerate(changes.tracked_new_files()):
+        path = os.path.join(run.root, run.held(number))
+        _write(path, file.chunks())
+        if file.like is not None:
+            disk.take_access(path, os.stat(os.path.join(run.root, file.like)))
+        yield Item(None, file.name, file_stamp(os.lstat(path)))
+
+
+def _write(path: str, chunks: Iterable[bytes | memoryview]) -> None:
+    """Synced by itself, since not every kernel's `syncfs` reports a failed write."""
+    disk.write(path, chunks)
+    disk.sync(path)
 
 
 class Restoration(NamedTuple):

@@ -33,6 +33,15 @@ ORIGIN = "origin"
 """An empty file whose status the journal records, to tell whether the cache has been copied."""
 _HELD_PER_SHELF = 4096
 
+FORMAT, VERSION = "kvaudit-journal", 1
+_ROWS_PER_LINE = 1000
+_LONGEST_LINE = 64 << 20
+
+_Stamp = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_Time = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+_Id = Annotated[int, msgspec.Meta(ge=0, lt=2**32 - 1)]
+_FolderMode = Annotated[int, msgspec.Meta(ge=stat.S_IFDIR, le=stat.S_IFDIR | 0o7777)]
+
 
 @dataclass(frozen=True)
 class Run:
@@ -97,16 +106,6 @@ def clear_litter(root: Path) -> None:
         if not os.listdir(control):
             disk.rmdir(control)
             disk.sync(str(root))
-
-
-FORMAT, VERSION = "kvaudit-journal", 1
-_ROWS_PER_LINE = 1000
-_LONGEST_LINE = 64 << 20
-
-_Stamp = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-_Time = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
-_Id = Annotated[int, msgspec.Meta(ge=0, lt=2**32 - 1)]
-_FolderMode = Annotated[int, msgspec.Meta(ge=stat.S_IFDIR, le=stat.S_IFDIR | 0o7777)]
 
 
 class Item(NamedTuple):

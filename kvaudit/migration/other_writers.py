@@ -20,6 +20,8 @@ from kvaudit.core.progress import Stage, tracked
 from kvaudit.files.errors import unreadable
 from kvaudit.files.walk import walk
 
+_UNSTAMPED = -1
+
 
 @contextmanager
 def locked(root: Path, *, exclusive: bool) -> Iterator[int]:
@@ -51,9 +53,6 @@ def _lock(descriptor: int, kind: int, folder: Path) -> None:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         raise OperationFailed(f"{folder}: another kvaudit is working on it") from None
-
-
-_UNSTAMPED = -1
 
 
 class Interference(NamedTuple):

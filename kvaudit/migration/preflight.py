@@ -5,30 +5,18 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, starmap
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from kvaudit.core.changes import CONTROL, Changes, Phase, file_stamp
+from kvaudit.core.changes import Changes
 from kvaudit.core.errors import OperationFailed
 from kvaudit.files import disk
 from kvaudit.files.staging import stage_path
 from kvaudit.files.walk import check_name, not_a_folder, parent
 from kvaudit.migration.journal import (
-    JOURNAL,
-    ORIGIN,
     Folder,
-    Header,
-    Item,
-    Run,
-    clear_litter,
-    encode,
-    origin_of,
-    runs_of,
 )
 
 _BYTES_PER_NAME = 256
@@ -195,41 +183,3 @@ def _check_space(folder: Path, size: int, inodes: int) -> None:
         )
     if free.f_files and inodes > free.f_favail:
         raise OperationFailed(f"{folder}: not enough space: {inodes:,} more inodes are needed")
-
-
-def prepare(changes: Changes, footprint: Footprint, header: Header) -> Run:
-    root = changes.root
-    clear_litter(root)
-    run = Run(root, max((run.number for run in runs_of(root)), default=0) + 1, Phase.PREPARING)
-    try:
-        with suppress(FileExistsError):
-            disk.mkdir(os.path.join(root, CONTROL))
-        disk.mkdir(run.path)
-        for shelf in run.shelves(footprint.files):
-            disk.mkdir(os.path.join(root, shelf))
-        moves = starmap(Item, changes.tracked_moves("Writing the journal"))
-        items = chain(list(_write_new_files(changes, run)), moves)
-        _write(os.path.join(run.path, ORIGIN), [])
-        keystone = changes.new_files[-1].name if changes.indivisible else None
-        header = replace(header, origin=origin_of(run), keystone=keystone)
-        _write(os.path.join(run.path, JOURNAL), encode(header, footprint.folders, items))
-    except BaseException:
-        with suppress(OSError):  # The next run clears what this one cannot.
-            clear_litter(root)
-        raise
-    return run
-
-
-def _write_new_files(changes: Changes, run: Run) -> Iterator[Item]:
-    for number, file in enumerate(changes.tracked_new_files()):
-        path = os.path.join(run.root, run.held(number))
-        _write(path, file.chunks())
-        if file.like is not None:
-            disk.take_access(path, os.stat(os.path.join(run.root, file.like)))
-        yield Item(None, file.name, file_stamp(os.lstat(path)))
-
-
-def _write(path: str, chunks: Iterable[bytes | memoryview]) -> None:
-    """Synced by itself, since not every kernel's `syncfs` reports a failed write."""
-    disk.write(path, chunks)
-    disk.sync(path)

@@ -21,6 +21,8 @@ from kvaudit.migration.other_writers import Interference, changed_in_use, compar
 
 _Outcome = Literal["linked", "cloned", "copied", "changed"]
 
+_PACKING = struct.Struct("<IIIqq")
+
 
 @dataclass(frozen=True)
 class Published:
@@ -81,9 +83,6 @@ class _Attributes(NamedTuple):
     st_gid: int
     st_atime_ns: int
     st_mtime_ns: int
-
-
-_PACKING = struct.Struct("<IIIqq")
 
 
 def _packed_attributes(folder: str) -> bytes:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from itertools import chain, combinations, permutations
 
 from kvaudit.core.results import Property
-from kvaudit.probes.fields import LONG_PROMPT, TOKENS, Kit, MustDiffer, Record
+from kvaudit.probes.fields import Record
+from kvaudit.probes.kit import LONG_PROMPT, TOKENS, Kit, MustDiffer
 from kvaudit.probes.lookalikes import (
     DIGEST_TEXTS,
     LONG_TEXTS,

@@ -13,12 +13,13 @@ from kvaudit.core.results import Property
 from kvaudit.core.scope import SECRET_FIELDS
 from kvaudit.probes import strength
 from kvaudit.probes.contents import media_probes, token_probes
-from kvaudit.probes.fields import TOKENS, Kit, MustDiffer, MustMatch, Pair, Record
+from kvaudit.probes.counterexamples import collisions, mismatch, shrink
+from kvaudit.probes.fields import Record
+from kvaudit.probes.kit import TOKENS, Kit, MustDiffer, MustMatch, Pair
 from kvaudit.probes.scopes import chain_probes, presence_probes, sameness_probes, scope_probes
-from kvaudit.probes.sheet import Sheet
+from kvaudit.probes.scoreboard import Sheet
 from kvaudit.probes.stability import Baseline
 from kvaudit.probes.subject import Answer, Subject, is_extreme
-from kvaudit.probes.verdicts import collisions, mismatch, shrink
 
 NOT_RESTARTED = "A fresh process: it can import only a function at the top of a module."
 

@@ -19,7 +19,7 @@ from kvaudit.files.fields import parse_tokens
 from kvaudit.files.limits import MAX_BLOCK_SIZE
 from kvaudit.files.objects import refuse_deep
 from kvaudit.files.text import TextInput
-from kvaudit.probes.fields import Kit
+from kvaudit.probes.kit import Kit
 from kvaudit.probes.stability import Case, by_kind, fields_of, fixed_cases
 from kvaudit.probes.subject import Subject
 

@@ -38,6 +38,8 @@ SHORT_DIGESTS = {
     "33 * h + c": ("ab", "bA"),
 }
 
+_MOST_LITERALS = 40
+
 
 def _one_place(length: int, places: range | tuple[int, ...]) -> list[str]:
     return ["a" * length, *("a" * at + "b" + "a" * (length - at - 1) for at in places)]
@@ -98,8 +100,6 @@ INTEGERS: dict[str, list[int | None]] = {
         *_drawn(),
     ],
 }
-
-_MOST_LITERALS = 40
 
 
 def source_literals(file: Path) -> list[str | int]:

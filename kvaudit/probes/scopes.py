@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import combinations, permutations, product
 
 from kvaudit.core.results import Property
-from kvaudit.probes.fields import LONG_PROMPT, TOKENS, Kit, MustDiffer, MustMatch, Pair, Record
+from kvaudit.probes.fields import Record
+from kvaudit.probes.kit import LONG_PROMPT, TOKENS, Kit, MustDiffer, MustMatch, Pair
 from kvaudit.probes.lookalikes import (
     ALIASES,
     ASSIGNMENTS,

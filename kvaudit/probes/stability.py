@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from kvaudit.core.findings import Example, Finding
 from kvaudit.core.scope import ADAPTER_FIELDS, SECRET_FIELDS
-from kvaudit.probes.fields import Kit, Record
+from kvaudit.probes.fields import Record
+from kvaudit.probes.kit import Kit
 from kvaudit.probes.subject import Answer, Exchange, Subject
 
 PLAIN, COMBINED = "plain", "combined"
@@ -16,6 +17,8 @@ _KINDS = dict.fromkeys(ADAPTER_FIELDS, "adapter") | dict.fromkeys(SECRET_FIELDS,
 _KINDS["mm"] = "media"
 _WIDTHS = (0, 255, 256, 31999, 65536, 151643)
 """Tokens on both sides of the widths at which encodings change."""
+
+_VALUES = 4
 
 
 class Case(NamedTuple):
@@ -64,9 +67,6 @@ def by_kind(changed: Iterable[Case], everything: Iterable[Case]) -> dict[str, li
 
 def fields_of(cases: Iterable[Case]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for case in cases for name in case.fields))
-
-
-_VALUES = 4
 
 
 class Baseline:

@@ -9,7 +9,8 @@ from itertools import product
 from operator import sub, xor
 from random import Random
 
-from kvaudit.probes.fields import TOKENS, Kit, MustDiffer, Record
+from kvaudit.probes.fields import Record
+from kvaudit.probes.kit import TOKENS, Kit, MustDiffer
 from kvaudit.probes.lookalikes import DRAWS
 
 STRONG_BITS = 128

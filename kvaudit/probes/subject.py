@@ -26,6 +26,15 @@ DEFAULT_TIMEOUT = 30.0
 
 _CHUNK = 1 << 16
 
+Question = tuple[Record, int]
+"""A request and a block size."""
+Exchange = Callable[[Sequence[Question]], list[dict[str, Any]]]
+
+FEWEST_RESTARTS, MOST_RESTARTS = 2, 12
+"""A set of two names comes out in the same order in half of all processes, so more is better."""
+RESTART_SECONDS = 4
+ORDINARY_LIMIT = 2**31
+
 
 @dataclass(frozen=True)
 class Program:
@@ -136,16 +145,6 @@ class Process:
         code = self._child.returncode or 0
         fate = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
         return InputError(f"{self._program.label} {fate}" + (last_words and f": {last_words}"))
-
-
-Question = tuple[Record, int]
-"""A request and a block size."""
-Exchange = Callable[[Sequence[Question]], list[dict[str, Any]]]
-
-FEWEST_RESTARTS, MOST_RESTARTS = 2, 12
-"""A set of two names comes out in the same order in half of all processes, so more is better."""
-RESTART_SECONDS = 4
-ORDINARY_LIMIT = 2**31
 
 
 class Answer(NamedTuple):

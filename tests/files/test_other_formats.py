@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from kvaudit.files.compression import line_format
+from kvaudit.files.unsupported import line_format
 from tests.captures import read_lines, store_and_log
 
 STORE, _, LOG = store_and_log("vllm-0.30-store")

@@ -12,8 +12,8 @@ import pytest
 from kvaudit.api import rollback
 from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.files import disk
+from kvaudit.migration import in_place as preparation
 from kvaudit.migration import journal
-from kvaudit.migration import preflight as preparation
 from tests.migration.folders import refuse
 from tests.migration.trials import PLANS, Trial, gist
 

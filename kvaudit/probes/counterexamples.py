@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from kvaudit.core.findings import Example
-from kvaudit.probes.fields import Fields, Kit, Pair, Record, content
+from kvaudit.probes.fields import Fields, Record, content
+from kvaudit.probes.kit import Kit, Pair
 from kvaudit.probes.subject import Answer
+
+_TOKENS_TRIED = 64
 
 
 def collisions(
@@ -66,9 +69,6 @@ def mismatch(pair: Pair, answers: Sequence[Answer], block_size: int) -> Example 
         if ours != theirs:
             return Example(pair, block_size, (block, block), equal=False)
     return None
-
-
-_TOKENS_TRIED = 64
 
 
 def shrink(kit: Kit, example: Example, fails: Callable[[Pair], Example | None]) -> Example:
