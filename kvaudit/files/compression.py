@@ -17,7 +17,7 @@ from kvaudit.files.unsupported import file_format, unread
 from kvaudit.files.unsupported import line_format as line_format  # until lines.py imports it there
 
 _HEAD_BYTES = 512
-_FEED_BYTES = 1 << 10  # Fed this little at a time, the best-packed zstd yields 32 MiB.
+_FEED_BYTES = 1 << 10  # From this much input, zstd yields 32 MiB at most.
 
 
 class _Compression(NamedTuple):
@@ -27,7 +27,7 @@ class _Compression(NamedTuple):
     """The decompressor of one member, frame or stream."""
 
 
-# Some builds of Python lack bz2 or lzma, so these are imported when they are met.
+# Some builds of Python lack bz2 or lzma, so these are imported only when needed.
 _COMPRESSIONS = (
     _Compression("gzip", rb"\x1f\x8b", lambda: zlib.decompressobj(wbits=31)),
     _Compression(
@@ -89,7 +89,7 @@ def _inflate(chunks: Iterable[bytes], compression: _Compression, label: str) -> 
 
 
 class _Frames:
-    """Follows the frames itself, because zstandard's reader takes a cut for the end."""
+    """Inflates frame by frame, because zstandard's own reader accepts a truncated file."""
 
     def __init__(self, compression: _Compression, label: str) -> None:
         self._compression, self._label = compression, label
@@ -117,7 +117,7 @@ class _Frames:
         if not hasattr(frame, "needs_input"):
             yield frame.decompress(data)
             return
-        # A few bytes of bzip2 can stand for gigabytes.
+        # A few bytes of bzip2 can inflate to gigabytes.
         yield frame.decompress(data, CHUNK_BYTES)
         while not (frame.eof or frame.needs_input):
             yield frame.decompress(b"", CHUNK_BYTES)

@@ -1,8 +1,8 @@
 """Every write that kvaudit makes to a cache, one function each, so a test can fail any of them.
 
-Nothing here overwrites a name or follows a symbolic link. What is created is for its owner alone
-until `take_access` says otherwise, and nothing is durable before a sync. Failures are `OSError`,
-which holds file names: callers must not show it as it is.
+Nothing here overwrites a name or follows a symbolic link. A new file is private to its owner until
+`take_access` is called, and nothing is durable before a sync. Failures raise `OSError`. Its text
+holds file names, which can hold salts, so callers must not print it.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ UNSUPPORTED = frozenset(
     {errno.EXDEV, errno.EPERM, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
     | {errno.ENOTTY, errno.EBADF, errno.EACCES}
 )
-"""How a filesystem says "not this way", as opposed to "something broke"."""
+"""The errors by which a filesystem says that it lacks an operation. Nothing is broken."""
 TOO_MANY_LINKS = frozenset({errno.EMLINK})
 """This one file cannot be linked, and others can."""
 
@@ -35,7 +35,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Attributes(Protocol):
-    """The part of a file's status that another can take after."""
+    """The part of a file's status that can be copied to another file."""
 
     @property
     def st_mode(self) -> int: ...
@@ -64,7 +64,7 @@ def link(source: str, target: str) -> None:
 
 
 def clone(source: str, target: str) -> None:
-    """Make a copy-on-write copy. Where that fails, no `target` is left."""
+    """Makes a copy-on-write copy. If that fails, no `target` is left."""
     with _read(source) as original, _create(target) as file:
         try:
             fcntl.ioctl(file, _FICLONE, original.fileno())
@@ -79,7 +79,7 @@ def copy(source: str, target: str) -> None:
 
 
 def copy_special(source: str, target: str, status: os.stat_result) -> None:
-    """Copy what has no contents to read: a symbolic link, a pipe, a socket."""
+    """Copies a file that has no contents to read: a symbolic link, a pipe, a socket."""
     if stat.S_ISLNK(status.st_mode):
         os.symlink(os.readlink(source), target)
     else:
@@ -87,7 +87,7 @@ def copy_special(source: str, target: str, status: os.stat_result) -> None:
 
 
 def take_access(path: str, like: Attributes) -> None:
-    """Give `path` the mode of `like`, and as much of its owner and group as is permitted."""
+    """Gives `path` the mode of `like`, and as much of its owner and group as is permitted."""
     for owner in (like.st_uid, -1):
         try:
             os.chown(path, owner, like.st_gid, follow_symlinks=False)
@@ -104,7 +104,7 @@ def take_times(path: str, like: Attributes) -> None:
 
 
 def rename(source: str, target: str) -> None:
-    """Rename, or raise `FileExistsError` if `target` is anything at all."""
+    """Raises `FileExistsError` if anything has the name `target`."""
     old, new = os.fsencode(source), os.fsencode(target)
     if _try_libc("renameat2", _AT_FDCWD, old, _AT_FDCWD, new, _RENAME_NOREPLACE):
         return
@@ -127,7 +127,7 @@ def rmdir(path: str) -> None:
 
 
 def remove_tree(folder: str) -> None:
-    """Remove a folder, read-only or not. Files keep their modes: a hard link shares them."""
+    """Removes a folder, read-only or not. Files keep their modes: a hard link shares them."""
     with suppress(PermissionError):
         os.chmod(folder, 0o700)
     for entry in _list(folder):
@@ -136,7 +136,7 @@ def remove_tree(folder: str) -> None:
 
 
 def sync(path: str) -> None:
-    """Make a file's contents, or a folder's names, durable."""
+    """Makes a file's contents, or a folder's names, durable."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -147,7 +147,7 @@ def sync(path: str) -> None:
 
 
 def sync_tree(folder: str) -> None:
-    """Make all under `folder` durable, a file at a time."""
+    """Makes everything under `folder` durable, a file at a time."""
     for entry in _list(folder):
         if entry.is_dir(follow_symlinks=False):
             sync_tree(entry.path)
@@ -189,7 +189,7 @@ def _list(folder: str) -> list[os.DirEntry[str]]:
 
 
 def _try_libc(function: str, *arguments: int | bytes) -> bool:
-    """Call what `os` does not wrap. False if this system or filesystem lacks it."""
+    """Calls a function that `os` lacks. False if this system or filesystem lacks it."""
     if not hasattr(_libc, function):
         return False
     if getattr(_libc, function)(*arguments) == 0:

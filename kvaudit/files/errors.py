@@ -19,15 +19,15 @@ class Malformed(ValueError):
 
 
 class CutShort(InputError):
-    """A file stops in mid-air, as when its writer was killed. All before the cut has been read."""
+    """A file ends early, as when its writer was killed. Everything before the end was read."""
 
 
 PARSE_ERRORS = (ValueError, msgspec.DecodeError, RecursionError)
-"""All that reading one record can raise. Pass these to `bad_input`, and raise it `from None`."""
+"""What parsing a record can raise. Pass these to `bad_input`, and raise it `from None`."""
 
 _WRONG_PATH = {errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP}
 
-# msgspec names types and declared fields, except in the messages that this does not match.
+# These messages of msgspec name only types and declared fields. Others may quote the input.
 _MISMATCH = re.compile(
     r"(?P<cause>Expected `.*?|Object missing required field `\w+`|\w+(?: value)? out of range)"
     r"(?: - at `\$\.?(?P<path>[\w.\[\]]*)`)?"
@@ -45,7 +45,7 @@ def bad_input(place: object, error: BaseException) -> InputError:
 
 
 def bad_document(file: object, text: bytes, error: BaseException) -> InputError:
-    """For JSON of many lines: a fault in its syntax is placed by line, not by byte."""
+    """For JSON of many lines. A syntax error is reported with its line, not its byte."""
     if isinstance(error, json.JSONDecodeError):
         return refused(f"{file}:{error.lineno}", "not valid JSON")
     if position := _POSITION.search(str(error)):

@@ -1,6 +1,6 @@
-"""Scopes, tokens and media as JSON spells them, in a request log and in a snapshot's index alike.
+"""Parses the scopes, tokens and media of a request log or a snapshot's index.
 
-A bad value raises one of `errors.PARSE_ERRORS`; the caller knows the place and words the error.
+A bad value raises one of `errors.PARSE_ERRORS`; the caller adds the file and the line.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def parse_scope(text: bytes) -> Scope:
 
 
 def scope_of(record: ScopeFields, adapter_paths: Mapping[str, str] | None = None) -> Scope:
-    """The scope of fields whose types are checked. Equal scopes come back as one object."""
+    """Builds a scope from type-checked fields. Equal scopes share one object."""
     fields: dict[str, Value] = {}
     for spelling, raw in record.items():
         name = CANONICAL.get(spelling)
@@ -92,7 +92,7 @@ def conflict(spellings: Iterable[str]) -> Malformed:
 
 
 def parse_tokens(raw: object) -> tuple[list[int], dict[int, bytes]]:
-    """`split_digests` for any list."""
+    """`split_digests` for a list that is not type-checked yet."""
     return split_digests(msgspec.convert(raw, Slots))
 
 
@@ -101,7 +101,7 @@ def split_digests(slots: Slots) -> tuple[list[int], dict[int, bytes]]:
     ids = cast("list[int]", slots)
     digests: dict[int, bytes] = {}
     try:
-        total = sum(ids)  # The quickest pass that trips on a digest and bounds every id.
+        total = sum(ids)  # One quick pass: it raises on a digest, and bounds every id.
     except TypeError:
         digests = {
             position: hex_bytes(slot.digest, "a token's digest", _DIGEST_BYTES)
@@ -116,7 +116,7 @@ def split_digests(slots: Slots) -> tuple[list[int], dict[int, bytes]]:
 
 
 def media_of(items: Sequence[MediaItem], tokens: int, *, whole: bool) -> tuple[Media, ...]:
-    """Media that lie among that many tokens: `whole`, as in a request, or at least in part."""
+    """Each item must overlap the first `tokens` tokens. With `whole` it must lie inside them."""
     for number, item in enumerate(items):
         end = item.offset + item.length
         if whole and (item.offset < 0 or end > tokens):

@@ -1,7 +1,7 @@
-"""How much input may ask of us. Each is far above real use; docs/limits.md states them."""
+"""Limits on the size of input. Each is far above real use; docs/limits.md states them."""
 
 MAX_LINE_BYTES = 256 << 20
-"""Also an item of a JSON array, and a stretch of blank lines."""
+"""It also limits an item of a JSON array, and a run of blank lines."""
 MAX_TOKENS = 1 << 24
 """In one request, with its output."""
 MAX_BLOCK_SIZE = 1 << 20
@@ -14,7 +14,7 @@ MAX_EVENTS = 1 << 20
 MAX_DOCUMENT_BYTES = 64 << 20
 """A file that is read whole."""
 MAX_HEADER_BYTES = 1 << 20
-"""Of a safetensors file."""
+"""The header of a safetensors file."""
 MAX_NAME_BYTES = 64 << 10
 """In a listing that is a JSON array."""
 
@@ -25,7 +25,7 @@ MAX_WINDOW_BYTES = 2 << 30
 """What `zstd --long=31` asks for."""
 
 PIPE_WAIT_SECONDS = 5.0
-"""For a writer to open a named pipe. One that has may take as long as it likes."""
+"""The wait for a writer to open a named pipe. After that there is no time limit."""
 
 
 def mebibytes(limit: int) -> str:

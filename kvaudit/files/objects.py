@@ -19,7 +19,7 @@ from kvaudit.files.source import CHUNK_BYTES
 _LOWER_CASE = bytes(range(256)).lower()
 _SHORT_BYTES = 1 << 10
 _NAME_BYTES = 64
-_MOST_NAMES = 256
+_MAX_NAMES = 256
 _FILLER = b"0123456789, \t"
 
 LOST_CHARACTER = "\ufffd"
@@ -29,7 +29,7 @@ _ESCAPE = re.compile(rb"(?i)\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})|\\.
 Member = tuple[str, msgspec.Raw]
 Steps = tuple[str, ...]
 
-_DEEPEST = 16
+_MAX_PATH_LENGTH = 16
 _PAIR_NAMES = ("name", "key", "header", "k"), ("value", "values", "v")
 _ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 _JSON_IN_STRING = re.compile(rb'"(?:\s|\\[nrt])*[{\[]')
@@ -37,7 +37,7 @@ _NUMBERS = re.compile(rb"\[[\s\[]*[-0-9]")
 
 
 class Nesting:
-    """Takes a text step by step. By default only objects count."""
+    """Tracks the depth of brackets across chunks of text. By default it counts only braces."""
 
     def __init__(self, opening: bytes = b"{", closing: bytes = b"}") -> None:
         self._opening, self._brackets = opening, opening + closing
@@ -47,7 +47,7 @@ class Nesting:
         self.deepest = 0
 
     def edges(self, data: bytes) -> list[int]:
-        """Where outermost values begin and end in this step, by turns."""
+        """The offsets in this chunk at which outermost values begin and end, alternating."""
         text = np.frombuffer(self._without_escapes(data), np.uint8)
         quotes = np.flatnonzero(text == ord('"'))
         brackets = np.flatnonzero(_among(text, self._brackets))
@@ -85,7 +85,7 @@ def steps(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def refuse_deep(text: bytes) -> None:
-    """Parsers give up at a depth that depends on the stack, and so on who calls them."""
+    """Sets a fixed limit, because a parser's own depends on how deep the caller's stack is."""
     if len(text) <= limits.MAX_DEPTH:
         return
     # Removing a rare byte is several times quicker than counting it.
@@ -116,7 +116,7 @@ def members(text: bytes | msgspec.Raw) -> list[tuple[str, msgspec.Raw]]:
 
 
 def standardised(text: bytes) -> bytes:
-    """Mends what common writers of JSON allow and the standard does not.
+    """Repairs what common JSON writers produce and the standard forbids.
 
     Python's NaN and Infinity become null. Half a surrogate pair, as JavaScript leaves when it cuts
     a text, becomes `LOST_CHARACTER`.
@@ -127,21 +127,21 @@ def standardised(text: bytes) -> bytes:
 
 
 def refuse_huge(text: bytes) -> None:
-    """Before decoding, which takes many times the text's memory."""
+    """Call this before decoding, which takes many times the text's memory."""
     if len(text) > limits.MAX_TOKENS and text.count(b",") > limits.MAX_TOKENS:
         raise Malformed(f"more than {limits.MAX_TOKENS:,} tokens or other values")
 
 
 def outline(text: bytes) -> bytes:
-    """Little but the names, in lower case and without numbers or spacing: quick to search."""
+    """The text cut down to its names, in lower case, which is quick to search."""
     if len(text) > _SHORT_BYTES:
-        *named, rest = text.split(b":", _MOST_NAMES)
+        *named, rest = text.split(b":", _MAX_NAMES)
         text = b":".join([*[part[-_NAME_BYTES:] for part in named], rest if b":" in rest else b""])
     return text.translate(_LOWER_CASE, _FILLER)
 
 
 def refuse_unclear(text: bytes, names: tuple[str, ...], shape: bytes | None = None) -> None:
-    """Refuses what parsers differ on: deep nesting, and two values for one of `names`."""
+    """Refuses what parsers read differently: deep nesting, and two values for one of `names`."""
     shape = outline(text) if shape is None else shape
     refuse_deep(text)
     for quoted in _quoted(names):
@@ -188,7 +188,7 @@ def descendants(
     for name, value in pairs:
         path = (*above, name)
         yield path, value
-        if len(path) < _DEEPEST and not is_list_of_numbers(value) and enters(path, value):
+        if len(path) < _MAX_PATH_LENGTH and not is_list_of_numbers(value) and enters(path, value):
             with suppress(*PARSE_ERRORS):  # text that only starts like JSON
                 yield from descendants(children(value), enters, path)
 

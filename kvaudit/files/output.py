@@ -1,4 +1,4 @@
-"""Single files that the user names: reports and lists of entries."""
+"""Checks and writes the output files that the user names, such as a report or `--entries`."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from kvaudit.files.source import STDIN
 
 
 def check_output(path: Path, inputs: Iterable[Path], cache: Path | None = None) -> None:
-    """Refuses, before any long work, a file that cannot be made or that would spoil an input.
+    """Refuses, before any long work, a file that cannot be created or would overwrite an input.
 
-    `cache` is an input too, in which links are not followed.
+    `cache` counts as an input, but the links in it are not followed.
     """
     if _is_stream(path):
         return
@@ -34,7 +34,7 @@ def check_output(path: Path, inputs: Iterable[Path], cache: Path | None = None) 
 
 
 def check_distinct(outputs: Mapping[str, str | os.PathLike[str] | None]) -> None:
-    """Refuses outputs, by option, of which one would replace another or lie inside it."""
+    """Refuses two outputs if one would replace the other or lie inside it. Keys are options."""
     places = {
         option: Path(os.path.realpath(path))
         for option, path in outputs.items()
@@ -64,7 +64,7 @@ def write_output(path: Path, chunks: Iterable[bytes], *, private: bool) -> None:
     try:
         is_standard = str(path) in ("/dev/stdout", "/dev/stderr")
         if is_standard or _is_stream(path):
-            # `| head` is no failure. A reader that leaves any other pipe has lost its file.
+            # `| head` is no failure. On any other pipe, a closed reader means lost output.
             ignored = (BrokenPipeError,) if is_standard else ()
             with suppress(*ignored), open(path, "wb") as stream:
                 stream.writelines(chunks)

@@ -1,4 +1,4 @@
-"""JSON records in any arrangement: one a line, in an array, or indented one after another."""
+"""Reads JSON records: one on each line, in an array, or indented one after another."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from kvaudit.files.text import PIECE_BYTES, Piece, TextInput, line_pieces, too_l
 _HEAD_BYTES = 64 << 10
 _PUNCTUATION = b"[], \t\n" + codecs.BOM_UTF8
 
-# Neither a logger's `[INFO]` nor a first line that was cut may pass for one of these.
+# These must not match a logger's `[INFO]`, or a truncated first line.
 _ARRAY = re.compile(rb'\s*\[\s*(?:[{"\]]|null\s*[,\]]|\Z)')
 _INDENTED = re.compile(rb'\s*\{(?:[ \t]*|[^\n]*[,\[{])\n\s*(?:"[^"\n]*"\s*:|[0-9]|(?<=[ \t])\{)')
 _STRING = re.compile(rb'[\[\],\s]*(?:("[^"\\]*(?:\\.[^"\\]*)*")|null)')
@@ -34,7 +34,7 @@ def is_indented(head: bytes) -> bool:
 
 
 def record_pieces(source: TextInput, size: int = PIECE_BYTES) -> Iterator[Piece]:
-    """JSON Lines, whatever the file's own arrangement."""
+    """The records as JSON Lines, however the file arranges them."""
     head, text = peek(source.text(), _HEAD_BYTES)
     if is_array(head) or is_indented(head):
         return _as_lines(objects(text, source.label), source.label, size)
@@ -44,7 +44,7 @@ def record_pieces(source: TextInput, size: int = PIECE_BYTES) -> Iterator[Piece]
 def objects(text: Iterable[bytes], label: str) -> Iterator[tuple[int, bytes]]:
     """The outermost objects with their numbers. Other text among them comes out as it is.
 
-    A number is the line where the object starts. Objects that share a line count on from it.
+    A number is the line where the object starts. Further objects on that line get the next ones.
     """
     number = open_arrays = 0
     for line, part, is_object in _parts(text, label):
@@ -61,7 +61,7 @@ def objects(text: Iterable[bytes], label: str) -> Iterator[tuple[int, bytes]]:
 
 
 def _parts(text: Iterable[bytes], label: str) -> Iterator[tuple[int, bytes, bool]]:
-    """Objects and what lies between them, by turns, each with its first line."""
+    """Alternates between objects and the text between them, each with its first line."""
     nesting, held = Nesting(), bytearray()
     line, inside = 1, False
     for step in steps(text):
@@ -86,7 +86,7 @@ def _as_lines(records: Iterable[tuple[int, bytes]], label: str, size: int) -> It
     try:
         for number, record in records:
             numbers.append(number)
-            lines += record.replace(b"\n", b"\t")  # in a string, a tab is as wrong as a line end
+            lines += record.replace(b"\n", b"\t")  # both are invalid inside a string
             lines += b"\n"
             if len(lines) >= size:
                 yield Piece(label, numbers[0], bytes(lines), numbers)

@@ -1,4 +1,4 @@
-"""The stored bytes of a file or a pipe, and the files in a folder of inputs."""
+"""Reads the raw bytes of a file or a pipe, and lists the files in a folder of inputs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from kvaudit.files.errors import refused, unreadable
 STDIN = "-"
 CHUNK_BYTES = 256 << 10
 
-_CLUTTER = re.compile(
+_IGNORED_NAMES = re.compile(
     r"\.DS_Store|\._.*|__MACOSX|Thumbs\.db|desktop\.ini|\.git|\.git(?:ignore|keep|attributes)"
     r"|\.ipynb_checkpoints|lost\+found|_SUCCESS|\..*\.crc",
     re.IGNORECASE,
@@ -35,7 +35,7 @@ def peek(chunks: Iterable[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
             head += chunk
             if len(head) >= size:
                 break
-    except Exception as error:  # it belongs after the bytes that came before it
+    except Exception as error:  # raised later, after the bytes before it
         rest = _failing(error)
     return head, chain([head], rest)
 
@@ -46,9 +46,9 @@ def _failing(error: Exception) -> Iterator[bytes]:
 
 
 class Source:
-    """Can be read any number of times.
+    """A file or a pipe that can be read any number of times.
 
-    What a pipe delivered is kept in memory, compressed: it holds prompts, so never on disk.
+    A pipe's data is kept compressed in memory. It holds prompts, so it never goes to disk.
     """
 
     def __init__(self, path: str) -> None:
@@ -96,7 +96,7 @@ class Source:
                 os.set_blocking(file.fileno(), True)
                 yield from iter(partial(file.read, CHUNK_BYTES), b"")
         except OSError as error:
-            self._unread = _failing(unreadable(self.label, error))  # or a second reading just ends
+            self._unread = _failing(unreadable(self.label, error))  # a second read must fail too
             raise unreadable(self.label, error) from None
 
     def _await_writer(self, descriptor: int) -> bytes:
@@ -119,7 +119,7 @@ def _without_waiting(path: str, flags: int) -> int:
 
 
 def files_in(paths: Iterable[str | Path]) -> list[str]:
-    """In the order given, and by name within a folder. Each file once, under whatever names."""
+    """In the order given, and by name within a folder. A file with two names comes once."""
     seen: set[object] = set()
     return [file for path in paths for file in _expand(os.fspath(path), seen)]
 
@@ -143,7 +143,9 @@ def _expand(given: str, seen: set[object]) -> Iterator[str]:
             raise unreadable(path, error) from None
         seen.add(identity)
         is_empty &= is_folder and is_new
-        pending += (os.path.join(path, n) for n in reversed(names) if not _CLUTTER.fullmatch(n))
+        pending += (
+            os.path.join(path, n) for n in reversed(names) if not _IGNORED_NAMES.fullmatch(n)
+        )
         if path != given and not (is_folder or stat.S_ISREG(status.st_mode)):
             raise refused(path, "is a pipe, a device or a socket, in a folder of logs")
         if is_new and not is_folder:

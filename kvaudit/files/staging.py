@@ -1,7 +1,7 @@
-"""A new folder that appears whole or not at all.
+"""Creates a folder that appears whole or not at all.
 
 It is filled under a hidden name beside its destination, synced, and renamed once. The name is
-fixed and the folder is locked: one that nobody holds was left by a killed run, and is cleared.
+fixed and the folder is locked: an unlocked one was left by a killed run, and is deleted.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from kvaudit.files.walk import check_name
 _LONGEST_STEM = 200  # Bytes. Leaves room for the suffix in a name of 255.
 
 
-class Stage(NamedTuple):
+class StagingFolder(NamedTuple):
     folder: str
     descriptor: int
 
@@ -44,12 +44,15 @@ def check_vacant(destination: Path) -> None:
 
 
 @contextmanager
-def staged(destination: Path) -> Iterator[Stage]:
+def staged(destination: Path) -> Iterator[StagingFolder]:
     """An empty folder to fill and sync. It becomes `destination` unless the block raises."""
     check_vacant(destination)
     final = Path(os.path.realpath(destination))
     try:
-        with _parents_made(final), _claimed(str(stage_path(final)), destination) as stage:
+        with (
+            _with_parents(final),
+            _created_and_locked(str(stage_path(final)), destination) as stage,
+        ):
             yield stage
             try:
                 disk.rename(stage.folder, str(final))
@@ -66,7 +69,7 @@ def staged(destination: Path) -> Iterator[Stage]:
 
 
 def publish_files(destination: Path, files: Iterable[NewFile]) -> None:
-    """Create `destination`, for its owner alone. Files are taken and written one by one."""
+    """Creates `destination`, readable by its owner only. Files are written one at a time."""
     with staged(destination) as stage:
         for file in files:
             check_name(file.name, destination)
@@ -78,7 +81,7 @@ def publish_files(destination: Path, files: Iterable[NewFile]) -> None:
 
 
 @contextmanager
-def _parents_made(final: Path) -> Iterator[None]:
+def _with_parents(final: Path) -> Iterator[None]:
     missing = [parent for parent in final.parents if not os.path.lexists(parent)]
     try:
         for parent in reversed(missing):
@@ -94,7 +97,7 @@ def _parents_made(final: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _claimed(folder: str, destination: Path) -> Iterator[Stage]:
+def _created_and_locked(folder: str, destination: Path) -> Iterator[StagingFolder]:
     if os.path.lexists(folder):
         with _locked(folder, destination):
             _discard(folder)
@@ -106,23 +109,25 @@ def _claimed(folder: str, destination: Path) -> Iterator[Stage]:
         try:
             yield stage
         except BaseException:
-            with suppress(OSError):  # The next run clears what this one cannot.
+            with suppress(OSError):  # The next run deletes whatever is left.
                 if _still_there(stage):
                     _discard(folder)
             raise
 
 
 def _discard(folder: str) -> None:
-    """It may have been the destination for a moment. No crash must bring half of it back there."""
+    """Syncs first, or a crash could leave half of it under the name of the destination."""
     disk.sync(os.path.dirname(folder))
     disk.remove_tree(folder)
 
 
 @contextmanager
-def _locked(folder: str, destination: Path) -> Iterator[Stage]:
+def _locked(folder: str, destination: Path) -> Iterator[StagingFolder]:
     with ExitStack() as cleanup:
         try:
-            stage = Stage(folder, os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
+            stage = StagingFolder(
+                folder, os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            )
             cleanup.callback(os.close, stage.descriptor)
             fcntl.flock(stage.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             held = _still_there(stage)  # Its last holder may have renamed or removed it.
@@ -137,7 +142,7 @@ def _locked(folder: str, destination: Path) -> Iterator[Stage]:
         yield stage
 
 
-def _still_there(stage: Stage) -> bool:
+def _still_there(stage: StagingFolder) -> bool:
     return os.path.samestat(os.fstat(stage.descriptor), os.lstat(stage.folder))
 
 

@@ -1,4 +1,4 @@
-"""The one place that reads text: from a file or a pipe, however packed or encoded, in pieces."""
+"""Reads text from a file or a pipe, in any compression and encoding, in pieces of whole lines."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Piece(NamedTuple):
     first_line: int
     data: bytes
     numbers: Sequence[int] = ()
-    """Where each line stood, if the file had them in another shape."""
+    """Each line's number in the file, if the file was not one record a line."""
 
     def lines(self) -> Iterator[tuple[int, bytes]]:
         """The lines that are not blank, with their numbers."""
@@ -53,14 +53,14 @@ class TextInput:
         self._source = Source(os.fspath(path))
         self.label = self._source.label
         self.size: int | None = None
-        """About how many bytes of text. Unless it is a plain file, known once it has been read."""
+        """About how many bytes of text. For all but a plain file, None until it has been read."""
         if self._source.size is not None:
             head = next(self._source.chunks(), b"")
             if not is_compressed(head) and _encoding(head).startswith("utf-8"):
                 self.size = self._source.size
 
     def chunks(self) -> Iterator[bytes]:
-        """All the bytes, inflated and no more. A chunk may end anywhere, and may be empty."""
+        """The bytes, inflated but not decoded. A chunk may end anywhere, and may be empty."""
         return inflated(self._source.chunks(), self.label)
 
     def text(self) -> Iterator[bytes]:
@@ -89,7 +89,7 @@ class TextInput:
             if len(text) > limits.MAX_DOCUMENT_BYTES:
                 limit = limits.mebibytes(limits.MAX_DOCUMENT_BYTES)
                 raise refused(self.label, f"larger than {limit}")
-        return _without_marks(bytes(text))
+        return _without_boms(bytes(text))
 
 
 class _ChunkStream(io.BufferedIOBase):
@@ -124,7 +124,7 @@ def line_pieces(text: Iterable[bytes], label: str, size: int) -> Iterator[Piece]
             if blank > limits.MAX_LINE_BYTES:
                 limit = limits.mebibytes(limits.MAX_LINE_BYTES)
                 raise refused(Location(label, line), f"more than {limit} of blank lines")
-            yield Piece(label, line, _without_marks(data))
+            yield Piece(label, line, _without_boms(data))
             line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
     except OverflowError:
         raise too_long(Location(label, line)) from None
@@ -135,9 +135,9 @@ def too_long(place: Location) -> Exception:
 
 
 def _whole_lines(text: Iterable[bytes], size: int) -> Iterator[bytes]:
-    """Raises OverflowError at a line that is too long. The lines before a fault come first."""
-    ended: list[bytes] = []
-    begun: list[bytes] = []
+    """Raises OverflowError at a line that is too long. Earlier lines are yielded first."""
+    complete: list[bytes] = []
+    partial: list[bytes] = []
     held = length = 0
     try:
         for chunk in text:
@@ -147,22 +147,22 @@ def _whole_lines(text: Iterable[bytes], size: int) -> Iterator[bytes]:
                 raise OverflowError
             held += len(chunk)
             if not end:
-                begun.append(chunk)
+                partial.append(chunk)
                 continue
-            ended += (*begun, chunk[:end])
-            begun, length = [chunk[end:]], len(chunk) - end
+            complete += (*partial, chunk[:end])
+            partial, length = [chunk[end:]], len(chunk) - end
             if held >= size:
-                data, ended, held = b"".join(ended), [], length
+                data, complete, held = b"".join(complete), [], length
                 yield data
     except (CutShort, OverflowError):
-        if ended:
-            yield b"".join(ended)
+        if complete:
+            yield b"".join(complete)
         raise
     if held:
-        yield b"".join([*ended, *begun])
+        yield b"".join([*complete, *partial])
 
 
-def _without_marks(lines: bytes) -> bytes:
+def _without_boms(lines: bytes) -> bytes:
     """Files that were joined end to end each bring a byte order mark."""
     if codecs.BOM_UTF8[:1] not in lines:  # one byte is found far faster than three
         return lines

@@ -46,19 +46,19 @@ _TABLE_LINE = re.compile(
 
 
 def file_format(head: bytes) -> str | None:
-    """Why a file that starts so is refused. None if nothing speaks against it."""
-    for kind, magic, way_out in _FILES:
+    """Why a file that starts with `head` is refused, or None if it is not."""
+    for kind, magic, advice in _FILES:
         if re.match(magic, head[:_LINE_HEAD_BYTES], re.DOTALL):
-            return unread(kind, way_out)
+            return unread(kind, advice)
     return None
 
 
-def unread(kind: str, way_out: str = _UNPACK) -> str:
-    return f"is {kind}, which kvaudit does not read. {way_out}"
+def unread(kind: str, advice: str = _UNPACK) -> str:
+    return f"is {kind}, which kvaudit does not read. {advice}"
 
 
 def line_format(line: bytes) -> str | None:
-    """Why a line is no JSON record, if the cause is the log's format. It quotes nothing."""
+    """Why a line is not a JSON record, if the log's format is the cause. It quotes nothing."""
     line = line.strip(b" \r\n")
     head = line[:_LINE_HEAD_BYTES]
     if _RECORD_START.match(head.lstrip()):

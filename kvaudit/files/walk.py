@@ -1,4 +1,4 @@
-"""Lists and reads the files of a cache's folder, by names that cannot lead out of it."""
+"""Lists the files in a cache's folder, and checks that no name leads out of it."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class File(NamedTuple):
 def walk(root: Path, nested: list[str] | None = None) -> Iterator[File]:
     """Everything under `root` that is not a folder, in a fixed order. Links are not followed.
 
-    `nested` is given the folders below `root` that have a control folder of their own.
+    Subfolders that have a control folder of their own are appended to `nested`.
     """
     pending = [""]
     while pending:
@@ -81,7 +81,7 @@ def _file(folder: str, item: os.DirEntry[str]) -> File | None:
 
 
 def in_threads(function: Callable[[T], R], items: Sequence[T]) -> Generator[R, None, None]:
-    """In order. Close it, and what has not begun never does."""
+    """Yields the results in order. Closing it cancels the calls that have not started."""
     pool = ThreadPoolExecutor(_READERS)
     try:
         yield from pool.map(function, items)

@@ -1,1 +1,1 @@
-"""A migration: planned as data, then applied to a new folder or in place."""
+"""Plans a migration as data, and applies it to a new folder or in place."""

@@ -13,8 +13,8 @@ from kvaudit.core.errors import KvauditError, OperationFailed
 from kvaudit.core.findings import Notice
 from kvaudit.core.results import ScanResult
 from kvaudit.files.errors import reporting_disk_errors
-from kvaudit.migration.in_place import NO_DATA_LOST, Transaction, prepare
-from kvaudit.migration.journal import Journal, Run, clear_litter, runs_of
+from kvaudit.migration.in_place import NO_DATA_LOST, Transaction, prepare_run
+from kvaudit.migration.journal import Journal, Run, delete_obsolete_runs, runs_of
 from kvaudit.migration.journal_header import RunFingerprint, recorded_result
 from kvaudit.migration.other_writers import Interference
 from kvaudit.migration.preflight import Footprint, check_in_place, check_out
@@ -148,11 +148,11 @@ class InPlace:
         with reporting_disk_errors(self.root, NO_DATA_LOST):
             if footprint.folders:
                 header = self.fingerprint.header(result, reveal=self.reveal)
-                run = prepare(changes, footprint, header)
+                run = prepare_run(changes, footprint, header)
                 with closing(Journal(run)) as journal:
                     notices = _in_place_notices(self._transaction(run, journal).finish())
             else:
-                clear_litter(self.root)
+                delete_obsolete_runs(self.root)
                 if earlier and not (earlier.result.doubts or result.doubts):
                     return earlier.result  # the second audit confirms it
                 notices = [_NOTHING_TO_CHANGE]
@@ -190,7 +190,7 @@ class InPlace:
                 needs_audit &= not interference.wrote_files
                 return _EarlierRun(result, needs_audit, was_interrupted=True)
             run.enter(Phase.DONE)  # in case that run was killed before its last sync
-            interference = self._transaction(run, journal).since_planned()
+            interference = self._transaction(run, journal).find_interference()
         if interference.added if is_empty else interference:
             return None  # the cache has been used since, so that result no longer describes it
         return _EarlierRun(_with_notices(result, _ALREADY_DONE), needs_audit, was_interrupted=False)

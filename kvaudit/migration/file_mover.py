@@ -12,23 +12,23 @@ from pathlib import Path
 from kvaudit.core.changes import file_stamp, same_stamp
 from kvaudit.files import disk
 from kvaudit.files.walk import not_a_folder, parent
-from kvaudit.migration.journal import Folder, Item, Journal, Run
+from kvaudit.migration.journal import FolderRecord, Item, Journal, Run
 
 
-class Shuttle:
+class FileMover:
     def __init__(self, root: Path, descriptor: int, journal: Journal) -> None:
         self._root, self._descriptor, self._journal = root, descriptor, journal
         self._prefix = os.path.join(root, "")
         self._real_folders = {""}
-        self._is_settled = False  # a process that was killed may have left writes in memory
+        self._is_synced = False  # a killed process may have left unsynced writes
 
-    def inspect(self, run: Run) -> None:
-        """Refuses links in place of folders, and makes up for a copy that left out empty ones."""
+    def check_folders(self, run: Run) -> None:
+        """Refuses a link in place of a folder, and recreates empty folders that a copy left out."""
         for folder in self._journal.folders:
             self._is_folder(folder.name)
-        shelves = run.shelves(self._journal.count)
-        for missing in [shelf for shelf in shelves if not self._is_folder(shelf)]:
-            disk.mkdir(self._to_write(missing))
+        holding_folders = run.holding_folders(self._journal.count)
+        for missing in [holder for holder in holding_folders if not self._is_folder(holder)]:
+            disk.mkdir(self._path_to_write(missing))
 
     def status(self, name: str) -> os.stat_result | None:
         try:
@@ -36,8 +36,8 @@ class Shuttle:
         except FileNotFoundError:
             return None
 
-    def holds(self, name: str, item: Item) -> bool | None:
-        """Whether the file of that name is the item as it was audited. None if there is none."""
+    def is_as_audited(self, name: str, item: Item) -> bool | None:
+        """Whether the file at `name` is the audited one. None if there is no such file."""
         status = self.status(name)
         if status is None:
             return None
@@ -45,11 +45,11 @@ class Shuttle:
         return item.stamp is None or same_stamp(item.stamp, file_stamp(status), is_copy=is_copy)
 
     def move(self, name: str, new_name: str) -> bool:
-        """False, with nothing done, if no file has `name` or another has `new_name`."""
+        """Returns False, and does nothing, if `name` is missing or `new_name` is taken."""
         status = self.status(name)
         if status is None or stat.S_ISDIR(status.st_mode):
             return False
-        source, target = self._to_write(name), self._to_write(new_name)
+        source, target = self._path_to_write(name), self._path_to_write(new_name)
         try:
             disk.rename(source, target)
         except FileNotFoundError:
@@ -58,42 +58,42 @@ class Shuttle:
             return False
         except FileExistsError:
             # Where a rename is a link and an unlink, an interruption leaves both names.
-            if not self._is_one_file(source, target):
+            if not self._is_same_file(source, target):
                 return False
             disk.sync(os.path.dirname(target))
             disk.unlink(source)
         return True
 
-    def settle(self) -> None:
-        """Makes all that was done so far durable."""
-        if not self._is_settled:
+    def sync(self) -> None:
+        """Makes every write so far durable."""
+        if not self._is_synced:
             disk.sync_filesystem(str(self._root), self._descriptor)
-            self._is_settled = True
+            self._is_synced = True
 
-    def open_folders(self) -> None:
-        """Creates the journal's folders that are missing, durably."""
+    def create_folders(self) -> None:
+        """Creates the journal's missing folders, gives them their modes, and syncs."""
         for folder in self._journal.folders:
             if not self._is_folder(folder.name):
-                disk.mkdir(self._to_write(folder.name))
+                disk.mkdir(self._path_to_write(folder.name))
         for folder in self._journal.folders:
-            if folder.name and self._is_unfinished(folder):
-                disk.take_access(self._to_write(folder.name), folder)
-        self.settle()
+            if folder.name and self._lacks_its_mode(folder):
+                disk.take_access(self._path_to_write(folder.name), folder)
+        self.sync()
 
-    def close_folders(self, *, as_before: bool) -> None:
-        """Removes empty ones: to one engine a folder is an entry."""
+    def remove_empty_folders(self, *, keep_old: bool) -> None:
+        """vLLM's example connector takes even an empty folder for an entry, so none may stay."""
         for folder in reversed(self._journal.folders):
-            if folder.name and not (as_before and folder.existed):
+            if folder.name and not (keep_old and folder.existed):
                 self._remove_if_empty(folder.name)
 
     def restore_times(self, *, root_only: bool = False) -> None:
         for folder in self._journal.folders:
             if folder.existed and not (root_only and folder.name):
                 with suppress(PermissionError, FileNotFoundError):  # only an owner may set times
-                    disk.take_times(self._to_write(folder.name), folder)
+                    disk.take_times(self._path_to_write(folder.name), folder)
 
-    def _is_one_file(self, first: str, second: str) -> bool:
-        """A copy of the cache may have made two files of one that had two names."""
+    def _is_same_file(self, first: str, second: str) -> bool:
+        """In a copy of the cache, two hard links may have become two equal files."""
         ours, theirs = os.lstat(first), os.lstat(second)
         return os.path.samestat(ours, theirs) or (
             self._journal.is_copy
@@ -102,8 +102,8 @@ class Shuttle:
             and filecmp.cmp(first, second, shallow=False)
         )
 
-    def _is_unfinished(self, folder: Folder) -> bool:
-        """Whether it is as `mkdir` left it: for its owner alone, and with no file in it."""
+    def _lacks_its_mode(self, folder: FolderRecord) -> bool:
+        """Whether the folder is still as `mkdir` left it: private and without files."""
         path = self._path(folder.name)
         status = os.lstat(path)
         access = status.st_mode, status.st_uid, status.st_gid
@@ -113,14 +113,14 @@ class Shuttle:
 
     def _remove_if_empty(self, name: str) -> None:
         try:
-            disk.rmdir(self._to_write(name))
+            disk.rmdir(self._path_to_write(name))
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT, errno.ENOTDIR):
                 raise
         self._real_folders.discard(name)
 
-    def _to_write(self, name: str) -> str:
-        self._is_settled = False
+    def _path_to_write(self, name: str) -> str:
+        self._is_synced = False
         return self._path(name)
 
     def _path(self, name: str) -> str:

@@ -1,9 +1,9 @@
-"""An in-place run's folder and its journal: all that it will do, written before it does any.
+"""An in-place run's folder, and the journal in it, which lists every move before any is made.
 
-The folder's name says how far the run got, and every file that it touches passes through the
-folder. So a run is two steps, lifting files out from their old names and lowering them to their new
-ones, and a rollback is the same two backwards. A step is durable before the next begins, and can be
-repeated from whatever the disk holds.
+The folder's name holds the run's phase. A run has two steps: it moves files from their old names
+into its folder, and from there to their new names. Files that stay in the folder are the
+quarantine. A rollback makes the same steps backwards. Each step is synced before the next begins,
+and can be repeated after a crash.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from kvaudit.files.walk import check_name, parent
 JOURNAL = "journal"
 ORIGIN = "origin"
 """An empty file whose status the journal records, to tell whether the cache has been copied."""
-_HELD_PER_SHELF = 4096
+_FILES_PER_FOLDER = 4096
 
 FORMAT, VERSION = "kvaudit-journal", 1
 _ROWS_PER_LINE = 1000
@@ -57,16 +57,16 @@ class Run:
     def path(self) -> str:
         return os.path.join(self.root, self.name)
 
-    def shelves(self, items: int) -> list[str]:
-        """The folders that hold its files."""
-        return [parent(self.held(first)) for first in range(0, items, _HELD_PER_SHELF)]
+    def holding_folders(self, items: int) -> list[str]:
+        """The subfolders that hold that many files."""
+        return [parent(self.holding_name(first)) for first in range(0, items, _FILES_PER_FOLDER)]
 
-    def held(self, item: int) -> str:
-        """A bare number, which no engine takes for one of its files."""
-        return f"{self.name}/{item // _HELD_PER_SHELF}/{item}"
+    def holding_name(self, item: int) -> str:
+        """Where the run keeps a file. It is a bare number, so no engine takes it for an entry."""
+        return f"{self.name}/{item // _FILES_PER_FOLDER}/{item}"
 
     def enter(self, phase: Phase) -> Run:
-        """Durable on return, even if an earlier process renamed the folder and died."""
+        """Renames the folder. It always syncs, since a killed process may have renamed it."""
         entered = replace(self, phase=phase)
         if entered != self:
             disk.rename(self.path, entered.path)
@@ -95,8 +95,8 @@ def runs_of(root: Path) -> list[Run]:
     return sorted(runs, key=lambda run: run.number)
 
 
-def clear_litter(root: Path) -> None:
-    """Removes what no rollback needs, and the control folder once it is empty."""
+def delete_obsolete_runs(root: Path) -> None:
+    """Deletes the runs that no rollback needs, and the control folder once it is empty."""
     for run in runs_of(root):
         if run.phase.is_litter:
             disk.remove_tree(run.enter(run.phase).path)
@@ -109,7 +109,7 @@ def clear_litter(root: Path) -> None:
 
 
 class Item(NamedTuple):
-    """One file. Its place in the journal is the number that it is held under."""
+    """One file. Its position in the journal is its number in the run's folder."""
 
     name: str | None
     """None for a file that the run creates."""
@@ -122,8 +122,8 @@ class Item(NamedTuple):
         return self.name != self.new_name
 
 
-class Folder(NamedTuple):
-    """A folder that the run writes in. One that did not exist has its model's attributes."""
+class FolderRecord(NamedTuple):
+    """A folder that the run writes in. A new one has the attributes of a matching old one."""
 
     name: str
     existed: bool
@@ -135,25 +135,28 @@ class Folder(NamedTuple):
 
 
 class Header(msgspec.Struct, frozen=True):
+    """The first line of a journal. Released journals have these field names, so keep them."""
+
     command: str
-    """Stands for the command's options, so that the same command is known again."""
+    """A digest that identifies the command."""
     evidence: str
-    """Stands for its input files as they were."""
+    """A digest of its other options, and of the versions of its input files."""
     report: dict[str, Any]
     reveals: bool = False
     """Whether the report shows secrets."""
     keystone: str | None = None
-    """The file without which the others mean nothing: the first to go, the last to come."""
+    """A snapshot's manifest. It leaves first and returns last, so half a snapshot never opens."""
     origin: tuple[_Stamp, _Time] = (0, 0)
+    """The stamp and change time of the `ORIGIN` file."""
 
 
 class _Line(msgspec.Struct, forbid_unknown_fields=True):
-    folders: list[Folder] = []
+    folders: list[FolderRecord] = []
     items: list[Item] = []
 
 
 def origin_of(run: Run) -> tuple[int, int]:
-    """A copy may get the original's inode by chance, but never its time of last change."""
+    """Includes the change time, because a copy may get the original's inode by chance."""
     path = Path(run.path, ORIGIN)
     try:
         status = os.lstat(path)
@@ -162,7 +165,9 @@ def origin_of(run: Run) -> tuple[int, int]:
     return file_stamp(status), status.st_ctime_ns
 
 
-def encode(header: Header, folders: Iterable[Folder], items: Iterable[Item]) -> Iterator[bytes]:
+def encode(
+    header: Header, folders: Iterable[FolderRecord], items: Iterable[Item]
+) -> Iterator[bytes]:
     digest = xxhash.xxh3_128()
 
     def line(value: object) -> bytes:
@@ -171,16 +176,16 @@ def encode(header: Header, folders: Iterable[Folder], items: Iterable[Item]) -> 
         return data
 
     yield line({"format": FORMAT, "version": VERSION} | msgspec.structs.asdict(header))
-    # Most files stay, and an empty new name says so at half the size.
-    brief = ((name, "" if new == name else new, stamp) for name, new, stamp in items)
-    for kind, rows in (("folders", iter(folders)), ("items", brief)):
+    # Most files keep their name. An empty new name means that, and halves the journal.
+    short_items = ((name, "" if new == name else new, stamp) for name, new, stamp in items)
+    for kind, rows in (("folders", iter(folders)), ("items", short_items)):
         while batch := list(islice(rows, _ROWS_PER_LINE)):
             yield line({kind: batch})
     yield line({"end": digest.hexdigest()})
 
 
 class Journal:
-    """Checked from end to end when it is opened, so that no step acts on half of one."""
+    """The whole file is checked when it is opened, so that no step acts on a damaged journal."""
 
     def __init__(self, run: Run) -> None:
         self._place = Path(run.path, JOURNAL)
@@ -191,26 +196,26 @@ class Journal:
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             os.close(descriptor)
             raise InputError(f"{self._place}: is not a file")
-        self._file = open(descriptor, "rb")  # noqa: SIM115 - it outlives the renames of its folder
-        self.folders: list[Folder] = []
+        self._file = open(descriptor, "rb")  # noqa: SIM115 - stays open while its folder is renamed
+        self.folders: list[FolderRecord] = []
         """Parents first."""
         self.count = 0
-        """Of items."""
+        """The number of items."""
         try:
             self.header, origin = self._check(), origin_of(run)
         except BaseException:
             self.close()
             raise
         self.is_copy = origin != self.header.origin
-        """If so, no inode says anything."""
+        """Whether the cache was copied since the run. Inodes then cannot be compared."""
         self.has_times: bool = same_stamp(origin[0], self.header.origin[0], is_copy=True)
-        """False for a copy that did not keep the files' times, so that no stamp says anything."""
+        """False for a copy that lost the files' times. Stamps then cannot be compared at all."""
 
     def close(self) -> None:
         self._file.close()
 
     def items(self) -> Iterator[Item]:
-        """One reading at a time."""
+        """Rewinds the file, so only one iteration may run at a time."""
         rows = (
             row
             for line in islice(self._lines(), 1, None)
@@ -235,14 +240,14 @@ class Journal:
                 elif isinstance(value, dict) and "end" in value:
                     raise Malformed("the journal is damaged: its checksum is wrong")
                 else:
-                    self._take(msgspec.convert(value, _Line))
+                    self._check_line(msgspec.convert(value, _Line))
                 digest.update(line)
                 number += 1
             raise Malformed("the journal is cut short")
         except PARSE_ERRORS as error:
             raise bad_input(f"{self._place}:{number}", error) from None
 
-    def _take(self, line: _Line) -> None:
+    def _check_line(self, line: _Line) -> None:
         for folder in line.folders:
             if folder.name:
                 self._check_name(f"{folder.name}/file")

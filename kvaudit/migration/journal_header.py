@@ -143,6 +143,7 @@ class _Finding(msgspec.Struct):
     impact: Literal["wrong output", "leak", "misrouting"] | None = None
     entries: int = 0
     pattern: str | None = None
+    cause: str | None = None
 
     def __post_init__(self) -> None:
         if self.rule not in RULES:
@@ -158,6 +159,7 @@ class _Finding(msgspec.Struct):
             impact=self.impact,
             entries=self.entries,
             pattern=self.pattern,
+            cause=self.cause,
         )
 
 
@@ -205,7 +207,9 @@ def recorded_result(header: Header, target: str, *, reveal: bool) -> ScanResult:
     except msgspec.ValidationError:
         raise InputError(f"{target}: its journal holds no valid report") from None
     if header.reveals and not reveal:
-        report.findings = tuple(_Finding(f.rule, f.scheme, _CONCEALED) for f in report.findings)
+        report.findings = tuple(
+            _Finding(f.rule, f.scheme, _CONCEALED, cause="concealed") for f in report.findings
+        )
         report.notes = ()
     model = report.recomputed
     return ScanResult(

@@ -1,4 +1,4 @@
-"""Keeps a second kvaudit out of a cache, and notices any other writer."""
+"""Locks a cache against a second kvaudit, and detects any other writer."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from kvaudit.core.progress import Stage, tracked
 from kvaudit.files.errors import unreadable
 from kvaudit.files.walk import walk
 
-_UNSTAMPED = -1
+_NO_STAMP = -1
 
 
 @contextmanager
 def locked(root: Path, *, exclusive: bool) -> Iterator[int]:
-    """Yields a descriptor of the folder. Locking it writes nothing, so a dry run can too."""
+    """Yields the folder's descriptor. The lock writes nothing, so a dry run can take it too."""
     with ExitStack() as stack:
         try:
             descriptor = _opened(root, stack)
@@ -63,7 +63,7 @@ class Interference(NamedTuple):
     evicted: int = 0
 
     @property
-    def touches_audited(self) -> bool:
+    def hit_audited_files(self) -> bool:
         return bool(self.replaced or self.evicted)
 
     @property
@@ -88,7 +88,10 @@ def compare(
     is_copy: bool = False,
     only: str | None = None,
 ) -> Interference:
-    """A new file whose name lacks `only` is another store's, and is not counted."""
+    """Compares the folder with the `expected` names and stamps.
+
+    A new file whose name lacks `only` belongs to another store, and is not counted.
+    """
     is_ours = bytearray()
 
     def found() -> Iterator[tuple[str, int]]:
@@ -101,7 +104,7 @@ def compare(
     _, known, present = np.intersect1d(names, found_names, return_indices=True)
     same = same_stamp(stamps[known], found_stamps[present], is_copy=is_copy)
     added = np.count_nonzero(np.delete(np.frombuffer(is_ours, np.bool_), present))
-    replaced = np.count_nonzero(~same & (stamps[known] != _UNSTAMPED))
+    replaced = np.count_nonzero(~same & (stamps[known] != _NO_STAMP))
     return Interference(int(added), int(replaced), len(names) - len(known))
 
 
@@ -111,5 +114,5 @@ def _columns(
     names, stamps = array("Q"), array("q")
     for name, stamp in files:
         names.append(xxh3_64_intdigest(os.fsencode(name)))
-        stamps.append(_UNSTAMPED if stamp is None else stamp)
+        stamps.append(_NO_STAMP if stamp is None else stamp)
     return np.asarray(names, np.uint64), np.asarray(stamps, np.int64)

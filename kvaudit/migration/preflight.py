@@ -1,4 +1,4 @@
-"""Checks that changes can be made, and prepares an in-place run beside the untouched cache."""
+"""Checks, before anything changes, that there are the permissions, the space and the names."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from kvaudit.files import disk
 from kvaudit.files.staging import stage_path
 from kvaudit.files.walk import check_name, not_a_folder, parent
 from kvaudit.migration.journal import (
-    Folder,
+    FolderRecord,
 )
 
 _BYTES_PER_NAME = 256
@@ -27,10 +27,10 @@ _BYTES_PER_FOLDER = 4096
 class Footprint(NamedTuple):
     """What an in-place run touches."""
 
-    folders: list[Folder]
+    folders: list[FolderRecord]
     """Parents first. Empty if nothing changes."""
     files: int
-    """All of the cache's, and the new ones."""
+    """Counts the cache's files and the new ones."""
 
 
 def check_in_place(changes: Changes) -> Footprint:
@@ -52,7 +52,7 @@ def check_in_place(changes: Changes) -> Footprint:
 
 
 def check_out(changes: Changes, destination: Path) -> bool:
-    """Returns whether files can be hard-linked there, which it tries."""
+    """Returns whether files can be hard-linked into `destination`. It tries one to find out."""
     final = Path(os.path.realpath(destination))
     nearest = next(each for each in final.parents if os.path.lexists(each))
     if not os.access(nearest, os.W_OK | os.X_OK, effective_ids=True):
@@ -62,9 +62,12 @@ def check_out(changes: Changes, destination: Path) -> bool:
     prefix = os.path.join(changes.root, "")
     carried = (prefix + name for name, new_name, _ in changes.moves() if new_name is not None)
     first = next(carried, None)
-    needed, can_link = _size_of_new_files(changes), first is None or _try(disk.link, first, trial)
+    needed, can_link = (
+        _size_of_new_files(changes),
+        first is None or _try_transfer(disk.link, first, trial),
+    )
     if first and not can_link:
-        is_cloned = os.path.isfile(first) and _try(disk.clone, first, trial)
+        is_cloned = os.path.isfile(first) and _try_transfer(disk.clone, first, trial)
         for path in (first, *carried):
             with suppress(FileNotFoundError):
                 status = os.lstat(path)
@@ -76,13 +79,15 @@ def check_out(changes: Changes, destination: Path) -> bool:
 
 
 class _Folders:
+    """Collects the folders that a run writes in, and refuses one that it cannot write in."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self._device = os.stat(root).st_dev
-        self.found: dict[str, Folder] = {}
+        self.found: dict[str, FolderRecord] = {}
 
     def add(self, name: str, origin: str) -> None:
-        """Adds the folders above a file. A missing one takes after its like above `origin`."""
+        """Adds a file's parents. A new one copies the attributes of that parent of `origin`."""
         check_name(name, self._root)
         self._add(parent(name), parent(origin))
 
@@ -104,7 +109,9 @@ class _Folders:
         own = self._writable(name)
         like = own or self._writable(origin) or self.found[parent(name)]
         times = like.st_atime_ns, like.st_mtime_ns
-        self.found[name] = Folder(name, bool(own), like.st_mode, like.st_uid, like.st_gid, *times)
+        self.found[name] = FolderRecord(
+            name, bool(own), like.st_mode, like.st_uid, like.st_gid, *times
+        )
 
     def _writable(self, name: str) -> os.stat_result | None:
         """Errors name no folder but the root, since a name can hold a salt."""
@@ -126,7 +133,7 @@ class _Folders:
 
 
 def _check_new_names(changes: Changes) -> None:
-    """Each must be free, or be given up by the file that has it."""
+    """Each new name must be free, or belong to a file that moves away."""
     moves = changes.tracked_moves("Checking new names")
     renamed = (new for name, new, _ in moves if new and new != name)
     new_names = chain(renamed, (file.name for file in changes.new_files))
@@ -152,14 +159,14 @@ def _is_taken(root: Path, name: str) -> bool:
     return True
 
 
-def _try(transfer: disk.Transfer, source: str, trial: str) -> bool:
-    """The trial's name is fixed, so that a rerun clears one that a kill has left."""
+def _try_transfer(transfer: disk.Transfer, source: str, trial: str) -> bool:
+    """The trial file's name is fixed, so that a rerun deletes one that a killed run left."""
     if os.path.lexists(trial):
         disk.unlink(trial)
     try:
         transfer(source, trial)
     except FileNotFoundError:
-        return True  # evicted just now; the run finds out for itself
+        return True  # just evicted; the run copes with that
     except OSError as error:
         if error.errno not in disk.UNSUPPORTED | disk.TOO_MANY_LINKS:
             raise

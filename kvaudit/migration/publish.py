@@ -1,4 +1,4 @@
-"""Write a new folder from an existing one, which stays as it is."""
+"""Writes a new folder from an existing one, which stays as it is."""
 
 from __future__ import annotations
 
@@ -32,11 +32,11 @@ class Published:
     cloned: int = 0
     copied: int = 0
     interference: Interference = field(default_factory=Interference)
-    """In the source, since the audit. No file that it counts was carried."""
+    """Changes to the source since the audit. None of those files was carried."""
 
 
 def check_destination(source: Path, destination: Path) -> None:
-    """Refuse what `publish_changes` would refuse at once. Writes nothing."""
+    """Refuses a destination that exists or overlaps the source. Writes nothing."""
     check_vacant(destination)
     if is_within(destination, source):
         raise InputError(f"{destination}: is inside {source}; name a folder outside it")
@@ -45,10 +45,10 @@ def check_destination(source: Path, destination: Path) -> None:
 
 
 def publish_changes(changes: Changes, destination: Path, only: str | None = None) -> Published:
-    """Create `destination` as `changes.root` would be after the changes, less its empty folders."""
+    """Creates `destination`: `changes.root` after the changes, without empty folders."""
     check_destination(changes.root, destination)
     with staged(destination) as stage:
-        tree = _Tree(changes.root, stage.folder)
+        tree = _NewTree(changes.root, stage.folder)
         try:
             outcomes: Counter[str] = Counter(
                 tree.carry(name, new_name, stamp)
@@ -65,9 +65,9 @@ def publish_changes(changes: Changes, destination: Path, only: str | None = None
             raise OperationFailed(f"{changes.root}: could not be read: {error.strerror}") from None
         audited = ((name, stamp) for name, _, stamp in changes.moves())
         interference = compare(changes.root, audited, only=only)
-        if changes.indivisible and (outcomes["changed"] or interference.touches_audited):
+        if changes.indivisible and (outcomes["changed"] or interference.hit_audited_files):
             raise changed_in_use(changes.root)
-        for name, new_name, stamp in changes.moves() if interference.touches_audited else ():
+        for name, new_name, stamp in changes.moves() if interference.hit_audited_files else ():
             if new_name is not None:
                 tree.drop_if_changed(name, new_name, stamp)
         tree.finish()
@@ -76,7 +76,7 @@ def publish_changes(changes: Changes, destination: Path, only: str | None = None
 
 
 class _Attributes(NamedTuple):
-    """Of a folder. They are held packed, since vLLM has a folder for every file or two."""
+    """A folder's attributes. They are stored packed, because vLLM has almost a folder per file."""
 
     st_mode: int
     st_uid: int
@@ -90,7 +90,7 @@ def _packed_attributes(folder: str) -> bytes:
     return _PACKING.pack(*(getattr(status, name) for name in _Attributes._fields))
 
 
-class _Tree:
+class _NewTree:
     """The folder being filled. Paths are plain strings, since there may be ten million."""
 
     def __init__(self, source: Path, target: str) -> None:
@@ -98,7 +98,7 @@ class _Tree:
         self._source = os.path.join(source, "")
         self._target = os.path.join(target, "")
         self._can_link = self._can_clone = True
-        # Each folder made so far, parents first, and the source's folder that it takes after.
+        # Each folder made so far, parents first, with the attributes that it will get.
         self._folders = {"": _packed_attributes(self._source)}
 
     def carry(self, name: str, new_name: str, stamp: int | None) -> _Outcome:
@@ -121,7 +121,7 @@ class _Tree:
         return "changed"
 
     def drop_if_changed(self, name: str, new_name: str, stamp: int | None) -> None:
-        """A write to the source after its turn reaches a file that was linked."""
+        """A later write to the source file also changes its hard link in the new folder."""
         if not self._is_as_audited(name, stamp):
             with suppress(FileNotFoundError):
                 disk.unlink(self._target + new_name)
@@ -135,8 +135,8 @@ class _Tree:
             disk.take_access(target, os.stat(self._source + file.like))
 
     def finish(self) -> None:
-        """Give folders their modes and times: last, since filling one needs both to differ."""
-        os.stat(self._source)  # A source that is gone as a whole is a failure, not an eviction.
+        """Sets modes and times last: filling a folder needs write access and changes its time."""
+        os.stat(self._source)  # If the whole source is gone, that is a failure and no eviction.
         for folder, packed in reversed(self._folders.items()):
             like = _Attributes(*_PACKING.unpack(packed))
             disk.take_times(self._target + folder, like)

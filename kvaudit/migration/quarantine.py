@@ -16,8 +16,8 @@ from kvaudit.core.changes import CONTROL, HALFWAY, Phase
 from kvaudit.core.errors import InputError
 from kvaudit.files.errors import reporting_disk_errors
 from kvaudit.files.walk import walk
-from kvaudit.migration.in_place import NO_DATA_LOST, Restoration, Transaction
-from kvaudit.migration.journal import Journal, Run, clear_litter, runs_of
+from kvaudit.migration.in_place import NO_DATA_LOST, RollbackCounts, Transaction
+from kvaudit.migration.journal import Journal, Run, delete_obsolete_runs, runs_of
 from kvaudit.migration.other_writers import locked
 
 
@@ -38,26 +38,26 @@ class PurgeResult:
     files: int
     bytes: int
     linked: int = 0
-    """Of `files`, those whose contents are still on disk, under a hard link elsewhere."""
+    """How many of `files` are still on disk, because they have a hard link elsewhere."""
 
 
 def rollback(target: str | os.PathLike[str]) -> RollbackResult:
-    """Undoes the latest in-place run, finished or not. What it invalidated is reachable again."""
+    """Undoes the latest in-place run, finished or not. Invalidated entries are served again."""
     root = Path(target)
     with locked(root, exclusive=True) as descriptor, reporting_disk_errors(root, NO_DATA_LOST):
         runs = [run for run in runs_of(root) if run.phase is not Phase.DISPLACED]
         if any(run.phase is Phase.PURGING for run in runs):
             raise InputError(f"{root}: is past the point of no return; repeat `kvaudit purge`")
         if not runs:
-            clear_litter(root)
+            delete_obsolete_runs(root)
             raise InputError(f"{root}: has no in-place run to roll back, or it has been purged")
         *earlier, latest = runs
-        if latest.phase.is_litter:  # it had not begun, or its rollback had all but ended
-            clear_litter(root)
+        if latest.phase.is_litter:  # it moved no file, or all are back already
+            delete_obsolete_runs(root)
             return RollbackResult(str(root), 0, len(earlier))
         with closing(Journal(latest)) as journal:
-            restoration = Transaction(latest, journal, descriptor).roll_back()
-    return RollbackResult(str(root), restoration.restored, len(earlier), (*_notes(restoration),))
+            counts = Transaction(latest, journal, descriptor).roll_back()
+    return RollbackResult(str(root), counts.restored, len(earlier), (*_notes(counts),))
 
 
 def purge(target: str | os.PathLike[str]) -> PurgeResult:
@@ -73,7 +73,7 @@ def purge(target: str | os.PathLike[str]) -> PurgeResult:
         if not runs:
             _refuse_wrong_folder(root)
         files, size, linked = _count_quarantined([run.enter(Phase.PURGING) for run in runs])
-        clear_litter(root)
+        delete_obsolete_runs(root)
     return PurgeResult(str(root), len(runs), files, size, linked)
 
 
@@ -83,7 +83,7 @@ def _count_quarantined(runs: list[Run]) -> tuple[int, int, int]:
     inodes, links = array("Q"), array("Q")
     for run in runs:
         for file in walk(Path(run.path)):
-            if "/" in file.name:  # on a shelf, and so not the journal
+            if "/" in file.name:  # a quarantined file, not the journal
                 files, size = files + 1, size + max(file.size, 0)
                 status = os.lstat(os.path.join(run.path, file.name))
                 if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
@@ -94,7 +94,7 @@ def _count_quarantined(runs: list[Run]) -> tuple[int, int, int]:
 
 
 def _refuse_wrong_folder(root: Path) -> None:
-    """Exit 0 would tell a script that the pages are gone, while a quarantine nearby holds them."""
+    """Exit 0 would tell a script that the pages are gone, while a nearby quarantine has them."""
     advice = "Nothing was purged. Name the folder that was changed with --in-place"
     for folder in Path(os.path.realpath(root)).parents:
         if _has_quarantine(folder):
@@ -110,11 +110,11 @@ def _has_quarantine(folder: Path) -> bool:
     return False
 
 
-def _notes(restoration: Restoration) -> Iterator[str]:
-    if restoration.interference:
-        yield f"Files that something else has changed since the audit: {restoration.interference}."
-    if restoration.displaced:
+def _notes(counts: RollbackCounts) -> Iterator[str]:
+    if counts.interference:
+        yield f"Files that something else has changed since the audit: {counts.interference}."
+    if counts.displaced:
         yield (
             "Files that stay in the quarantine, as others have their names now: "
-            f"{restoration.displaced:,}. `kvaudit purge` deletes them."
+            f"{counts.displaced:,}. `kvaudit purge` deletes them."
         )

@@ -1,4 +1,4 @@
-"""Requests of one namespace with different tokens or media. They must get different keys."""
+"""Probes of one namespace with different tokens or media. They must get different keys."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from itertools import chain, combinations, permutations
 
 from kvaudit.core.results import Property
 from kvaudit.probes.fields import Record
-from kvaudit.probes.kit import LONG_PROMPT, TOKENS, Kit, MustDiffer
+from kvaudit.probes.kit import LONG_PROMPT, TOKENS, MustDiffer, ProbeKit
 from kvaudit.probes.lookalikes import (
     DIGEST_TEXTS,
     LONG_TEXTS,
@@ -24,10 +24,10 @@ Edits = Iterable[tuple[int, int]]
 OTHER_TOKEN = 9999
 LARGE_BLOCK = 256
 CRC32 = 0x1DB710641
-"""Its polynomial: XORed into any bytes, it leaves their checksum as it is."""
+"""The polynomial. XORed into any bytes, it leaves their checksum as it is."""
 
 
-def token_probes(kit: Kit) -> Iterator[MustDiffer]:
+def token_probes(kit: ProbeKit) -> Iterator[MustDiffer]:
     size = kit.block_size
 
     def edited(property: Property, difference: str, variants: Iterable[Edits]) -> MustDiffer:
@@ -72,8 +72,8 @@ def token_probes(kit: Kit) -> Iterator[MustDiffer]:
     )
 
 
-def _each_position(kit: Kit, blocks: int, scope: Record) -> MustDiffer:
-    # The token in a medium's slot is a placeholder, which a key may leave out.
+def _each_position(kit: ProbeKit, blocks: int, scope: Record) -> MustDiffer:
+    # The token under a media item is a placeholder, which a key may leave out.
     places = range("mm" in scope, len(kit.prompt(blocks)))
     variants: list[Edits] = [(), *([(at, OTHER_TOKEN)] for at in places)]
     requests = ({"tokens": kit.prompt(blocks, edits)} | scope for edits in variants)
@@ -81,7 +81,7 @@ def _each_position(kit: Kit, blocks: int, scope: Record) -> MustDiffer:
 
 
 def _of_blocks(
-    kit: Kit, property: Property, difference: str, orders: Iterable[tuple[int, ...]]
+    kit: ProbeKit, property: Property, difference: str, orders: Iterable[tuple[int, ...]]
 ) -> MustDiffer:
     size, tokens = kit.block_size, kit.prompt(4)
     blocks = [tokens[number * size :][:size] for number in range(3)]
@@ -89,7 +89,7 @@ def _of_blocks(
     return kit.probe(property, TOKENS, difference, ({"tokens": prompt} for prompt in prompts))
 
 
-def _cancelling(kit: Kit) -> Iterator[Edits]:
+def _cancelling(kit: ProbeKit) -> Iterator[Edits]:
     """In a sum, an XOR or a polynomial, one token's step equals some step of its neighbour."""
     for step in (*range(1, 300), *MULTIPLIERS, *kit.numbers):
         yield from ([(0, 1 + step)], [(1, 2 + step)])
@@ -101,7 +101,7 @@ def _cancelling(kit: Kit) -> Iterator[Edits]:
     yield from ([(0, 1 ^ low), (1, 2 ^ high)], [(0, 1 ^ CRC32), (1, 2 ^ CRC32)])
 
 
-def media_probes(kit: Kit) -> Iterator[MustDiffer]:
+def media_probes(kit: ProbeKit) -> Iterator[MustDiffer]:
     size = kit.block_size
     a, b, c = (letter * 64 for letter in "abc")
 

@@ -1,4 +1,4 @@
-"""Which pair of requests fails a probe, cut down to what it takes to fail."""
+"""Finds the pair of requests that fails a probe, and shrinks it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from kvaudit.core.findings import Example
 from kvaudit.probes.fields import Fields, Record, content
-from kvaudit.probes.kit import Kit, Pair
+from kvaudit.probes.kit import Pair, ProbeKit
 from kvaudit.probes.subject import Answer
 
 _TOKENS_TRIED = 64
@@ -29,7 +29,7 @@ def collisions(
 
 
 def _broken_rule(fields: Fields, example: Example) -> str | None:
-    """None if the two are one block, which is right to have one key."""
+    """None if both are the same block, which should have one key."""
     ours, theirs = map(fields.namespace, example.requests)
     if ours != theirs:
         return "order-blind" if _is_swap(*example.requests) else "namespace-collision"
@@ -47,7 +47,7 @@ def _broken_rule(fields: Fields, example: Example) -> str | None:
 
 def _is_swap(first: Record, second: Record) -> bool:
     ours, theirs = dict(_values(first)), dict(_values(second))
-    if ours.keys() != theirs.keys():  # unless one tag is turned round
+    if ours.keys() != theirs.keys():  # a swap only if a tag's name and value changed places
         return any(theirs.get(f"tags.{v}") == k.removeprefix("tags.") for k, v in ours.items())
     return ours != theirs and sorted(ours.values()) == sorted(theirs.values())
 
@@ -71,7 +71,7 @@ def mismatch(pair: Pair, answers: Sequence[Answer], block_size: int) -> Example 
     return None
 
 
-def shrink(kit: Kit, example: Example, fails: Callable[[Pair], Example | None]) -> Example:
+def shrink(kit: ProbeKit, example: Example, fails: Callable[[Pair], Example | None]) -> Example:
     """Every step makes the pair shorter or more alike, so this ends."""
     while True:
         attempts = (fails(pair) for pair in _simpler(kit, example) if all(map(_is_valid, pair)))
@@ -81,7 +81,7 @@ def shrink(kit: Kit, example: Example, fails: Callable[[Pair], Example | None]) 
         example = smaller
 
 
-def _simpler(kit: Kit, example: Example) -> Iterator[Pair]:
+def _simpler(kit: ProbeKit, example: Example) -> Iterator[Pair]:
     pair = first, second = example.requests
     size = example.block_size
     for spare in sorted({0, 1, kit.reach, kit.tail}):
@@ -97,7 +97,7 @@ def _simpler(kit: Kit, example: Example) -> Iterator[Pair]:
             yield _without(first, unit), _without(second, unit)
     if not example.equal:
         return
-    for name in _common(first, second):
+    for name in _differing_fields(first, second):
         yield first, second | {name: first[name]}
     differing = [
         at
@@ -109,7 +109,7 @@ def _simpler(kit: Kit, example: Example) -> Iterator[Pair]:
         yield first, second | {"tokens": tokens}
 
 
-def _common(first: Record, second: Record) -> list[str]:
+def _differing_fields(first: Record, second: Record) -> list[str]:
     """The fields that both have, with different values."""
     return [
         name for name in first if name != "tokens" and second.get(name, first[name]) != first[name]

@@ -1,4 +1,4 @@
-"""Puts every probe to a subject."""
+"""Runs every probe on a key function, and turns the failures into findings."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from kvaudit.probes import strength
 from kvaudit.probes.contents import media_probes, token_probes
 from kvaudit.probes.counterexamples import collisions, mismatch, shrink
 from kvaudit.probes.fields import Record
-from kvaudit.probes.kit import TOKENS, Kit, MustDiffer, MustMatch, Pair
+from kvaudit.probes.kit import TOKENS, MustDiffer, MustMatch, Pair, ProbeKit
 from kvaudit.probes.scopes import chain_probes, presence_probes, sameness_probes, scope_probes
-from kvaudit.probes.scoreboard import Sheet
+from kvaudit.probes.scoreboard import Scoreboard
 from kvaudit.probes.stability import Baseline
 from kvaudit.probes.subject import Answer, Subject, is_extreme
 
@@ -25,17 +25,17 @@ NOT_RESTARTED = "A fresh process: it can import only a function at the top of a 
 
 
 class Examiner:
-    def __init__(self, subject: Subject, kit: Kit) -> None:
+    def __init__(self, subject: Subject, kit: ProbeKit) -> None:
         self._subject, self._kit = subject, kit
-        self._left_out: set[str] = set()
-        self.sheet = Sheet([*TOKENS, *kit.fields.kinds])
+        self._unhashed: set[str] = set()
+        self.board = Scoreboard([*TOKENS, *kit.fields.kinds])
 
-    def run(self) -> Sheet:
+    def run(self) -> Scoreboard:
         """Raises InputError for a subject that cannot be probed."""
         kit = self._kit
         first_key = self._plain_keys()[0]
         if not self._is_repeatable():
-            return self.sheet
+            return self.board
         for probe in token_probes(kit):
             self._must_differ(probe)
         for probe in presence_probes(kit):
@@ -46,9 +46,9 @@ class Examiner:
         self._strength()
         for sameness in sameness_probes(kit):
             self._must_match(sameness)
-        self.sheet.untested.update(_beyond_probes(kit))
-        self.sheet.untested.update({line: line for line in self._subject.untested})
-        return self.sheet
+        self.board.untested.update(_never_probed(kit))
+        self.board.untested.update({line: line for line in self._subject.untested})
+        return self.board
 
     def _plain_keys(self) -> Sequence[str]:
         name, size = self._subject.name, self._kit.block_size
@@ -56,68 +56,68 @@ class Examiner:
         (answer,) = self._subject.ask([(request, size)])
         if answer.refusal:
             raise InputError(f"{name} refuses a plain request: {answer.refusal}")
-        if miscount := self._miscount(request, answer, size):
-            raise InputError(f"{name} {miscount}. It must return one key a block")
+        if wrong_count := self._wrong_count(request, answer, size):
+            raise InputError(f"{name} {wrong_count}. It must return one key a block")
         return answer.keys
 
     def _is_repeatable(self) -> bool:
-        sheet, baseline = self.sheet, Baseline(self._subject, self._kit)
-        erratic = baseline.repeated()
-        for finding in erratic or baseline.restarted():
-            sheet.fail("stable", finding)
-        sheet.mark("stable", sheet.rows, tested=self._subject.program is not None)
+        board, baseline = self.board, Baseline(self._subject, self._kit)
+        unrepeatable = baseline.repeated()
+        for finding in unrepeatable or baseline.restarted():
+            board.fail("stable", finding)
+        board.mark("stable", board.rows, tested=self._subject.program is not None)
         if self._subject.program is None:
-            sheet.untested["restart"] = NOT_RESTARTED
-        if erratic:
-            sheet.doubts["erratic"] = "Keys never repeat, so nothing else could be probed."
-        return not erratic
+            board.untested["restart"] = NOT_RESTARTED
+        if unrepeatable:
+            board.doubts["unrepeatable"] = "Keys never repeat, so nothing else could be probed."
+        return not unrepeatable
 
     def _presence(self, probe: MustDiffer) -> None:
         (name,) = probe.fields
         answers = self._ask(probe.requests, probe.block_size, probe.fields)
         if refusal := next((a.refusal for a in answers if a.refusal), None):
-            self.sheet.doubts[name] = f"An ordinary {name} was refused: {refusal}."
+            self.board.doubts[name] = f"An ordinary {name} was refused: {refusal}."
         elif all(answer == answers[1] for answer in answers[1:]):
             probe = replace(probe, difference=f"that differ in {name}, which the key leaves out,")
-            self._judge(probe, answers)
-            self._left_out.add(name)
-            self.sheet.untested[name] = f"Anything finer about {name}, until it is hashed."
+            self._record_collisions(probe, answers)
+            self._unhashed.add(name)
+            self.board.untested[name] = f"Anything finer about {name}, until it is hashed."
             return
-        self._judge(probe, answers)
+        self._record_collisions(probe, answers)
 
     def _must_differ(self, probe: MustDiffer) -> list[Answer]:
-        # Edits of tokens that are not hashed, or are run together, would seem to cancel.
-        blind = self.sheet.failed.get(("content-blind", frozenset(TOKENS)), {})
-        is_moot = probe.constructed and ("hashed" in blind or "framed" in blind)
-        if is_moot or not self._left_out.isdisjoint(probe.fields):
-            self.sheet.mark(probe.property, probe.fields, tested=False)
+        # If tokens are unhashed or run together, any two edits would seem to cancel.
+        blind = self.board.failed.get(("content-blind", frozenset(TOKENS)), {})
+        is_pointless = probe.constructed and ("hashed" in blind or "framed" in blind)
+        if is_pointless or not self._unhashed.isdisjoint(probe.fields):
+            self.board.mark(probe.property, probe.fields, tested=False)
             return []
         answers = self._ask(probe.requests, probe.block_size, probe.fields)
-        self._judge(probe, answers)
+        self._record_collisions(probe, answers)
         return answers
 
-    def _judge(self, probe: MustDiffer, answers: Sequence[Answer]) -> None:
+    def _record_collisions(self, probe: MustDiffer, answers: Sequence[Answer]) -> None:
         fields, size = self._kit.fields, probe.block_size
-        self.sheet.mark(probe.property, probe.fields, tested=sum(bool(a.keys) for a in answers) > 1)
+        self.board.mark(probe.property, probe.fields, tested=sum(bool(a.keys) for a in answers) > 1)
         for rule, found in collisions(fields, probe.requests, answers, size).items():
 
             def fails(pair: Pair, rule: str = rule) -> Example | None:
                 return collisions(fields, pair, self._ask_pair(pair, size), size).get(rule)
 
             finding = self._collision(rule, probe, shrink(self._kit, found, fails))
-            # A fault of tokens shows in every probe, and is not about that probe's property.
-            is_stray = finding.fields == TOKENS != probe.fields
-            if is_stray and (rule, frozenset(TOKENS)) in self.sheet.failed:
+            # A fault in hashing tokens shows in every probe, whatever property it tests.
+            is_token_fault = finding.fields == TOKENS != probe.fields
+            if is_token_fault and (rule, frozenset(TOKENS)) in self.board.failed:
                 continue
-            is_solved = probe.constructed and _edits(found) > 1
-            if not (is_solved and any(map(is_extreme, found.requests))):
-                own: Property = "hashed" if is_stray else probe.property
-                self.sheet.fail(_property_shown(finding) or own, finding)
-            if is_solved:
+            is_constructed = probe.constructed and _edits(found) > 1
+            if not (is_constructed and any(map(is_extreme, found.requests))):
+                own: Property = "hashed" if is_token_fault else probe.property
+                self.board.fail(_property_shown(finding) or own, finding)
+            if is_constructed:
                 message = (
                     f"A collision can be constructed: requests {probe.difference} get one key."
                 )
-                self.sheet.fail("strong", replace(finding, rule="weak-key", message=message))
+                self.board.fail("strong", replace(finding, rule="weak-key", message=message))
 
     def _collision(self, rule: str, probe: MustDiffer, example: Example) -> Finding:
         first, second = example.requests
@@ -137,26 +137,26 @@ class Examiner:
 
     def _strength(self) -> None:
         kit = self._kit
-        drawn = self._draw({})
-        square = [a.keys for a in self._must_differ(strength.squares(kit))]
-        if not drawn:
-            self.sheet.doubts["strength"] = "Ordinary token ids were refused."
+        random_keys = self._random_keys({})
+        paired = [a.keys for a in self._must_differ(strength.paired_edits(kit))]
+        if not random_keys:
+            self.board.doubts["strength"] = "Ordinary token ids were refused."
             return
-        # Requests with fields may take another path, to another hash.
-        scoped = self._draw(kit.fields.samples(kit.fields.kinds)) if kit.fields.kinds else []
-        bits = min(filter(None, map(strength.fewest_bits, (drawn, scoped))), default=0)
+        # Requests with fields may be hashed by other code.
+        scoped = self._random_keys(kit.fields.samples(kit.fields.kinds)) if kit.fields.kinds else []
+        bits = min(filter(None, map(strength.fewest_bits, (random_keys, scoped))), default=0)
         if 0 < bits < strength.STRONG_BITS:
             message = f"Keys have {bits} bits at most, so a tenant can construct a collision."
-        elif any(map(strength.is_linear, zip(*square, strict=False))) and strength.is_fixed_width(
-            drawn
+        elif any(map(strength.is_linear, zip(*paired, strict=False))) and strength.is_fixed_width(
+            random_keys
         ):
             message = "Keys are linear in the tokens, so a tenant can solve for a collision."
         else:
             return
-        self.sheet.fail("strong", Finding("weak-key", self._subject.name, message, fields=TOKENS))
+        self.board.fail("strong", Finding("weak-key", self._subject.name, message, fields=TOKENS))
 
-    def _draw(self, scope: Record) -> list[Sequence[str]]:
-        """The keys of random prompts, unless too few have any."""
+    def _random_keys(self, scope: Record) -> list[Sequence[str]]:
+        """The keys of random prompts. Empty if too few prompts got keys."""
         answers = self._must_differ(strength.random_prompts(self._kit, scope))
         chains = [answer.keys for answer in answers if answer.keys]
         return chains if len(chains) >= strength.ENOUGH_DRAWS else []
@@ -168,38 +168,38 @@ class Examiner:
             return mismatch(pair, self._ask_pair(pair, size), size)
 
         found = next(filter(None, map(fails, probe.pairs)), None)
-        self.sheet.mark(probe.property, probe.fields, tested=not found)
+        self.board.mark(probe.property, probe.fields, tested=not found)
         if found:
             example = shrink(self._kit, found, fails)
             fields = tuple(name for name in probe.fields if name in example.requests[1])
             finding = Finding(
                 probe.rule, self._subject.name, probe.fault, fields=fields, example=example
             )
-            self.sheet.fail(probe.property, finding)
+            self.board.fail(probe.property, finding)
 
     def _ask_pair(self, pair: Pair, size: int) -> list[Answer]:
         return self._subject.ask([(request, size) for request in pair])
 
     def _ask(self, requests: Sequence[Record], size: int, fields: tuple[str, ...]) -> list[Answer]:
-        """Notes what the subject would not answer."""
+        """Asks for the keys, and records refusals and wrong counts as untested or as doubts."""
         answers = self._subject.ask(
             [(request, size) for request in requests], may_crash=size != self._kit.block_size
         )
         for number, (request, answer) in enumerate(zip(requests, answers, strict=True)):
-            problem = answer.refusal or self._miscount(request, answer, size)
+            problem = answer.refusal or self._wrong_count(request, answer, size)
             if not problem:
                 continue
             answers[number] = Answer((), problem)
             if size != self._kit.block_size:
-                self.sheet.untested.setdefault("size", f"Blocks of {size}: {problem}.")
+                self.board.untested.setdefault("size", f"Blocks of {size}: {problem}.")
             elif answer.refusal:
                 what = f"Refused values of {' or '.join(fields)}"
-                self.sheet.untested.setdefault(problem.rpartition("(")[2], f"{what}: {problem}.")
+                self.board.untested.setdefault(problem.rpartition("(")[2], f"{what}: {problem}.")
             else:
-                self.sheet.doubts.setdefault("count", f"Probing {fields[0]}, it {problem}.")
+                self.board.doubts.setdefault("count", f"Probing {fields[0]}, it {problem}.")
         return answers
 
-    def _miscount(self, request: Record, answer: Answer, size: int) -> str | None:
+    def _wrong_count(self, request: Record, answer: Answer, size: int) -> str | None:
         """A last block may have no key yet, and a short one may have a key."""
         length, count = len(request["tokens"]), len(answer.keys)
         if (length - self._kit.reach) // size - 1 <= count <= -(-length // size):
@@ -208,7 +208,7 @@ class Examiner:
 
 
 def _property_shown(finding: Finding) -> Property | None:
-    """Some faults are met by the probes of other properties too."""
+    """The property that a finding breaks, if the probe of another property may have found it."""
     assert finding.example
     first, second = (
         [request[name] for name in finding.fields if name in request]
@@ -223,7 +223,7 @@ def _edits(example: Example) -> int:
     return sum(map(ne, *(request["tokens"] for request in example.requests)))
 
 
-def _beyond_probes(kit: Kit) -> dict[str, str]:
+def _never_probed(kit: ProbeKit) -> dict[str, str]:
     limits = {"inner": "A hash of 17 to 127 bits inside a longer one, unless it is a common one."}
     if kit.fields.kinds.get("salt") == "int":
         limits["salt id"] = "The step from a salt string to its integer id."

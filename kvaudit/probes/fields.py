@@ -13,8 +13,8 @@ from kvaudit.core.scope import ADAPTER_FIELDS
 Record = dict[str, Any]
 Kind = Literal["str", "int", "tags", "mm"]
 
-_MARKS: dict[str, Kind] = {"": "str", "str": "str", "int": "int"}
-_SHAPED: dict[str, Kind] = {"tags": "tags", "mm": "mm"}
+_TYPES: dict[str, Kind] = {"": "str", "str": "str", "int": "int"}
+_STRUCTURED: dict[str, Kind] = {"tags": "tags", "mm": "mm"}
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ class Fields:
                 raise InputError(f"--fields: leave out {name}; tokens are always probed")
             if name in kinds:
                 raise InputError(f"--fields: {name} is listed twice")
-            if mark not in _MARKS or (mark and name in _SHAPED):
-                wanted = "no type" if name in _SHAPED else "the type int or str"
+            if mark not in _TYPES or (mark and name in _STRUCTURED):
+                wanted = "no type" if name in _STRUCTURED else "the type int or str"
                 raise InputError(f"--fields: {name} takes {wanted}, not {mark!r}")
-            kinds[name] = _SHAPED.get(name, _MARKS[mark])
+            kinds[name] = _STRUCTURED.get(name, _TYPES[mark])
         return cls(kinds)
 
     def __str__(self) -> str:
@@ -51,17 +51,17 @@ class Fields:
 
     @cached_property
     def load_order(self) -> str | None:
-        """The field that means nothing: an adapter's id, where its name and path are known."""
+        """`lora_id`, if the name and path are known too. It then only tells the load order."""
         return "lora_id" if len(self.adapter) == len(ADAPTER_FIELDS) else None
 
     @cached_property
     def units(self) -> list[tuple[str, ...]]:
-        """The fields that come and go together. A named adapter has all of its own at once."""
+        """Groups of fields that are set together. A named adapter sets all of its fields."""
         together = self.adapter if "lora_name" in self.adapter else ()
         return list(dict.fromkeys(together if n in together else (n,) for n in self.kinds))
 
     def sample(self, name: str, number: int = 0) -> Any:
-        """An unremarkable value, unlike those of the other fields."""
+        """An ordinary value, which differs from the other fields' samples."""
         kind, letter = self.kinds[name], "abcdefgh"[number]
         if kind == "int":
             return 11 + 10 * list(self.kinds).index(name) + number
@@ -75,7 +75,7 @@ class Fields:
         return {name: self.sample(name) for name in names}
 
     def completed(self, scope: Record) -> Record:
-        """The scope with the rest of its adapter."""
+        """Adds the adapter's other fields, if the scope has one of them."""
         unit = next((unit for unit in self.units if len(unit) > 1), ())
         if scope.keys().isdisjoint(unit):
             return scope

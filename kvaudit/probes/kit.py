@@ -12,7 +12,7 @@ Pair = tuple[Record, Record]
 
 TOKENS = ("tokens",)
 LONG_PROMPT = 300
-"""Blocks: past where a chain that restarts, or a counter that wraps, would do so."""
+"""In blocks. Long enough to show a chain that restarts, or a counter that wraps."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ class MustMatch:
 
 
 @dataclass(frozen=True)
-class Kit:
+class ProbeKit:
+    """Builds prompts, requests and probes that suit one key function."""
+
     fields: Fields
     block_size: int
     reach: int = 0
@@ -74,7 +76,7 @@ class Kit:
     def probe(
         self, property: Property, fields: Iterable[str], difference: str, scopes: Iterable[Record]
     ) -> MustDiffer:
-        """Of scopes, on one prompt. A scope may bring its own `tokens`."""
+        """A probe of several scopes on one prompt. A scope may have its own `tokens`."""
         requests = [self.request(scope) for scope in scopes]
         names = tuple(dict.fromkeys(fields))
         return MustDiffer(property, names, difference, requests, self.block_size)

@@ -18,8 +18,10 @@ from kvaudit.files.errors import PARSE_ERRORS, Malformed, bad_input
 from kvaudit.files.fields import parse_tokens
 from kvaudit.files.limits import MAX_BLOCK_SIZE
 from kvaudit.files.objects import refuse_deep
+from kvaudit.files.output import check_output, write_output
 from kvaudit.files.text import TextInput
-from kvaudit.probes.kit import Kit
+from kvaudit.probes.kit import ProbeKit
+from kvaudit.probes.scoreboard import Scoreboard
 from kvaudit.probes.stability import Case, by_kind, fields_of, fixed_cases
 from kvaudit.probes.subject import Subject
 
@@ -44,16 +46,16 @@ class _Document(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Lock:
-    """It holds its own requests, so a later kvaudit asks the very same ones."""
+    """It stores its requests, so that a later kvaudit checks the same ones."""
 
     block_size: int
     cases: list[Case]
     keys: list[list[str]]
     lines: Sequence[int] = ()
-    """Where each case is in the file that was read, however it has been reformatted."""
+    """Each case's line in the file that was read, even if that was reformatted."""
 
     @classmethod
-    def of(cls, subject: Subject, kit: Kit) -> Lock:
+    def of(cls, subject: Subject, kit: ProbeKit) -> Lock:
         cases = fixed_cases(kit)
         answers = subject.ask([(case.request, kit.block_size) for case in cases])
         kept = [(case, list(a.keys)) for case, a in zip(cases, answers, strict=True) if a.keys]
@@ -82,8 +84,8 @@ class Lock:
         return cls(document.block_size, cases, keys, _lines(rb'"keys"\s*:\s*\[', text))
 
     @staticmethod
-    def is_meant(path: Path) -> bool:
-        """Whether a file is a lock, if perhaps one with a merge conflict in it."""
+    def is_lock_file(path: Path) -> bool:
+        """True for a lock file with a merge conflict in it too."""
         return any(FORMAT.encode() in piece.data for piece in TextInput(path).pieces())
 
     def dumps(self) -> str:
@@ -120,6 +122,31 @@ class Lock:
                 ),
                 fields=fields_of(cases),
             )
+
+
+class LockFile:
+    """`--lock` and `--update-lock`. Open it first, so that a bad file fails before the probes."""
+
+    def __init__(self, path: Path, *, update: bool) -> None:
+        self._path, self._locked = path, None if update else Lock.read(path)
+        if update:
+            check_output(path, [])
+            if path.exists() and path.stat().st_size and not Lock.is_lock_file(path):
+                raise InputError(f"{path} is not a lock file, and is left as it is")
+
+    def compare_or_update(self, subject: Subject, kit: ProbeKit, board: Scoreboard) -> list[str]:
+        """Records drift on the board, and returns notes."""
+        path = self._path
+        if self._locked:
+            for finding in self._locked.drift(subject, path):
+                board.fail("stable", finding)
+            unlocked = [name for name in subject.fields.kinds if name not in self._locked.fields]
+            return [f"{path} has no case for {name}: --update-lock adds one." for name in unlocked]
+        if any(rule == "unstable-key" for rule, _ in board.failed):
+            board.doubts["lock"] = f"{path} was not written, since the keys do not repeat."
+            return ["Pin the keys with a seed, or make them stable, before locking them."]
+        write_output(path, [Lock.of(subject, kit).dumps().encode()], private=False)
+        return [f"Wrote {path}."]
 
 
 def _lines(pattern: bytes, text: bytes) -> list[int]:

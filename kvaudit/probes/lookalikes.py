@@ -1,4 +1,4 @@
-"""Different values that a careless key function takes for the same one."""
+"""Different values that a faulty key function may hash alike."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ ALIASES = {"lora_name": ("lora", "adapter"), "lora_id": ("lora",), "salt": ("cac
 MULTIPLIERS = (1009, 1313, 5381, 8191, 10007, 32000, 65536, 65537, 65599, 131071, 1000003, 16777619)
 MODULI = (255, 1000, 10000, 32000, 50257, 65521, 65535, 10**6, 10**9 + 7, 2**31 - 1)
 DRAWS = 1000
-"""Random values of a field: enough to see it squeezed into 16 bits."""
+"""Random values of a field: enough to collide if it is cut to 16 bits."""
 
 SHORT_DIGESTS = {
     "sha256, first 5 bytes": ("t210179", "t1692729"),
@@ -38,14 +38,14 @@ SHORT_DIGESTS = {
     "33 * h + c": ("ab", "bA"),
 }
 
-_MOST_LITERALS = 40
+_MAX_LITERALS = 40
 
 
 def _one_place(length: int, places: range | tuple[int, ...]) -> list[str]:
     return ["a" * length, *("a" * at + "b" + "a" * (length - at - 1) for at in places)]
 
 
-def _drawn() -> list[int]:
+def _random_numbers() -> list[int]:
     return Random(0).sample(range(2**31), DRAWS)
 
 
@@ -60,13 +60,13 @@ def _moved_digits() -> Iterator[tuple[int, int]]:
 
 
 MOVED_DIGITS = list(_moved_digits())
-"""Pairs of numbers that read alike when run together, even if padded to a least width."""
+"""Pairs of numbers that read alike when run together, even if padded to a minimum width."""
 LONG_TEXTS = [
     *(text for n in (8, 16, 32) for text in _one_place(n + 1, (n, 0))),
     *_one_place(64, range(64)),
     *(text for n in (100, 300, 1100, 5000) for text in _one_place(n, (n - 1, n // 2, 0))),
 ]
-DIGEST_TEXTS = [f"{number:064x}" for number in _drawn()]
+DIGEST_TEXTS = [f"{number:064x}" for number in _random_numbers()]
 MEDIA_NAMES = ["image", "Image", "/a/x.png", "/b/x.png", "/a/x.jpg", "/a/x.png?v=2"]
 
 TEXTS: dict[str, list[str | None]] = {
@@ -86,7 +86,7 @@ TEXTS: dict[str, list[str | None]] = {
     "has the same letters in another order": ["ab", "ba", "aab", "abb"],
     "is shortened to a few bytes before it is hashed": [
         *(text for pair in SHORT_DIGESTS.values() for text in pair),
-        *(f"{number:x}" for number in _drawn()),
+        *(f"{number:x}" for number in _random_numbers()),
     ],
 }
 """Each key completes "Requests whose salt ...". None stands for absent."""
@@ -97,13 +97,13 @@ INTEGERS: dict[str, list[int | None]] = {
     "differs only in high bits": [1, *(1 + 2**bit for bit in range(1, 64)), 2**53, 2**63],
     "is reduced to a smaller number before it is hashed": [
         *(1, *(1 + modulus for modulus in MODULI), 2**61),
-        *_drawn(),
+        *_random_numbers(),
     ],
 }
 
 
 def source_literals(file: Path) -> list[str | int]:
-    """Short constants of a source file. A separator or multiplier that nobody guesses is there."""
+    """The short constants in a source file. They include its own separators and multipliers."""
     try:
         tree = ast.parse(file.read_bytes())
     except (OSError, SyntaxError, ValueError):
@@ -113,4 +113,4 @@ def source_literals(file: Path) -> list[str | int]:
     texts = {v for v in values if isinstance(v, str) and 0 < len(v) <= 24 and v.isascii()}
     numbers = {v for v in values if isinstance(v, int) and 1 < v < 2**63}
     plain_words_last = sorted(texts, key=lambda text: (text.isidentifier(), len(text), text))
-    return [*plain_words_last[:_MOST_LITERALS], *sorted(numbers)[-_MOST_LITERALS:]]
+    return [*plain_words_last[:_MAX_LITERALS], *sorted(numbers)[-_MAX_LITERALS:]]

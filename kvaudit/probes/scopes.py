@@ -1,4 +1,4 @@
-"""One prompt in two scopes. Different namespaces must get different keys, and equal ones equal."""
+"""Probes of one prompt in several scopes. Keys must differ exactly if the namespaces do."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from itertools import combinations, permutations, product
 
 from kvaudit.core.results import Property
 from kvaudit.probes.fields import Record
-from kvaudit.probes.kit import LONG_PROMPT, TOKENS, Kit, MustDiffer, MustMatch, Pair
+from kvaudit.probes.kit import LONG_PROMPT, TOKENS, MustDiffer, MustMatch, Pair, ProbeKit
 from kvaudit.probes.lookalikes import (
     ALIASES,
     ASSIGNMENTS,
@@ -37,7 +37,7 @@ class Slot:
         return {self.field: self.wrap(text)} if fits else {}
 
 
-def slots(kit: Kit) -> list[Slot]:
+def slots(kit: ProbeKit) -> list[Slot]:
     made: dict[str, Callable[[str], Slot]] = {
         "str": lambda name: Slot(name, name, str),
         "int": lambda name: Slot(name, name, int, is_integer=True),
@@ -48,17 +48,17 @@ def slots(kit: Kit) -> list[Slot]:
     return [made[kind](name) for name, kind in fields.kinds.items() if name != fields.load_order]
 
 
-def presence_probes(kit: Kit) -> Iterator[MustDiffer]:
-    """Absent and then three values. If the three meet, the field is not hashed at all."""
+def presence_probes(kit: ProbeKit) -> Iterator[MustDiffer]:
+    """Each field absent, then with three values. If all three collide, it is not hashed at all."""
     for slot in slots(kit):
         name = slot.field
         scopes = [{}, *({name: kit.fields.sample(name, number)} for number in range(3))]
         yield kit.probe("hashed", [name], f"that differ in {name}", scopes)
 
 
-def scope_probes(kit: Kit) -> Iterator[MustDiffer]:
+def scope_probes(kit: ProbeKit) -> Iterator[MustDiffer]:
     for slot in slots(kit):
-        yield from _in_company(kit, slot.field)
+        yield from _with_other_fields(kit, slot.field)
         if slot.field != "mm":
             yield from _lookalikes(kit, slot)
             yield _beside_tokens(kit, slot)
@@ -68,20 +68,20 @@ def scope_probes(kit: Kit) -> Iterator[MustDiffer]:
         yield from _among_tags(kit)
 
 
-def _in_company(kit: Kit, name: str) -> Iterator[MustDiffer]:
+def _with_other_fields(kit: ProbeKit, name: str) -> Iterator[MustDiffer]:
     fields = kit.fields
     values = [{}, {name: fields.sample(name)}, {name: fields.sample(name, 1)}]
     others = [unit for unit in fields.units if name not in unit]
-    for company in dict.fromkeys([*others, sum(others, ())]):
-        if company:
-            scopes = (fields.samples(company) | value for value in values)
-            yield kit.probe("hashed", [name], f"with {company[0]} that differ in {name}", scopes)
+    for beside in dict.fromkeys([*others, sum(others, ())]):
+        if beside:
+            scopes = (fields.samples(beside) | value for value in values)
+            yield kit.probe("hashed", [name], f"with {beside[0]} that differ in {name}", scopes)
     long = {"tokens": kit.prompt(LONG_PROMPT)}
     difference = f"that differ in {name}, in a later block,"
     yield kit.probe("hashed", [name], difference, (long | value for value in values))
 
 
-def _lookalikes(kit: Kit, slot: Slot) -> Iterator[MustDiffer]:
+def _lookalikes(kit: ProbeKit, slot: Slot) -> Iterator[MustDiffer]:
     name = slot.field
     table = INTEGERS if slot.is_integer else TEXTS
     for how, values in table.items():
@@ -89,11 +89,11 @@ def _lookalikes(kit: Kit, slot: Slot) -> Iterator[MustDiffer]:
         if name == "tags":
             scopes += ({name: {value: "x"}} for value in values if value)
         yield kit.probe("exact", [name], f"whose {name} {how}", scopes)
-    stand_ins = [slot(str(literal)) for literal in kit.literals]
-    yield kit.probe("exact", [name], f"whose {name} is absent or its default", [{}, *stand_ins])
+    defaults = [slot(str(literal)) for literal in kit.literals]
+    yield kit.probe("exact", [name], f"whose {name} is absent or its default", [{}, *defaults])
 
 
-def _beside_tokens(kit: Kit, slot: Slot) -> MustDiffer:
+def _beside_tokens(kit: ProbeKit, slot: Slot) -> MustDiffer:
     last = kit.block_size - 1
     splits = [("12", 0, 3), ("1", 0, 23), ("23", last, 1), ("3", last, 12)]
     splits += [(str(number), 0, token) for number, token in product(range(4), range(40, 44))]
@@ -102,13 +102,13 @@ def _beside_tokens(kit: Kit, slot: Slot) -> MustDiffer:
     return kit.probe("framed", [slot.field, "tokens"], difference, scopes)
 
 
-def _between(kit: Kit, first: Slot, second: Slot) -> Iterator[MustDiffer]:
+def _between(kit: ProbeKit, first: Slot, second: Slot) -> Iterator[MustDiffer]:
     names = first.field, second.field
     both = " and ".join(names)
     either_way = list(permutations((first, second)))
 
     moved = [slot(text) for text in ("acme", "7") for slot in (first, second)]
-    moved += (scope for one, other in either_way for scope in _posing_as(kit, one, other))
+    moved += (scope for one, other in either_way for scope in _imitations(kit, one, other))
     yield kit.probe("tagged", names, f"that move a value between {both}", filter(None, moved))
 
     swapped = (one(a) | other(b) for one, other in either_way for a, b in permutations("35"))
@@ -125,24 +125,24 @@ def _between(kit: Kit, first: Slot, second: Slot) -> Iterator[MustDiffer]:
     yield kit.probe("framed", names, f"whose {both} cancel each other", mixed)
 
 
-def _posing_as(kit: Kit, genuine: Slot, impostor: Slot) -> Iterator[Record]:
-    """Values of one slot that spell what a key function might make of another."""
+def _imitations(kit: ProbeKit, genuine: Slot, imitator: Slot) -> Iterator[Record]:
+    """Values of `imitator` that look like the way a key function might encode `genuine`."""
     for tag in _tags(genuine):
-        yield from (impostor(f"{tag}{sign}7") for sign in ASSIGNMENTS)
+        yield from (imitator(f"{tag}{sign}7") for sign in ASSIGNMENTS)
     for literal in kit.texts:
-        yield from (impostor(f"{literal}7"), impostor(f"7{literal}"))
-    if impostor.field == "tags":
+        yield from (imitator(f"{literal}7"), imitator(f"7{literal}"))
+    if imitator.field == "tags":
         yield {"tags": {genuine.field: "7"}}
     if genuine.is_integer:
         for width in (1, 4, 8):
-            yield from (genuine(str(int.from_bytes(b"a" * width, "big"))), impostor("a" * width))
+            yield from (genuine(str(int.from_bytes(b"a" * width, "big"))), imitator("a" * width))
     adapter = kit.fields.completed(genuine("7"))
-    if len(adapter) > 1 and impostor.field not in adapter:
+    if len(adapter) > 1 and imitator.field not in adapter:
         for a, b in permutations(map(str, adapter.values()), 2):
-            yield from (impostor(a + separator + b) for separator in (*SEPARATORS, *kit.texts))
+            yield from (imitator(a + separator + b) for separator in (*SEPARATORS, *kit.texts))
 
 
-def _splits(kit: Kit, left: Slot, right: Slot) -> Iterator[Record]:
+def _splits(kit: ProbeKit, left: Slot, right: Slot) -> Iterator[Record]:
     yield left("1") | right("2")
     tagged = product(TAG_SEPARATORS, _tags(right), ASSIGNMENTS[:3])
     literals = kit.texts
@@ -158,7 +158,7 @@ def _splits(kit: Kit, left: Slot, right: Slot) -> Iterator[Record]:
         yield from (left(str(a)) | right(str(b)) for a, b in MOVED_DIGITS)
 
 
-def _among_tags(kit: Kit) -> Iterator[MustDiffer]:
+def _among_tags(kit: ProbeKit) -> Iterator[MustDiffer]:
     def probe(property: Property, difference: str, tags: Iterable[dict[str, str]]) -> MustDiffer:
         scopes = ({"tags": each} if each else {} for each in tags)
         return kit.probe(property, ["tags"], difference, scopes)
@@ -177,8 +177,8 @@ def _among_tags(kit: Kit) -> Iterator[MustDiffer]:
     yield probe("framed", "that move a boundary between tags", split)
 
 
-def chain_probes(kit: Kit, first_key: str) -> Iterator[MustDiffer]:
-    """A value that spells a key, in case a field is used as the first block's parent."""
+def chain_probes(kit: ProbeKit, first_key: str) -> Iterator[MustDiffer]:
+    """A value that equals a key, in case a field is used as the first block's parent."""
     rest = kit.prompt(3)[kit.block_size :]
     for slot in slots(kit):
         if slot.field != "mm" and slot(first_key):
@@ -191,7 +191,7 @@ def _tags(slot: Slot) -> tuple[str, ...]:
     return slot.label, *ALIASES.get(slot.field, ())
 
 
-def sameness_probes(kit: Kit) -> Iterator[MustMatch]:
+def sameness_probes(kit: ProbeKit) -> Iterator[MustMatch]:
     fields = kit.fields
     names = tuple(fields.kinds)
 

@@ -1,4 +1,4 @@
-"""What a run of probes has shown so far, and the findings that a project has waived."""
+"""Collects the outcomes of the probes, and applies the waivers."""
 
 from __future__ import annotations
 
@@ -17,19 +17,19 @@ _RANK: tuple[Outcome, ...] = ("untested", "pass", "waived", "fail")
 
 
 @dataclass
-class Sheet:
+class Scoreboard:
     rows: Sequence[str]
     failed: dict[Cause, dict[Property, None]] = field(default_factory=dict)
-    """The properties that each finding covers. Its example is of the first."""
+    """The properties that each finding covers. Its example shows the first."""
     untested: dict[str, str] = field(default_factory=dict)
-    """By topic, so that each is said once."""
+    """By topic, so that each is reported once."""
     doubts: dict[str, str] = field(default_factory=dict)
     _findings: dict[Cause, Finding] = field(default_factory=dict)
     _marks: list[tuple[Property, Iterable[str], Outcome | Cause]] = field(default_factory=list)
 
     @property
     def findings(self) -> dict[Cause, Finding]:
-        """One that stands for several cells of a row says so."""
+        """A finding that covers several properties lists them in its message."""
         found = dict(self._findings)
         for cause, (shown, *others) in self.failed.items():
             if others:

@@ -1,4 +1,4 @@
-"""Whether a few fixed requests get the same keys again, here and in a fresh process."""
+"""Checks that fixed requests get the same keys again, in this process and in a fresh one."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kvaudit.core.findings import Example, Finding
 from kvaudit.core.scope import ADAPTER_FIELDS, SECRET_FIELDS
 from kvaudit.probes.fields import Record
-from kvaudit.probes.kit import Kit
+from kvaudit.probes.kit import ProbeKit
 from kvaudit.probes.subject import Answer, Exchange, Subject
 
 PLAIN, COMBINED = "plain", "combined"
@@ -30,7 +30,7 @@ class Case(NamedTuple):
         return tuple(name for name in self.request if name != "tokens") or ("tokens",)
 
 
-def fixed_cases(kit: Kit, values: int = 1) -> list[Case]:
+def fixed_cases(kit: ProbeKit, values: int = 1) -> list[Case]:
     """`values` is how many values of each field to take."""
     fields = kit.fields
 
@@ -54,7 +54,7 @@ def fixed_cases(kit: Kit, values: int = 1) -> list[Case]:
 
 
 def by_kind(changed: Iterable[Case], everything: Iterable[Case]) -> dict[str, list[Case]]:
-    """The changed cases, without those that the others explain. `all` if none is unchanged."""
+    """Groups the changed cases by kind, leaving out redundant ones. `all` if every kind changed."""
     kinds: dict[str, list[Case]] = {}
     for case in changed:
         kinds.setdefault(case.kind, []).append(case)
@@ -72,7 +72,7 @@ def fields_of(cases: Iterable[Case]) -> tuple[str, ...]:
 class Baseline:
     """The subject's first answers to the fixed cases."""
 
-    def __init__(self, subject: Subject, kit: Kit) -> None:
+    def __init__(self, subject: Subject, kit: ProbeKit) -> None:
         self._subject, self._size = subject, kit.block_size
         self._cases = fixed_cases(kit, _VALUES)
         self._answers = self._ask(self._cases)
@@ -82,7 +82,7 @@ class Baseline:
         return list(self._findings(answers, "unstable-key", "from one call to the next"))
 
     def restarted(self) -> list[Finding]:
-        """Every second process is asked backwards, to show numbers that follow arrival."""
+        """Every second process is asked in reverse, to expose ids given out in order of arrival."""
         for count, exchange in enumerate(self._subject.restarts()):
             step = -1 if count % 2 else 1
             answers = self._ask(self._cases[::step], exchange)[::step]

@@ -1,4 +1,4 @@
-"""Weakness that shows in the keys themselves, with no two of them equal."""
+"""Detects short or linear keys from the keys alone, without finding a collision."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from operator import sub, xor
 from random import Random
 
 from kvaudit.probes.fields import Record
-from kvaudit.probes.kit import TOKENS, Kit, MustDiffer
+from kvaudit.probes.kit import TOKENS, MustDiffer, ProbeKit
 from kvaudit.probes.lookalikes import DRAWS
 
 STRONG_BITS = 128
@@ -18,14 +18,14 @@ ENOUGH_DRAWS = 300
 
 _VOCABULARY = 32000
 _ROUNDS = 12
-_READINGS: tuple[Callable[[str], int], ...] = (
+_NUMBER_PARSERS: tuple[Callable[[str], int], ...] = (
     int,
     lambda key: int(key, 16),
     lambda key: int.from_bytes(bytes.fromhex(key), "little"),
 )
 
 
-def random_prompts(kit: Kit, scope: Record) -> MustDiffer:
+def random_prompts(kit: ProbeKit, scope: Record) -> MustDiffer:
     """Only the first block varies, so a parent that is cut short shows in the second."""
     random, size = Random(0), kit.block_size
     prompts = (
@@ -36,7 +36,7 @@ def random_prompts(kit: Kit, scope: Record) -> MustDiffer:
 
 
 def fewest_bits(chains: Sequence[Sequence[str]]) -> int:
-    """In the first two blocks. 0 if no key varies, which other probes report."""
+    """The fewest varying bits in the keys of the first two blocks. 0 if no key varies."""
     by_block = map(_varying_bits, list(zip(*chains, strict=False))[:2])
     return min(filter(None, by_block), default=0)
 
@@ -55,7 +55,7 @@ def _in_hex(numbers: Sequence[int]) -> list[str]:
     return [f"{number - lowest:x}" for number in numbers]
 
 
-def squares(kit: Kit) -> MustDiffer:
+def paired_edits(kit: ProbeKit) -> MustDiffer:
     """One edit of the first token, made beside each of several second tokens."""
     seconds = Random(0).sample(range(100, _VOCABULARY), _ROUNDS)
     prompts = ({"tokens": kit.prompt(3, [(1, b), (0, a)])} for b, a in product(seconds, (50, 51)))
@@ -63,9 +63,9 @@ def squares(kit: Kit) -> MustDiffer:
 
 
 def is_linear(keys: Sequence[str]) -> bool:
-    """Whether, in one block of `squares`, the edit moves the key by the same amount each time.
+    """Whether, in one block of `paired_edits`, the edit moves the key by the same amount each time.
 
-    Modulo some number, that amount has two spellings.
+    Under a modulus, that amount shows as two different numbers.
     """
     for numbers in _as_numbers(keys):
         for difference in (sub, xor):
@@ -76,12 +76,12 @@ def is_linear(keys: Sequence[str]) -> bool:
 
 
 def is_fixed_width(chains: Sequence[Sequence[str]]) -> bool:
-    """A key that spells out its whole prefix is linear too, and can never collide."""
+    """A key that contains its whole prefix is linear too, and can never collide."""
     first, last = (max(len(keys[block]) for keys in chains) for block in (0, -1))
     return last <= first + 2
 
 
 def _as_numbers(keys: Sequence[str]) -> Iterator[list[int]]:
-    for read in _READINGS:
+    for read in _NUMBER_PARSERS:
         with suppress(ValueError):
             yield list(map(read, keys))

@@ -55,25 +55,27 @@ class Program:
 
 
 class Process:
+    """A key function in a child process, which runs `worker.py`."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
         environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", **program.environment}
         environment.pop("PYTHONHASHSEED", None)
         if program.seed is not None:
             environment["PYTHONHASHSEED"] = program.seed
-        self._chatter = tempfile.TemporaryFile()  # noqa: SIM115
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             self._child = subprocess.Popen(
                 [program.python, WORKER],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=self._chatter,
+                stderr=self._stderr,
                 bufsize=0,
                 env=environment,
                 start_new_session=True,
             )
         except OSError as error:
-            self._chatter.close()
+            self._stderr.close()
             raise InputError(f"--python {program.python}: {error.strerror}") from None
         job = {
             "file": str(program.file),
@@ -134,17 +136,17 @@ class Process:
         if self._child.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._child.pid, signal.SIGKILL)
-        with self._child, self._chatter:
+        with self._child, self._stderr:
             pass
 
     def _died(self) -> InputError:
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(1)
-        self._chatter.seek(max(self._chatter.seek(0, os.SEEK_END) - 300, 0))
-        last_words = self._chatter.read().decode(errors="replace").strip().rpartition("\n")[2]
+        self._stderr.seek(max(self._stderr.seek(0, os.SEEK_END) - 300, 0))
+        last_line = self._stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
         code = self._child.returncode or 0
         fate = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        return InputError(f"{self._program.label} {fate}" + (last_words and f": {last_words}"))
+        return InputError(f"{self._program.label} {fate}" + (last_line and f": {last_line}"))
 
 
 class Answer(NamedTuple):
@@ -154,11 +156,13 @@ class Answer(NamedTuple):
 
 @dataclass
 class Subject:
+    """The key function that `check` probes."""
+
     name: str
     fields: Fields
     exchange: Exchange
     program: Program | None = None
-    """How to start it afresh, if that can be done."""
+    """How to start it in a fresh process, if that is possible."""
     reach: int = 0
     """Tokens that must follow a block before it gets a key."""
     source: Location | None = None
@@ -176,14 +180,14 @@ class Subject:
         *,
         may_crash: bool = False,
     ) -> list[Answer]:
-        """Raises InputError if the subject crashes on any of them, unless it may."""
+        """Raises InputError if the subject crashes on a question, unless `may_crash` is set."""
         self.asked += len(questions)
         replies = (exchange or self.exchange)(questions) if questions else []
         answered = zip(questions, replies, strict=True)
         return [self._read(request, reply, may_crash) for (request, _), reply in answered]
 
     def restarts(self) -> Iterator[Exchange]:
-        """The subject in one fresh process after another, for as long as that is quick."""
+        """Starts the subject in one fresh process after another, until the time is used up."""
         deadline = monotonic() + RESTART_SECONDS
         for count in range(self.most_restarts):
             if self.program is None or (count >= FEWEST_RESTARTS and monotonic() > deadline):
@@ -205,7 +209,7 @@ class Subject:
 
 
 def is_extreme(value: object) -> bool:
-    """Whether a fixed-width integer or length may rightly have no room for some part of it."""
+    """Whether some part of the value may be too large for a fixed-width integer or length."""
     if isinstance(value, dict):
         return is_extreme([*value, *value.values()])
     if isinstance(value, list):
@@ -214,7 +218,7 @@ def is_extreme(value: object) -> bool:
 
 
 def in_this_process(function: Callable[[Record, int], object]) -> Exchange:
-    """Each call gets a request of its own, as one decoded from the wire is."""
+    """Each call gets its own copy of the request, as it would in another process."""
     return lambda questions: [
         answer(function, json.loads(json.dumps(request)), size) for request, size in questions
     ]

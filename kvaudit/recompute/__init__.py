@@ -1,1 +1,1 @@
-"""Pages against a real model. It needs the `model` extra, and knows no store."""
+"""Compares pages with a real model's KV. It needs the `model` extra, and knows no store."""

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from kvaudit.core.errors import InputError
 from kvaudit.core.pages import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Unsupported
 
-_MOST_LOADED = 16
-_AS_ENGINES_READ = (
+_MAX_LOADED = 16
+_INFERENCE_SETTINGS = (
     *("r", "lora_alpha", "target_modules", "exclude_modules", "fan_in_fan_out", "use_rslora"),
     *("layers_to_transform", "layers_pattern", "rank_pattern", "alpha_pattern", "use_dora"),
 )
@@ -30,13 +30,13 @@ class Adapters:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._loaded: dict[str, str] = {}
-        """By folder, its name in the model. The one that was used last comes last."""
+        """Each folder's adapter name in the model, least recently used first."""
         self._names = (f"adapter{number}" for number in count())
 
     def activate(self, folder: str | None) -> None:
         if folder is not None:
             self._loaded[folder] = self._loaded.pop(folder, "") or self._load(folder)
-        if len(self._loaded) > _MOST_LOADED:
+        if len(self._loaded) > _MAX_LOADED:
             oldest = self._loaded.pop(next(iter(self._loaded)))
             for layer in self._layers():
                 layer.delete_adapter(oldest)
@@ -70,7 +70,7 @@ def _config(path: Path) -> Any:
     is_plain = (settings.get("peft_type", "LORA"), settings.get("bias", "none")) == ("LORA", "none")
     if not is_plain or any(map(settings.get, _BEYOND_LORA)):
         raise Unsupported("their adapter is more than a LoRA")
-    return peft.LoraConfig(**{key: settings[key] for key in _AS_ENGINES_READ if key in settings})
+    return peft.LoraConfig(**{key: settings[key] for key in _INFERENCE_SETTINGS if key in settings})
 
 
 def first_line(error: Exception) -> str:

@@ -12,11 +12,11 @@ import torch
 
 from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.core.pages import Chain, Mismatch, Page, PageLayout, Unchecked, Unsupported, Verdict
-from kvaudit.recompute.comparison import Comparison, Trial, compare, is_rearranged
+from kvaudit.recompute.comparison import Comparison, LayoutSearch, compare, is_rearranged
 from kvaudit.recompute.model import Reference
 
 Layouts = Mapping[int, Sequence[PageLayout]]
-"""By group, its candidates. Once they are ranked, the first is its layout."""
+"""Each group's candidate layouts. Once they are ranked, the first is the real one."""
 
 _GUESSES = 256
 """Forward passes to spend on adapters that have not explained any page yet."""
@@ -37,7 +37,7 @@ _EXPERTS = Unchecked(
 
 class Checker:
     def __init__(self, reference: Reference, adapters: Iterable[str], *, is_stated: bool) -> None:
-        """`adapters` may explain a wrong page. With `is_stated`, a group's layout is known."""
+        """`adapters` are tried on wrong pages. With `is_stated`, the store names its layout."""
         self._reference, self._is_stated = reference, is_stated
         self._explained: Counter[str | None] = Counter(dict.fromkeys([None, *adapters], 0))
         self._guesses = _GUESSES
@@ -45,52 +45,53 @@ class Checker:
     def establish(
         self, chains: Sequence[Chain], candidates: Layouts
     ) -> dict[int, list[PageLayout] | Unchecked]:
-        trials = {group: Trial(layouts) for group, layouts in candidates.items()}
-        with _memory():
+        """Ranks each group's layouts by how well they fit the pages of `chains`."""
+        searches = {group: LayoutSearch(layouts) for group, layouts in candidates.items()}
+        with _reporting_out_of_memory():
             for chain in chains:
-                self._try(chain, trials)
-            # Every one of these pages may be another adapter's.
+                self._score_chain(chain, searches)
+            # No layout fits if another adapter computed all of these pages, so try those too.
             for chain, adapter in islice(product(chains, self._explained), _LAYOUT_GUESSES):
-                is_lost = any(trials[page.group].is_lost for page in chain.pages)
-                if is_lost and adapter != chain.adapter:
+                has_no_match = any(searches[page.group].has_no_match for page in chain.pages)
+                if has_no_match and adapter != chain.adapter:
                     with suppress(InputError):
-                        self._try(replace(chain, adapter=adapter), trials)
+                        self._score_chain(replace(chain, adapter=adapter), searches)
         found: dict[int, list[PageLayout] | Unchecked] = {}
-        for group, trial in trials.items():
+        for group, search in searches.items():
             try:
-                found[group] = trial.ranking()
+                found[group] = search.ranking()
             except Unsupported as reason:
                 found[group] = Unchecked(str(reason), is_doubt=True)
         return found
 
-    def _try(self, chain: Chain, trials: Mapping[int, Trial]) -> None:
+    def _score_chain(self, chain: Chain, searches: Mapping[int, LayoutSearch]) -> None:
         try:
             for page in self._run(chain):
                 if data := page.read():
-                    trials[page.group].see(self._reference, data, page.end)
+                    searches[page.group].score_page(self._reference, data, page.end)
         except Unsupported as reason:
             for page in chain.pages:
-                trials[page.group].obstacle = str(reason)
+                searches[page.group].obstacle = str(reason)
 
     def check(self, chain: Chain, layouts: Layouts) -> dict[int, Verdict]:
-        """By claim."""
+        """The verdict on each page of the chain, by its claim."""
         verdicts: dict[int, Verdict] = {}
-        with _memory():
+        with _reporting_out_of_memory():
             try:
                 for page in self._run(chain):
                     verdicts[page.claim] = self._verdict(page, layouts[page.group])
             except Unsupported as reason:
                 rest = (page.claim for page in chain.pages if page.claim not in verdicts)
                 verdicts |= dict.fromkeys(rest, Unchecked(str(reason)))
-            self._explain(chain, layouts, verdicts)
+            self._find_other_adapter(chain, layouts, verdicts)
         return verdicts
 
     def _run(self, chain: Chain) -> Iterator[Page]:
-        """Computes the chain and gives its pages. Raises Unsupported after the last that it can."""
+        """Runs the model and yields the pages it covers. Raises Unsupported if any are left."""
         reference, tokens = self._reference, chain.tokens[: self._reference.longest]
         reason = "they lie beyond the model's longest context"
-        if (strange := tokens >= reference.vocabulary).any():
-            tokens, reason = tokens[: strange.argmax()], "a token is not in the model's vocabulary"
+        if (unknown := tokens >= reference.vocabulary).any():
+            tokens, reason = tokens[: unknown.argmax()], "a token is not in the model's vocabulary"
         pages = [page for page in chain.pages if page.end <= len(tokens)]
         if pages:
             reference.run(tokens[: max(page.end for page in pages)], chain.adapter)
@@ -107,22 +108,24 @@ class Checker:
             return _ODD_SIZE
         if seen.is_right:
             return None
-        is_gross = seen.is_gross
+        is_unrelated = seen.is_unrelated
         others = (compare(self._reference, data, each, page.end) for each in layouts[1:])
         if (
-            is_gross
+            is_unrelated
             and not self._is_stated
             and (is_rearranged(seen, layout) or any(map(_is_right, others)))
         ):
             return _OTHER_LAYOUT
         if self._reference.has_window and not self._is_stated:
             return _WINDOW
-        if self._reference.has_experts and not (is_gross or seen.differs[0].any()):
+        if self._reference.has_experts and not (is_unrelated or seen.differs[0].any()):
             return _EXPERTS
         return seen.mismatch(layout)
 
-    def _explain(self, chain: Chain, layouts: Layouts, verdicts: dict[int, Verdict]) -> None:
-        """Names, in the verdicts, the other adapter that gives a wrong page."""
+    def _find_other_adapter(
+        self, chain: Chain, layouts: Layouts, verdicts: dict[int, Verdict]
+    ) -> None:
+        """Adds to each wrong page's verdict the adapter that did compute it, if one is found."""
         wrong = {
             page.claim: (page, verdict)
             for page in chain.pages
@@ -147,7 +150,7 @@ def _is_right(seen: Comparison | None) -> bool:
 
 
 @contextmanager
-def _memory() -> Iterator[None]:
+def _reporting_out_of_memory() -> Iterator[None]:
     try:
         yield
     except torch.cuda.OutOfMemoryError:

@@ -25,14 +25,14 @@ TOLERANCES = {
     "float16": Tolerance(0.015, 0.15),
     "bfloat16": Tolerance(0.06, 0.5),
 }
-"""`python -m benchmarks.margins` measures what lies on either side of these."""
+"""`python -m benchmarks.margins` measures the errors of right and of wrong pages."""
 
 RELATED = 0.5
-"""An error below this does not come of reading the wrong bytes, and none above it of rounding."""
+"""Rounding never causes an error above this, and a wrong layout never one below it."""
 
 _TIMES_OWN_ROUNDING = 2.5
 _AXES = "LKRHBND"
-_FAR = 1e3
+_MAX_ERROR = 1e3
 
 
 def decode(data: bytes, layout: PageLayout, end: int) -> torch.Tensor | None:
@@ -50,13 +50,13 @@ def decode(data: bytes, layout: PageLayout, end: int) -> torch.Tensor | None:
 def errors(stored: torch.Tensor, expected: torch.Tensor, usual_power: torch.Tensor) -> torch.Tensor:
     """[layers, 2, tokens]: 0 for equal vectors, and about 1 for unrelated ones.
 
-    Each channel counts in units of its own size, so a few huge ones neither hide the rest nor
-    excuse them. That size is never below what is usual for the channel: an attention sink's V is
+    Each channel counts in units of its own size, so a few huge channels do not dominate the
+    result. That size is never below what is usual for the channel: an attention sink's V is
     almost zero, and relative to itself it is all rounding.
     """
     power = torch.maximum(expected.square().mean(3, keepdim=True), usual_power)
     squares = (stored - expected).square() / power.clamp(min=1e-20)
-    return squares.mean((2, 4)).sqrt().nan_to_num(_FAR, _FAR).clamp(max=_FAR)
+    return squares.mean((2, 4)).sqrt().nan_to_num(_MAX_ERROR, _MAX_ERROR).clamp(max=_MAX_ERROR)
 
 
 def excess(error: torch.Tensor, dtype: str, rounding: torch.Tensor | None = None) -> torch.Tensor:
@@ -84,7 +84,7 @@ class Comparison(NamedTuple):
         return self.excess > 1
 
     @property
-    def is_gross(self) -> bool:
+    def is_unrelated(self) -> bool:
         return bool((self.error.median(2).values > RELATED).any())
 
     @property
@@ -100,7 +100,7 @@ class Comparison(NamedTuple):
 
 
 def compare(reference: Reference, data: bytes, layout: PageLayout, end: int) -> Comparison | None:
-    """Against the reference's last run. None if the page's size is not the layout's."""
+    """Compares with the model's last run. None if the page's size is not the layout's."""
     stored = decode(data, layout, end)
     if stored is None:
         return None
@@ -113,7 +113,7 @@ def compare(reference: Reference, data: bytes, layout: PageLayout, end: int) -> 
     stored = stored.to(reference.device)
     error = errors(stored, expected, usual_power)
     seen = Comparison(stored, expected, usual_power, error, excess(error, layout.dtype))
-    if seen.is_right or seen.is_gross or layout.dtype == "float32":
+    if seen.is_right or seen.is_unrelated or layout.dtype == "float32":
         return seen
     # Some models and prompts amplify rounding. A second pass shows how much this one does.
     rounding = errors(part(reference.rounded_kv(start, end, layout.dtype)), expected, usual_power)
@@ -121,8 +121,8 @@ def compare(reference: Reference, data: bytes, layout: PageLayout, end: int) -> 
 
 
 @dataclass
-class _Record:
-    """How one layout has done."""
+class _Score:
+    """How well one layout has fitted the pages so far."""
 
     right: int = 0
     closeness: float = 0
@@ -130,33 +130,37 @@ class _Record:
     is_misread: bool = False
 
 
-class Trial:
+class LayoutSearch:
+    """Scores the candidate layouts of one group of pages."""
+
     def __init__(self, candidates: Sequence[PageLayout]) -> None:
-        self._records = {layout: _Record() for layout in candidates}
-        self._has_fitted = False
+        self._scores = {layout: _Score() for layout in candidates}
+        self._size_has_matched = False
         self.obstacle = "their size is not that of this model's KV in 16 or 32 bits"
         """Why no page could be compared, if none was."""
 
     @property
-    def is_lost(self) -> bool:
+    def has_no_match(self) -> bool:
         """Whether pages of the right size were seen, and no layout makes sense of them."""
-        best = self._records[self._ranked()[0]]
-        return self._has_fitted and not (best.right or (best.is_recognised and not best.is_misread))
+        best = self._scores[self._ranked()[0]]
+        return self._size_has_matched and not (
+            best.right or (best.is_recognised and not best.is_misread)
+        )
 
-    def see(self, reference: Reference, data: bytes, end: int) -> None:
-        for layout, record in self._records.items():
+    def score_page(self, reference: Reference, data: bytes, end: int) -> None:
+        for layout, score in self._scores.items():
             if (seen := compare(reference, data, layout, end)) is not None:
-                self._has_fitted = True
-                record.right += seen.is_right
-                record.closeness += float((1 - seen.error.clamp(max=1)).mean())
-                record.is_recognised |= bool((seen.error.amax(2) < RELATED).any())
-                record.is_misread |= _is_misread(seen, layout)
+                self._size_has_matched = True
+                score.right += seen.is_right
+                score.closeness += float((1 - seen.error.clamp(max=1)).mean())
+                score.is_recognised |= bool((seen.error.amax(2) < RELATED).any())
+                score.is_misread |= _is_misread(seen, layout)
 
     def ranking(self) -> list[PageLayout]:
         """The established layout, and then the others."""
-        if not self._has_fitted:
+        if not self._size_has_matched:
             raise Unsupported(self.obstacle)
-        if self.is_lost:
+        if self.has_no_match:
             raise Unsupported(
                 "no known layout makes them this model's KV: they are another model's, or in "
                 "another layout"
@@ -164,12 +168,12 @@ class Trial:
         return self._ranked()
 
     def _ranked(self) -> list[PageLayout]:
-        records = self._records
-        return sorted(records, key=lambda each: (-records[each].right, -records[each].closeness))
+        scores = self._scores
+        return sorted(scores, key=lambda each: (-scores[each].right, -scores[each].closeness))
 
 
 def _is_misread(seen: Comparison, layout: PageLayout) -> bool:
-    """The last layer is computed from all before it. If it is in the page, those were right too."""
+    """If the last layer is right, the earlier ones were too, so the layout misreads them."""
     unrelated = seen.error.median(2).values > RELATED
     has_gap = bool(unrelated[:-1].any() and not seen.differs[-1].all())
     return has_gap or is_rearranged(seen, layout)

@@ -26,7 +26,7 @@ _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_exp
 
 
 class Reference:
-    """Computes in float32, so that all of the rounding in a comparison is the engine's."""
+    """The model. It runs in float32, so that any rounding in a comparison is the engine's."""
 
     _cache: Any
     _tokens: Tokens
@@ -52,34 +52,34 @@ class Reference:
         )
         self.has_experts = any(_setting(config, each) for each in _EXPERTS)
 
-        self._forget(None)
+        self._reset(None)
         probe = self._probe(config.num_hidden_layers)
         self.geometry = Geometry(probe.shape[0], probe.shape[2], probe.shape[4])
         self.usual_power = probe.square().mean(3, keepdim=True)
         """Each channel's mean square over arbitrary tokens."""
 
     def run(self, tokens: Tokens, adapter: str | None) -> None:
-        """What the tokens share with those of the last run is not computed again."""
+        """Computes the KV of the tokens, reusing the prefix that they share with the last run."""
         if adapter != self._adapter:
             with _quiet():
                 self._adapters.activate(adapter)
-            self._forget(adapter)
+            self._reset(adapter)
         known = common_length(tokens, self._tokens)
         if known == len(tokens):
             return
         if not known:
-            self._forget(adapter)
+            self._reset(adapter)
         elif known < len(self._tokens):
             self._cache.crop(known - len(self._tokens))
         self._extend(self._cache, tokens[known:])
         self._tokens, self._rounded = tokens, {}
 
     def kv(self, start: int, end: int) -> torch.Tensor:
-        """Of the last run: [layers, 2, heads, tokens, head size]."""
+        """The KV of the last run: [layers, 2, heads, tokens, head size]."""
         return _slice(self._cache, start, end)
 
     def rounded_kv(self, start: int, end: int, dtype: str) -> torch.Tensor:
-        """The same, had every module's output been rounded to `dtype`."""
+        """Like `kv`, but with every module's output rounded to `dtype`."""
         if dtype not in self._rounded:
             self._rounded[dtype] = transformers.DynamicCache()
             with _rounding(self._backbone, getattr(torch, dtype)):
@@ -92,7 +92,7 @@ class Reference:
             for chunk in torch.split(ids[None], CHUNK_TOKENS, dim=1):
                 self._backbone(input_ids=chunk, use_cache=True, **{self._cache_argument: cache})
 
-    def _forget(self, adapter: str | None) -> None:
+    def _reset(self, adapter: str | None) -> None:
         # Without a configuration, the cache keeps what has left a sliding window too.
         self._cache = transformers.DynamicCache()
         self._tokens = np.zeros(0, np.uint32)
@@ -159,7 +159,7 @@ def _setting(config: Any, name: str) -> Any:
 
 def _load(name: str, config: Any) -> Any:
     loader: Any = transformers.AutoModelForCausalLM
-    # Only eager attention caps logits. Left to itself, a configuration can name a kernel to fetch.
+    # Only eager attention caps logits. Always pass it, or a configuration could fetch a kernel.
     attention = "eager" if _setting(config, "attn_logit_softcapping") else None
     # A configuration or a shard index can name a pickle, whatever `use_safetensors` says.
     no_pickles = patch("torch.load", side_effect=ValueError("its weights are a pickle"))

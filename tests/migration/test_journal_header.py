@@ -6,6 +6,7 @@ import json
 import msgspec
 import pytest
 
+from kvaudit.core.findings import Finding
 from kvaudit.core.results import Recomputed, ScanResult
 from kvaudit.migration import journal_header
 from kvaudit.migration.appliers import InPlace
@@ -92,6 +93,7 @@ def test_a_result_comes_back_from_the_header_as_it_went_in(cache):
     assert result.findings
     assert recorded_result(header, result.target, reveal=False) == result
     assert _names(ScanResult) - header.report.keys() == {"written", "in_place", "pictures"}
+    assert _names(Finding) - header.report["findings"][0].keys() == {"fields", "example"}  # check's
 
 
 def _names(kind):

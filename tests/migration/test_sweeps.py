@@ -12,7 +12,7 @@ import pytest
 from kvaudit.api import rollback
 from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.files import disk
-from kvaudit.migration import in_place as preparation
+from kvaudit.migration import in_place as steps
 from kvaudit.migration import journal
 from tests.migration.folders import refuse
 from tests.migration.trials import PLANS, Trial, gist
@@ -32,7 +32,7 @@ def system(request, monkeypatch):
     if request.param == "portable":
         monkeypatch.setattr(disk, "_libc", object())
     origin_of = journal.origin_of
-    for module in (journal, preparation):  # or each moment that is put back passes for a copy
+    for module in (journal, steps):  # or each moment that is put back passes for a copy
         monkeypatch.setattr(module, "origin_of", lambda run: (origin_of(run)[0], 0))
     return request.param
 
