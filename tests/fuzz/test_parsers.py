@@ -1,6 +1,6 @@
 """Whatever a file holds, a command gives a result or a clean refusal, and keeps its salts.
 
-KVAUDIT_FUZZ_SEEDS=2000 runs more cases than the default.
+The default run tries a few seeds, and the slow tests more. KVAUDIT_FUZZ_SEEDS=2000 sets how many.
 """
 
 import bz2
@@ -17,6 +17,7 @@ import pytest
 import zstandard
 
 from kvaudit.evidence.recording import Message, pack_end, pack_header, pack_message
+from kvaudit.probes.examiner import Examiner
 from tests.captures import CAPTURES, FIXTURES, read_lines
 from tests.fuzz.mutations import (
     SALT,
@@ -27,7 +28,7 @@ from tests.fuzz.mutations import (
     safetensors_header,
 )
 
-SEEDS = int(os.environ.get("KVAUDIT_FUZZ_SEEDS", "24"))
+FEW_SEEDS, MANY_SEEDS = 8, int(os.environ.get("KVAUDIT_FUZZ_SEEDS", "24"))
 HANG_SECONDS = 120
 SECRETS = (SALT, "tenant-red", "tenant-blue", "tenant-a", "tenant-b")
 FORMATS = ("text", "json", "sarif", "junit", "html")
@@ -46,15 +47,15 @@ def fault_in(result, codes):
     return next((line for line in lines if any(s in line for s in (*SECRETS, "\x1b"))), None)
 
 
-@pytest.fixture
-def fuzz(kvaudit, tmp_path):
+@pytest.fixture(params=[FEW_SEEDS, pytest.param(MANY_SEEDS, marks=pytest.mark.slow)])
+def fuzz(request, kvaudit, tmp_path, no_syncs):
     def on_alarm(*_):
         raise Hang
 
-    def run(file, original, mutate, *command, seeds=SEEDS, undamaged=(0, 1)):
+    def run(file, original, mutate, *command, undamaged=(0, 1)):
         codes, faults = set(), {}
         file.parent.mkdir(exist_ok=True)
-        for seed in range(-1, seeds):
+        for seed in range(-1, request.param):
             random = Random(seed)
             damage = mutate if seed % 3 else mutated_bytes
             file.write_bytes(original if seed < 0 else damage(original, random))
@@ -187,11 +188,10 @@ def test_vllm_config(fuzz, tmp_path, is_like):
     assert 2 in fuzz(file, own.read_bytes(), json_document, *command, "--out", tmp_path / "out")
 
 
-def test_lock_file(fuzz, tmp_path):
+def test_lock_file(fuzz, tmp_path, monkeypatch):
+    monkeypatch.setattr(Examiner, "run", lambda examiner: examiner.board)  # no probe reads it
     file, lock = tmp_path / "lock", (FIXTURES / "locks/version-1.lock").read_bytes()
-    assert 2 in fuzz(
-        file, lock, json_document, "check", "vllm@0.31", "--lock", file, seeds=SEEDS // 6
-    )
+    assert 2 in fuzz(file, lock, json_document, "check", "vllm@0.31", "--lock", file)
 
 
 @pytest.mark.parametrize(

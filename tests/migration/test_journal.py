@@ -138,11 +138,12 @@ def mutated(value, chance):
     return copy
 
 
-def test_any_edit_gives_a_result_or_a_clean_refusal(kvaudit, scratch):
+@pytest.mark.parametrize("edits", [40, pytest.param(200, marks=pytest.mark.slow)])
+def test_any_edit_gives_a_result_or_a_clean_refusal(kvaudit, scratch, edits):
     edited = Edited(kvaudit, scratch, caches.salted_store)
     pristine = shutil.copytree(edited.cache, scratch / "pristine")
     text, outside, codes = edited.journal.read_bytes(), state(edited.outside), set()
-    for seed in range(200):
+    for seed in range(edits):
         chance = random.Random(seed)
         if seed % 4:
             lines, line = edited.lines.copy(), chance.choice([0, 0, 1, 2])

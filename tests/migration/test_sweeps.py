@@ -37,12 +37,16 @@ def system(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=PLANS)
+def sampled(plans, *sample):
+    return [pytest.param(plan, marks=[] if plan in sample else pytest.mark.slow) for plan in plans]
+
+
+@pytest.fixture(params=sampled(PLANS, "migrated_snapshot", "tangle"))
 def in_place(request, system, scratch):
     return Trial(PLANS[request.param], scratch, in_place=True)
 
 
-@pytest.fixture(params=["migrated_snapshot", "store_in_new_folders", "connector", "tangle"])
+@pytest.fixture(params=sampled([p for p in PLANS if p != "invalidated_snapshot"], "connector"))
 def out(request, system, scratch, monkeypatch):
     if system == "portable":
         refuse(monkeypatch, "clone", errno.EOPNOTSUPP)

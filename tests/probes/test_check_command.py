@@ -87,6 +87,7 @@ def test_waivers_are_counted_and_stale_ones_named(kvaudit):
     assert run("namespace-collision").code == 0
 
 
+@pytest.mark.usefixtures("lock_only")
 def test_a_waiver_for_one_kind_of_drift_leaves_the_others(kvaudit, tmp_path):
     lock = "--lock", tmp_path / "lock"
     kvaudit("check", "vllm@0.30", *lock, "--update-lock")

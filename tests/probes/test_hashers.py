@@ -6,19 +6,20 @@ from kvaudit import check
 from tests.probes.hashers import BROKEN, SOUND
 
 
-@pytest.fixture(autouse=True)
-def fewest_restarts(monkeypatch):
-    monkeypatch.setattr("kvaudit.probes.subject.RESTART_SECONDS", 0)
+def sampled(cases):
+    """The first case of each rule runs by default, and the others are slow tests."""
+    sample = {case[1:-2]: name for name, case in reversed(cases.items())}.values()
+    return [pytest.param(name, marks=[] if name in sample else pytest.mark.slow) for name in cases]
 
 
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize("name", sampled(SOUND))
 def test_a_sound_function_passes(name):
     function, fields = SOUND[name]
     result = check(hasher=function, fields=fields)
     assert (result.findings, result.doubts) == ((), ())
 
 
-@pytest.mark.parametrize("name", BROKEN)
+@pytest.mark.parametrize("name", sampled(BROKEN))
 def test_a_fault_is_caught_under_its_rule_with_a_pair_that_shows_it(name):
     function, rule, field, fields = BROKEN[name]
     findings = check(hasher=function, fields=fields).findings

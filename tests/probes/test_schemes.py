@@ -1,5 +1,6 @@
 """`check` on the built-in schemes finds what upstream reported, and nothing that it fixed."""
 
+import functools
 import json
 
 import pytest
@@ -32,25 +33,33 @@ AMONG_OTHERS = {
     "vllm@0.11.0:seed=0": ["order-sensitive lora_id"],
     "lmcache@0.5.6": [f"{COLLISION} lora_name", f"{COLLISION} tags", "order-sensitive tags"],
 }
+SAMPLE = {"vllm@0.30", "trtllm-v2-scope-u32", "untagged", "trtllm-v1", "vllm@0.28"}
+"""The other schemes are checked by the slow tests."""
+
+checked = functools.cache(check)
+
+
+def sampled(schemes):
+    return [pytest.param(s, marks=[] if s in SAMPLE else pytest.mark.slow) for s in schemes]
 
 
 def faults(result):
     return sorted(" ".join((found.rule, *sorted(found.fields))) for found in result.findings)
 
 
-@pytest.mark.parametrize("scheme", FAULTS)
+@pytest.mark.parametrize("scheme", sampled(FAULTS))
 def test_exactly_these_faults(scheme):
-    result = check(scheme)
+    result = checked(scheme)
     assert (faults(result), result.doubts) == (FAULTS[scheme], ())
 
 
-@pytest.mark.parametrize("scheme", AMONG_OTHERS)
+@pytest.mark.parametrize("scheme", sampled(AMONG_OTHERS))
 def test_these_faults_among_others(scheme):
-    assert set(faults(check(scheme))) >= set(AMONG_OTHERS[scheme])
+    assert set(faults(checked(scheme))) >= set(AMONG_OTHERS[scheme])
 
 
 def test_a_swap_fails_one_cell_whichever_probe_meets_it():
-    row = check("untagged").table["salt"]
+    row = checked("untagged").table["salt"]
     assert [name for name in row if row[name] == "fail"] == ["tagged", "ordered", "canonical"]
 
 
@@ -60,10 +69,11 @@ def test_a_finding_that_covers_two_cells_names_both():
 
 
 def test_a_refusal_does_not_point_into_our_source():
-    (line,) = (line for line in check("trtllm-v2-scope-u32").untested if "Refused" in line)
+    (line,) = (line for line in checked("trtllm-v2-scope-u32").untested if "Refused" in line)
     assert line.endswith("below 2^31.")
 
 
+@pytest.mark.usefixtures("lock_only")
 def test_drift_is_located_in_a_reformatted_lock(tmp_path):
     text = json.dumps(json.loads(LOCK.read_text()), indent=2)
     (tmp_path / "lock").write_text(text, encoding="utf-8-sig", newline="\r\n")
@@ -82,11 +92,11 @@ def test_a_seed_pins_a_random_root():
 
 
 def test_the_result_is_the_same_every_time():
-    assert check("vllm@0.30") == check("vllm@0.30")
+    assert check("vllm@0.30") == checked("vllm@0.30")
 
 
 def test_a_pair_is_small_and_can_be_pasted_into_hash(kvaudit, tmp_path):
-    for finding in check("vllm@0.30").findings:
+    for finding in checked("vllm@0.30").findings:
         log = tmp_path / "pair.jsonl"
         log.write_text("\n".join(map(json.dumps, finding.example.requests)))
         lines = kvaudit("hash", "vllm@0.30", "--requests", log, "--block-size", 16).out
@@ -95,6 +105,7 @@ def test_a_pair_is_small_and_can_be_pasted_into_hash(kvaudit, tmp_path):
         assert len(first["keys"]) == 1
 
 
+@pytest.mark.usefixtures("lock_only")
 def test_the_lock_of_version_1_holds_its_scheme_and_catches_the_next():
     assert check("trtllm-v2-scope", lock=LOCK).verdict == "clean"
     (drift,) = check("trtllm-v2-scope-u32", lock=LOCK).findings
@@ -110,6 +121,7 @@ def test_the_lock_of_version_1_holds_its_scheme_and_catches_the_next():
         ("vllm@0.30", "vllm@0.31", ["adapter", "salted", "media"]),
     ],
 )
+@pytest.mark.usefixtures("lock_only")
 def test_drift_says_which_requests_go_cold(tmp_path, old, new, cold):
     check(old, lock=tmp_path / "lock", update_lock=True)
     drift = [f for f in check(new, lock=tmp_path / "lock").findings if f.rule == "key-drift"]

@@ -3,6 +3,7 @@ import pytest
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 pytest.importorskip("peft")
+torch.set_num_threads(1)  # The tensors are tiny, and test workers share the cores.
 
 from tests.recompute.caches import write_model  # noqa: E402
 from tests.recompute.engine import Engine, write_adapter  # noqa: E402

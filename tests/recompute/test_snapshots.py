@@ -38,7 +38,7 @@ MESSAGES = {
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
-@pytest.mark.parametrize("layout", ["HND", "NHD"])
+@pytest.mark.parametrize("layout", ["HND", pytest.param("NHD", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_honest_pages_are_clean(
     kvaudit, tmp_path, model, adapters, with_model, dtype, layout, device

@@ -171,8 +171,8 @@ def test_events_give_the_tokens_too(kvaudit, tmp_path, captured_model):
     ("capture", "is_poisoned"),
     [
         ("vllm-0.30-store-chunk2", True),
-        ("vllm-0.31-store-upgraded", True),
-        ("vllm-0.35-store", False),
+        pytest.param("vllm-0.31-store-upgraded", True, marks=pytest.mark.slow),
+        pytest.param("vllm-0.35-store", False, marks=pytest.mark.slow),
         ("vllm-0.35-example-connector", False),
     ],
 )

@@ -17,6 +17,8 @@ from tests.runtime.support import (
     write_lines,
 )
 
+pytestmark = pytest.mark.usefixtures("no_syncs")
+
 UPGRADES = [
     ("untagged", "trtllm-v2-scope", REUSE_SCOPES),
     ("trtllm-v2-lora", "trtllm-v2-taskid", REUSE_SCOPES),
@@ -29,6 +31,7 @@ UPGRADES = [
 ]
 FAULTY = {"untagged", "trtllm-v2-lora", "vllm@0.30"}
 SEEDS = range(5)
+SAMPLED_SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in SEEDS[1:])]
 ROOMY, TIGHT = 256, 24
 
 
@@ -43,7 +46,6 @@ def rules(result):
     return {finding.rule for finding in result.findings}
 
 
-@pytest.mark.usefixtures("no_syncs")
 @pytest.mark.parametrize("seeds", [[0], pytest.param(SEEDS, marks=pytest.mark.slow)], ids=len)
 @pytest.mark.parametrize("records_writers", [True, False], ids=["writers", "trusted log"])
 @pytest.mark.parametrize("pages", [ROOMY, TIGHT], ids=["roomy", "evicting"])
@@ -81,7 +83,7 @@ def test_no_poison_survives_and_a_second_migration_changes_nothing(
     assert bool(foreign_reads) == (old in FAULTY)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", SAMPLED_SEEDS)
 def test_adding_salts_invalidates_what_was_built_across_them_and_keeps_the_rest(tmp_path, seed):
     scopes = [ReuseScope(), ReuseScope(salt=1), ReuseScope(7, 1), ReuseScope(7, 2), ReuseScope(8)]
     tracer, cache = Tracer(), tracer_cache("trtllm-v2-lora")
@@ -105,7 +107,7 @@ def test_adding_salts_invalidates_what_was_built_across_them_and_keeps_the_rest(
     assert pure_chains(tracer_cache("trtllm-v2-scope", snapshot=tmp_path / "new")) == pure
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", SAMPLED_SEEDS)
 def test_a_refactor_rekeys_everything_and_reports_no_collision(tmp_path, seed):
     old, requests = "trtllm-v2-taskid", list(workload(seed))
     cache = tracer_cache(old)
