@@ -17,6 +17,20 @@ from kvaudit.core.request import Location
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope, Value
 
+_MOST_LOCATIONS = 200
+_FAULTS = {
+    Contradiction.TOKEN_COUNT: (
+        "token-count",
+        "A store event has more or fewer tokens than its blocks hold.",
+    ),
+    Contradiction.TWO_PARENTS: (
+        "two-parents",
+        "One hash is announced with two parents, or as its own parent.",
+    ),
+    Contradiction.TWO_CONTENTS: ("two-contents", "One hash is announced with two lists of tokens."),
+}
+"""By kind of contradiction: its `Finding.cause`, and its message."""
+
 
 @dataclass(frozen=True, eq=False)
 class Observed:
@@ -63,6 +77,15 @@ def observe(records: Records, restated: Ids | None = None) -> Observed:
     )
 
 
+def _with_ancestors(parent: Ids, rows: Ids) -> Mask:
+    found = np.zeros(len(parent), np.bool_)
+    for row in np.unique(rows).tolist():
+        while row >= 0 and not found[row]:
+            found[row] = True
+            row = parent[row]
+    return found
+
+
 def with_logged_paths(records: Records, logged: Iterable[Scope]) -> Records:
     """Gives an adapter the path that the log has for its name and id, so a reload is no stranger.
 
@@ -82,15 +105,6 @@ def with_logged_paths(records: Records, logged: Iterable[Scope]) -> Records:
     return replace(records, scopes=list(map(located, records.scopes)))
 
 
-def _with_ancestors(parent: Ids, rows: Ids) -> Mask:
-    found = np.zeros(len(parent), np.bool_)
-    for row in np.unique(rows).tolist():
-        while row >= 0 and not found[row]:
-            found[row] = True
-            row = parent[row]
-    return found
-
-
 def match_keys(records: Records, keys: Numbering) -> Ids:
     """The known key that each record names, or NONE. A short hash is either end of its key."""
     prints = fingerprints(records.keys, records.keys.shape[1])
@@ -107,19 +121,19 @@ def match_keys(records: Records, keys: Numbering) -> Ids:
     return numbers
 
 
-_MOST_LOCATIONS = 200
-_FAULTS = {
-    Contradiction.TOKEN_COUNT: (
-        "token-count",
-        "A store event has more or fewer tokens than its blocks hold.",
-    ),
-    Contradiction.TWO_PARENTS: (
-        "two-parents",
-        "One hash is announced with two parents, or as its own parent.",
-    ),
-    Contradiction.TWO_CONTENTS: ("two-contents", "One hash is announced with two lists of tokens."),
-}
-"""By kind of contradiction: its `Finding.cause`, and its message."""
+def disputed_claims(
+    records: Records, row: Ids | None, blocks: Blocks, schemes: Iterable[Scheme]
+) -> Mask:
+    """The keys that disputed records and their descendants claim. `row` is each record's block.
+
+    A store's keys may differ from the event hashes, so marking the hashes is not enough.
+    """
+    keys = np.zeros(blocks.key_count + 1, np.bool_)
+    if records.disputed is not None and row is not None:
+        rows = row[at_or_below(records.parent, records.disputed) & (row != NONE)]
+        for scheme in schemes:
+            keys |= marked(blocks.keys[scheme][rows], blocks.key_count)
+    return keys
 
 
 def mismatch_findings(streams: Sequence[EventStream]) -> Iterator[Finding]:
@@ -134,18 +148,3 @@ def mismatch_findings(streams: Sequence[EventStream]) -> Iterator[Finding]:
             yield Finding(
                 "event-mismatch", None, message, locations, entries=len(keys), cause=cause
             )
-
-
-def disputed_claims(
-    records: Records, row: Ids | None, blocks: Blocks, schemes: Iterable[Scheme]
-) -> Mask:
-    """The keys that disputed records and their descendants claim. `row` is each record's block.
-
-    A store's keys may differ from the event hashes, so marking the hashes is not enough.
-    """
-    keys = np.zeros(blocks.key_count + 1, np.bool_)
-    if records.disputed is not None and row is not None:
-        rows = row[at_or_below(records.parent, records.disputed) & (row != NONE)]
-        for scheme in schemes:
-            keys |= marked(blocks.keys[scheme][rows], blocks.key_count)
-    return keys

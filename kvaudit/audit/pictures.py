@@ -20,6 +20,15 @@ from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
 
 NAMESPACES_SHOWN = 10
+MEETINGS_SHOWN = 5
+MEMBERS_SHOWN = 5
+TREES_SHOWN = 3
+LEVELS_SHOWN = 3
+ENDS_SHOWN = 3
+NAMES_SHOWN = 3
+
+Sides = Mapping[str, int]
+"""For each namespace that meets another, the number of its group."""
 
 
 def fates(status: Codes, action: Codes) -> dict[str, dict[str, int]]:
@@ -64,13 +73,6 @@ def _owners(facts: Facts, judgement: Judgement) -> tuple[Scopes, Ids]:
 def _crossed(row: np.ndarray, rows: int, column: Codes, columns: int) -> np.ndarray:
     cell = row.astype(np.intp) * columns + column
     return np.bincount(cell, minlength=rows * columns).reshape(rows, columns)
-
-
-MEETINGS_SHOWN = 5
-MEMBERS_SHOWN = 5
-
-Sides = Mapping[str, int]
-"""For each namespace that meets another, the number of its group."""
 
 
 def meetings(
@@ -133,6 +135,35 @@ def _meeting(
         met = (next((side[n] for n in rest if n in side), None) for side in (before, after))
         members.append(Member(f"and {len(rest):,} more", *met))
     return Meeting(tuple(members), len(names), group.entries, group.impact, old_scheme, new_scheme)
+
+
+def prefix_trees(
+    facts: Facts, status: Codes, schemes: Sequence[Scheme], label: Labels
+) -> tuple[tuple[Tree, ...], int]:
+    """Those with the most unsafe entries, and how many are left out."""
+    if not ((schemes or facts.recorded) and np.isin(status, UNSAFE).any()):
+        return (), 0
+    rows = Rows.of(facts, status, schemes)
+    runs = Runs.of(rows, facts, status)
+    # The key that two namespaces share may be evicted by now, and is still the cause.
+    is_bad = (runs.is_unsafe | runs.contested) & (runs.unsafe_below > 0)
+    causes = np.flatnonzero(is_bad & ~below(runs.parent, is_bad))
+    top = np.where(runs.parent[causes] == NONE, causes, runs.parent[causes])
+    unsafe = np.bincount(top, runs.unsafe_below[causes])
+    worst = np.argsort(-unsafe, kind="stable")[: np.count_nonzero(unsafe)].tolist()
+    pruner = _Pruner(rows, runs, label)
+    trees = (
+        Tree(pruner.branch(run), _blocks_before(runs, run), int(runs.unsafe_below[run]))
+        for run in worst[:TREES_SHOWN]
+    )
+    return tuple(trees), len(worst[TREES_SHOWN:])
+
+
+def _blocks_before(runs: Runs, run: int) -> int:
+    count = 0
+    while (run := runs.parent[run]) != NONE:
+        count += int(runs.blocks[run])
+    return count
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,41 +257,6 @@ class Runs:
     @cached_property
     def unsafe_below(self) -> np.ndarray:
         return subtree_sums(self.parent, self.entries * self.is_unsafe)
-
-
-TREES_SHOWN = 3
-LEVELS_SHOWN = 3
-ENDS_SHOWN = 3
-NAMES_SHOWN = 3
-
-
-def prefix_trees(
-    facts: Facts, status: Codes, schemes: Sequence[Scheme], label: Labels
-) -> tuple[tuple[Tree, ...], int]:
-    """Those with the most unsafe entries, and how many are left out."""
-    if not ((schemes or facts.recorded) and np.isin(status, UNSAFE).any()):
-        return (), 0
-    rows = Rows.of(facts, status, schemes)
-    runs = Runs.of(rows, facts, status)
-    # The key that two namespaces share may be evicted by now, and is still the cause.
-    is_bad = (runs.is_unsafe | runs.contested) & (runs.unsafe_below > 0)
-    causes = np.flatnonzero(is_bad & ~below(runs.parent, is_bad))
-    top = np.where(runs.parent[causes] == NONE, causes, runs.parent[causes])
-    unsafe = np.bincount(top, runs.unsafe_below[causes])
-    worst = np.argsort(-unsafe, kind="stable")[: np.count_nonzero(unsafe)].tolist()
-    pruner = _Pruner(rows, runs, label)
-    trees = (
-        Tree(pruner.branch(run), _blocks_before(runs, run), int(runs.unsafe_below[run]))
-        for run in worst[:TREES_SHOWN]
-    )
-    return tuple(trees), len(worst[TREES_SHOWN:])
-
-
-def _blocks_before(runs: Runs, run: int) -> int:
-    count = 0
-    while (run := runs.parent[run]) != NONE:
-        count += int(runs.blocks[run])
-    return count
 
 
 class _Pruner:

@@ -148,19 +148,6 @@ def _built_on(observed: Observed, bad: Mask) -> Mask:
     return below(observed.records.parent, bad | observed.shared) & observed.whole
 
 
-def judge_unexplained(entries: Entries, key: Ids, streams: Sequence[Stream], keys: int) -> Codes:
-    """Statuses where no scheme fits. Events can still show an entry shared or tainted."""
-    status = np.full(len(key), Status.UNKNOWN, np.int8)
-    for stream in streams:
-        built_on = _built_on(stream.observed, stream.observed.shared)
-        status[marked(stream.key[built_on], keys)[key]] = Status.TAINTED
-    for stream in streams:
-        shared = stream.observed.shared & stream.observed.whole
-        status[marked(stream.key[shared], keys)[key]] = Status.SHARED
-    status[entries.damaged] = Status.DAMAGED
-    return status
-
-
 def _tainted_by_record(facts: Facts, index: Index, damaged: Mask, two_pages: Mask) -> Mask:
     """Tainted entries, where the index says who wrote each page and from what."""
     observed, records = index.observed, index.observed.records
@@ -176,6 +163,19 @@ def _tainted_by_record(facts: Facts, index: Index, damaged: Mask, two_pages: Mas
         tainted = marked(facts.key[spread], facts.blocks.key_count)[facts.key]
         if np.array_equal(tainted, spread):
             return tainted
+
+
+def judge_unexplained(entries: Entries, key: Ids, streams: Sequence[Stream], keys: int) -> Codes:
+    """Statuses where no scheme fits. Events can still show an entry shared or tainted."""
+    status = np.full(len(key), Status.UNKNOWN, np.int8)
+    for stream in streams:
+        built_on = _built_on(stream.observed, stream.observed.shared)
+        status[marked(stream.key[built_on], keys)[key]] = Status.TAINTED
+    for stream in streams:
+        shared = stream.observed.shared & stream.observed.whole
+        status[marked(stream.key[shared], keys)[key]] = Status.SHARED
+    status[entries.damaged] = Status.DAMAGED
+    return status
 
 
 def check_index(

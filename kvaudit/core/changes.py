@@ -15,6 +15,11 @@ from kvaudit.core.progress import Stage, tracked
 CONTROL = ".kvaudit"
 """The folder in a cache that holds journals and quarantines. It is no part of the cache."""
 
+HALFWAY = (
+    "{} is half-migrated: an in-place run, or its rollback, was interrupted or is still going on. "
+    "Repeat that command, or run `kvaudit rollback`."
+)
+
 _INODE_BITS = 27
 _PRIME = (1 << 36) - 5
 
@@ -67,12 +72,6 @@ def file_stamp(status: os.stat_result) -> int:
 def same_stamp(first: Any, second: Any, *, is_copy: bool) -> Any:
     """For stamps, or columns of them. A faithful copy of a cache keeps all but the inodes."""
     return (first ^ second) >> (_INODE_BITS * is_copy) == 0
-
-
-HALFWAY = (
-    "{} is half-migrated: an in-place run, or its rollback, was interrupted or is still going on. "
-    "Repeat that command, or run `kvaudit rollback`."
-)
 
 
 class Phase(Enum):

@@ -9,112 +9,22 @@ from typing import Literal
 from kvaudit.core.findings import Finding, Impact, Judged
 from kvaudit.core.request import Location
 
-
-@dataclass(frozen=True)
-class Member:
-    """A namespace. Equal numbers on one side meet each other there, and None meets nobody."""
-
-    name: str
-    old: int | None
-    new: int | None
-
-
-@dataclass(frozen=True)
-class Meeting:
-    """Namespaces that get each other's keys, directly or through one another."""
-
-    members: tuple[Member, ...]
-    """If there are many, the last stands for all the rest."""
-    namespaces: int
-    entries: int
-    impact: Impact | None
-    old: str | None
-    """The scheme on the old side; None if the meeting was observed, and no scheme fits."""
-    new: str | None
-    """None if no other scheme was tried on them."""
-
-
-@dataclass(frozen=True)
-class Rest:
-    """Branches that are not drawn."""
-
-    branches: int
-    entries: int
-    unsafe: int
-
-
-@dataclass(frozen=True)
-class Branch:
-    """Consecutive blocks with one status and the same owners, and what follows them."""
-
-    blocks: int
-    status: str | None
-    """None if they are not stored."""
-    names: tuple[str, ...]
-    """The first few of the namespaces that claim them; where that is recorded, that wrote them."""
-    namespaces: int
-    children: tuple[Branch, ...]
-    rest: Rest | None
-
-
-@dataclass(frozen=True)
-class Tree:
-    """The prefix tree from a collision on, or from just before it."""
-
-    top: Branch
-    before: int
-    """Blocks between the start of the prompt and `top`."""
-    unsafe: int
-
-
-@dataclass(frozen=True)
-class Holding:
-    """The entries of one namespace, or of several taken together."""
-
-    name: str
-    entries: Mapping[str, int]
-    """By status."""
-    invalidated: int
-
-
-@dataclass(frozen=True)
-class Pictures:
-    fates: Mapping[str, Mapping[str, int]]
-    """Entries by status, and then by action."""
-    holdings: tuple[Holding, ...] = ()
-    meetings: tuple[Meeting, ...] = ()
-    more_meetings: int = 0
-    trees: tuple[Tree, ...] = ()
-    more_trees: int = 0
-
-
 TargetKind = Literal["snapshot", "store", "listing", "events"]
+Property = Literal[
+    "hashed", "exact", "tagged", "framed", "ordered", "strong", "canonical", "stable"
+]
+Outcome = Literal["pass", "fail", "waived", "untested"]
 
-
-@dataclass(frozen=True)
-class SchemeSummary:
-    """How one scheme treats the namespaces in the evidence."""
-
-    scheme: str
-    colliding: int
-    """Namespaces that get another namespace's keys."""
-    order_sensitive: int
-    """Namespaces whose keys depend on an order that means nothing."""
-
-
-@dataclass(frozen=True)
-class Recomputed:
-    """How many entries were compared with a model. Damaged ones never are, nor unclaimed."""
-
-    model: str
-    right: int = 0
-    wrong: int = 0
-    unchecked: Mapping[str, int] = field(default_factory=dict)
-    """By reason."""
-
-    @property
-    def checked(self) -> int:
-        return self.right + self.wrong
+PROPERTIES: dict[Property, str] = {
+    "hashed": "absent and other values get other keys, in every block",
+    "exact": "0, and values that differ only late, in case or in high bits, get other keys",
+    "tagged": "one field's value in another field gets other keys",
+    "framed": "moving a boundary between fields, tags or tokens changes the key",
+    "ordered": "swapping two values, tokens, blocks or media changes the key",
+    "strong": "keys have 128 bits, and no edits cancel",
+    "canonical": "the order of fields, of tags and of loading adapters changes nothing",
+    "stable": "a fresh process, a longer prompt and the lock file give the same keys",
+}
 
 
 @dataclass(frozen=True)
@@ -160,21 +70,30 @@ class ScanResult(Judged):
         return (total - self.entries["unknown"]) / total if total else 0.0
 
 
-Property = Literal[
-    "hashed", "exact", "tagged", "framed", "ordered", "strong", "canonical", "stable"
-]
-Outcome = Literal["pass", "fail", "waived", "untested"]
+@dataclass(frozen=True)
+class SchemeSummary:
+    """How one scheme treats the namespaces in the evidence."""
 
-PROPERTIES: dict[Property, str] = {
-    "hashed": "absent and other values get other keys, in every block",
-    "exact": "0, and values that differ only late, in case or in high bits, get other keys",
-    "tagged": "one field's value in another field gets other keys",
-    "framed": "moving a boundary between fields, tags or tokens changes the key",
-    "ordered": "swapping two values, tokens, blocks or media changes the key",
-    "strong": "keys have 128 bits, and no edits cancel",
-    "canonical": "the order of fields, of tags and of loading adapters changes nothing",
-    "stable": "a fresh process, a longer prompt and the lock file give the same keys",
-}
+    scheme: str
+    colliding: int
+    """Namespaces that get another namespace's keys."""
+    order_sensitive: int
+    """Namespaces whose keys depend on an order that means nothing."""
+
+
+@dataclass(frozen=True)
+class Recomputed:
+    """How many entries were compared with a model. Damaged ones never are, nor unclaimed."""
+
+    model: str
+    right: int = 0
+    wrong: int = 0
+    unchecked: Mapping[str, int] = field(default_factory=dict)
+    """By reason."""
+
+    @property
+    def checked(self) -> int:
+        return self.right + self.wrong
 
 
 @dataclass(frozen=True)
@@ -197,3 +116,81 @@ class CheckResult(Judged):
     notes: tuple[str, ...] = ()
     equals: tuple[str, ...] | None = None
     """For an installed engine: the built-in schemes that give its keys."""
+
+
+@dataclass(frozen=True)
+class Pictures:
+    fates: Mapping[str, Mapping[str, int]]
+    """Entries by status, and then by action."""
+    holdings: tuple[Holding, ...] = ()
+    meetings: tuple[Meeting, ...] = ()
+    more_meetings: int = 0
+    trees: tuple[Tree, ...] = ()
+    more_trees: int = 0
+
+
+@dataclass(frozen=True)
+class Holding:
+    """The entries of one namespace, or of several taken together."""
+
+    name: str
+    entries: Mapping[str, int]
+    """By status."""
+    invalidated: int
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Namespaces that get each other's keys, directly or through one another."""
+
+    members: tuple[Member, ...]
+    """If there are many, the last stands for all the rest."""
+    namespaces: int
+    entries: int
+    impact: Impact | None
+    old: str | None
+    """The scheme on the old side; None if the meeting was observed, and no scheme fits."""
+    new: str | None
+    """None if no other scheme was tried on them."""
+
+
+@dataclass(frozen=True)
+class Member:
+    """A namespace. Equal numbers on one side meet each other there, and None meets nobody."""
+
+    name: str
+    old: int | None
+    new: int | None
+
+
+@dataclass(frozen=True)
+class Tree:
+    """The prefix tree from a collision on, or from just before it."""
+
+    top: Branch
+    before: int
+    """Blocks between the start of the prompt and `top`."""
+    unsafe: int
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Consecutive blocks with one status and the same owners, and what follows them."""
+
+    blocks: int
+    status: str | None
+    """None if they are not stored."""
+    names: tuple[str, ...]
+    """The first few of the namespaces that claim them; where that is recorded, that wrote them."""
+    namespaces: int
+    children: tuple[Branch, ...]
+    rest: Rest | None
+
+
+@dataclass(frozen=True)
+class Rest:
+    """Branches that are not drawn."""
+
+    branches: int
+    entries: int
+    unsafe: int
