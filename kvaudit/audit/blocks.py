@@ -1,4 +1,8 @@
-"""Every distinct block in the evidence, with its scope and its key under each scheme."""
+"""Collects every distinct block in the evidence, with its scope and its key under each scheme.
+
+Blocks are rows of NumPy columns. Each row points to its parent, so the rows form the prefix tree
+that a cache with perfect keys would have: two namespaces never share a row.
+"""
 
 from __future__ import annotations
 
@@ -17,35 +21,43 @@ from kvaudit.core.request import NO_PRODUCER, Location, Producer
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Namespace, Scope
 
-SIGHTINGS_KEPT = 20
+MAX_SIGHTINGS = 20
+"""How many lines of the evidence are remembered for each scope."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Blocks:
-    """One row for each spelling of a block. A repeated request adds none."""
+    """One row for each distinct block. A repeated request adds no row.
+
+    A block has several rows if its requests differ in spelling, producer or keys.
+    """
 
     parent: Ids
     scope: Ids
+    """Each row's index into `scopes`."""
     content: Words
+    """A hash of each row's whole prefix. See `core.hasher.Contents`."""
     keys: Mapping[Scheme, Ids]
-    """The number of the row's key, or NONE where the scheme gives it none."""
+    """For each scheme, the number of each row's key, or NONE if the scheme gives it no key."""
     key_count: int
+    """How many keys are numbered, stored ones included."""
     new_keys: KeyBytes | None
+    """Each row's full key under the new scheme, if the command needs new names."""
     scopes: Scopes
     refusals: Refusals
     origins: Ids
-    """For each request that added rows: the first of them, its file, its line and its producer."""
+    """Four columns for each request that added rows: its first row, file, line and producer."""
     files: list[str]
     producers: list[Producer]
     recorded: slice
-    """The rows that only events or an index show."""
+    """The rows that came from events or an index, and not from a request log."""
     pool: PoolBlocks | None = None
 
     def __len__(self) -> int:
         return len(self.parent)
 
     def origin(self, rows: np.ndarray) -> np.ndarray:
-        """The request that first made each row, as a number for `location`."""
+        """For each row, the request that added it, as an argument for `location`."""
         return np.searchsorted(self.origins[:, 0], rows, side="right") - 1
 
     def location(self, origin: int) -> Location:
@@ -53,43 +65,48 @@ class Blocks:
         return Location(self.files[file], line)
 
     def producer(self) -> Ids:
-        """By row: its place in `producers`."""
+        """Each row's index into `producers`."""
         return np.repeat(self.origins[:, 3], np.diff(self.origins[:, 0], append=len(self)))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class PoolBlocks:
-    """The first block of each request in the pool of the engine in front of the store."""
+    """Each request's first block in the prefix cache of the engine in front. See `engine_pool`."""
 
     blocks: Blocks
     links: Ids
-    """Pairs of rows: a request's first stored block, and its first block in the pool."""
+    """Pairs of rows: a request's first block in the store, and its first block in `blocks`."""
 
 
 class Scopes:
+    """The distinct scopes in the evidence, and which of them are the same namespace."""
+
     def __init__(self, values: Sequence[Scope], sightings: Sequence[Sequence[Location]]) -> None:
         self.values = values
         self.sightings = sightings
-        """By scope: the first few places that it was seen."""
+        """For each scope, the first few lines of the evidence that have it."""
         namespaces: Table[Namespace] = Table()
         self.namespace = namespaces.ids(scope.namespace for scope in values)
+        """For each scope, the id of its namespace."""
         self.partial = np.array([bool(scope.unknown) for scope in values], np.bool_)
+        """For each scope, whether it has a field that the evidence cannot show."""
 
     def __len__(self) -> int:
         return len(self.values)
 
     @cached_property
     def spellings(self) -> dict[Namespace, list[Scope]]:
+        """The scopes of each namespace."""
         spellings = defaultdict(list)
         for scope in self.values:
             spellings[scope.namespace].append(scope)
         return dict(spellings)
 
     def agree(self, first: Scope, second: Scope) -> bool:
-        """Whether two scopes can be one namespace."""
+        """Whether two scopes may be the same namespace."""
         if first.namespace == second.namespace:
             return True
-        # An event shows a load-order id, which matches just one spelling of a logged adapter.
+        # A logged adapter may have had several ids, and an event shows only one. So try them all.
         return any(
             partial.agrees_with(spelling)
             for partial, other in ((first, second), (second, first))
@@ -98,7 +115,7 @@ class Scopes:
         )
 
     def differ(self, first: Ids, second: Ids) -> Mask:
-        """Row by row: whether two columns of scopes are certainly two namespaces."""
+        """For each row of two columns of scope ids, whether the namespaces certainly differ."""
         differ: Mask = self.namespace[first] != self.namespace[second]
         if not self.partial.any():
             return differ
@@ -110,13 +127,15 @@ class Scopes:
 
 
 class BlocksBuilder:
+    """Builds `Blocks` from batches of `Links`. It numbers new keys in `keys`."""
+
     def __init__(self, hasher: Hasher, keys: Numbering) -> None:
         self.hasher = hasher
         self.keys = keys
         self._rows = Numbering(words=2)
         self._rows.reserve(len(keys) * 21 // 20)  # there is about a block for each stored key
         self._parent, self._scope = Column(np.int32), Column(np.int32)
-        self._claims = {scheme: Column(np.int32) for scheme in hasher.schemes}
+        self._keys_by_scheme = {scheme: Column(np.int32) for scheme in hasher.schemes}
         self._new_keys = Column(np.uint8, hasher.keep.key_size) if hasher.keep else None
         self._origins = Column(np.int32, 4)
         self._producers: Table[Producer] = Table()
@@ -133,23 +152,24 @@ class BlocksBuilder:
         return len(self._rows)
 
     def see(self, scope: Scope, location: Location | None) -> int:
-        """Notes that a scope occurs, and returns its id."""
+        """Records that a scope occurs at a location, and returns the scope's id."""
         number = self._scopes.id(scope)
         if number == len(self._sightings):
             self._sightings.append([])
         seen = self._sightings[number]
-        if location and len(seen) < SIGHTINGS_KEPT and location not in seen:
+        if location and len(seen) < MAX_SIGHTINGS and location not in seen:
             seen.append(location)
         return number
 
     def add(self, links: Links) -> Ids:
-        """Adds the blocks that are new, and returns the row of every block given."""
+        """Adds the blocks that are new, and returns the row of every block in the batch."""
         seen = zip(links.scope.tolist(), links.locations, strict=True)
         scope_of_request = np.array([self.see(links.scopes[s], at) for s, at in seen], np.int32)
         scope = np.repeat(scope_of_request, links.counts)
         known = len(self._rows)
         producer = self._producers.ids(links.producers)
-        rows = self._rows.number(_identities(links, scope_of_request, producer))
+        rows = self._rows.number(_row_identities(links, scope_of_request, producer))
+        # Rows are numbered in order, so a new block's number exceeds all before it.
         highest_before = np.maximum.accumulate(np.concatenate(([known - 1], rows)))[:-1]
         new = np.flatnonzero(rows > highest_before)
 
@@ -158,22 +178,22 @@ class BlocksBuilder:
         is_first_block = new == (ends - links.counts)[request]
         self._parent.extend(np.where(is_first_block, NONE, rows[new - 1]))
         self._scope.extend(scope[new])
-        for claims, prints, has_key in zip(
-            self._claims.values(), links.prints, links.has_key, strict=True
+        for column, prints, has_key in zip(
+            self._keys_by_scheme.values(), links.prints, links.has_key, strict=True
         ):
             numbers = np.full(len(new), NONE, np.int32)
             numbers[has_key[new]] = self.keys.number(prints.take(new[has_key[new]], axis=0))
-            claims.extend(numbers)
+            column.extend(numbers)
         if self._new_keys is not None and links.new_keys is not None:
             self._new_keys.extend(links.new_keys.take(new, axis=0))
         self._note_origins(links, request, known, producer)
         if self._pool is not None and links.pool is not None:
-            self._link(links, rows, links.pool, self._pool.add(links.pool))
+            self._link_to_pool(links, rows, links.pool, self._pool.add(links.pool))
         for cause, refusal in links.refusals.items():
             self._refusals.setdefault(cause, replace(refusal, count=0)).count += refusal.count
         return rows
 
-    def _link(self, links: Links, rows: Ids, pool: Links, pool_rows: Ids) -> None:
+    def _link_to_pool(self, links: Links, rows: Ids, pool: Links, pool_rows: Ids) -> None:
         has_both = (links.counts > 0) & (pool.counts > 0)
         ours, theirs = ((np.cumsum(each.counts) - each.counts)[has_both] for each in (links, pool))
         self._pool_links.extend(
@@ -192,12 +212,12 @@ class BlocksBuilder:
         self._origins.extend(np.array(origins, np.int32).reshape(-1, 4))
 
     def build(self) -> Blocks:
-        """The blocks so far."""
+        """The blocks added so far. More can be added afterwards."""
         return Blocks(
             parent=self._parent.values,
             scope=self._scope.values,
             content=self._rows.values[:, 0],
-            keys={scheme: claims.values for scheme, claims in self._claims.items()},
+            keys={scheme: column.values for scheme, column in self._keys_by_scheme.items()},
             key_count=len(self.keys),
             new_keys=None if self._new_keys is None else self._new_keys.values,
             scopes=Scopes(list(self._scopes.values), self._sightings),
@@ -212,9 +232,12 @@ class BlocksBuilder:
         )
 
 
-def _identities(links: Links, scope: Ids, producer: Ids) -> Words:
-    """By row. `scope` and `producer` go by request."""
-    # Keys count too: one block can have several, by the tokens after it or by how it was decoded.
+def _row_identities(links: Links, scope: Ids, producer: Ids) -> Words:
+    """Two words for each block, equal only for blocks that share a row.
+
+    `scope` and `producer` have one value for each request.
+    """
+    # Include the keys: they can also depend on lookahead tokens, or on where the output began.
     rest = np.repeat((producer.astype(np.int64) << 32 | scope).astype(np.uint64), links.counts)
     for prints in links.prints:
         rest = mix(rest) + prints[:, 0]
@@ -222,6 +245,6 @@ def _identities(links: Links, scope: Ids, producer: Ids) -> Words:
 
 
 def distinct_pairs(first: Ids, second: Ids) -> tuple[list[tuple[int, int]], np.ndarray]:
-    """The distinct pairs in two columns of ids, and which of them each row holds."""
+    """The distinct pairs in two columns of ids, and for each row the index of its pair."""
     packed, pair_of_row = np.unique(first.astype(np.int64) << 32 | second, return_inverse=True)
     return [divmod(pair, 1 << 32) for pair in packed.tolist()], pair_of_row

@@ -1,4 +1,8 @@
-"""Findings about keys that two blocks claim, or would."""
+"""Writes the findings for keys that two blocks share.
+
+Two namespaces collide if they get one key for the same tokens, on a prompt in the evidence or on
+the made-up prompt of a `Trial`. Each group of colliding namespaces is one finding.
+"""
 
 from __future__ import annotations
 
@@ -8,70 +12,73 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvaudit.audit.blocks import distinct_pairs
-from kvaudit.audit.claims import owners, rivals
+from kvaudit.audit.claims import colliding_rows, owners
 from kvaudit.audit.labels import NOUNS, Labels, listing
 from kvaudit.audit.statuses import Facts
 from kvaudit.audit.trials import Trial
 from kvaudit.core.columns import Ids, Mask, marked
-from kvaudit.core.findings import CONSEQUENCES, Finding, Impact
+from kvaudit.core.findings import CONSEQUENCES, MAX_LOCATIONS, Finding, Impact
 from kvaudit.core.request import Location
 from kvaudit.core.scheme import Kind, Scheme
 from kvaudit.core.scope import Scope
 
-MOST_LOCATIONS = 200
-PAIRS_EXPLAINED = 50
+MOST_LOCATIONS = MAX_LOCATIONS
+MAX_PAIRS_EXPLAINED = 50
 
 
 @dataclass
-class Group:
-    """Scopes that meet under one scheme, directly or through each other."""
+class CollisionGroup:
+    """Scopes that collide under one scheme, directly or through another member."""
 
     members: list[int]
+    """Scope ids, like those in `pairs`."""
     pairs: list[tuple[int, int]] = field(default_factory=list)
     entries: int = 0
     locations: list[Location] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Contests:
-    """Rows whose key under a scheme is also another block's, and that other block's row."""
+class CollidingRows:
+    """The rows whose key under a scheme belongs to a different block too."""
 
     scheme: Scheme
     rows: np.ndarray
     others: Ids
+    """For each of `rows`, the row of that other block."""
     same_content: Mask
+    """Whether the two have the same tokens and media, so that only their namespaces differ."""
 
     @classmethod
-    def none(cls, scheme: Scheme) -> Contests:
+    def none(cls, scheme: Scheme) -> CollidingRows:
         nothing = np.empty(0, np.int32)
         return cls(scheme, nothing, nothing, nothing.astype(np.bool_))
 
     @classmethod
-    def under(cls, facts: Facts, scheme: Scheme, owner: Ids | None = None) -> Contests:
+    def under(cls, facts: Facts, scheme: Scheme, owner: Ids | None = None) -> CollidingRows:
         blocks = facts.blocks
         owner = owners(blocks, [scheme]) if owner is None else owner
-        rows = rivals(blocks, scheme, owner)
+        rows = colliding_rows(blocks, scheme, owner)
         others = owner[blocks.keys[scheme][rows]]
         return cls(scheme, rows, others, blocks.content[rows] == blocks.content[others])
 
 
-def groups(facts: Facts, contests: Contests, trial: Trial) -> list[Group]:
-    """Who meets whom: on a made-up prompt, or on the prompts in the evidence."""
+def collision_groups(facts: Facts, colliding: CollidingRows, trial: Trial) -> list[CollisionGroup]:
+    """Groups the scopes that collide, on the trial's prompt or on a prompt in the evidence."""
     blocks, scopes = facts.blocks, facts.blocks.scopes
-    rows, others = contests.rows[contests.same_content], contests.others[contests.same_content]
-    tried = dict.fromkeys(trial.meetings(scopes.values))
+    rows, others = colliding.rows[colliding.same_content], colliding.others[colliding.same_content]
+    tried = dict.fromkeys(trial.colliding_pairs(scopes.values))
     pairs = [(a, b) for a, b in tried if not scopes.agree(scopes.values[a], scopes.values[b])]
     pairs += distinct_pairs(blocks.scope[others], blocks.scope[rows])[0]
-    found, group_of = _connect(sorted(set(pairs)), scopes.namespace.tolist())
+    found, group_of = _connected_components(sorted(set(pairs)), scopes.namespace.tolist())
 
     group = np.array(group_of, np.int32)[blocks.scope[rows]]
     group_of_key = np.full(blocks.key_count, len(found), np.int32)
     if len(rows):
-        group_of_key[blocks.keys[contests.scheme][rows]] = group
+        group_of_key[blocks.keys[colliding.scheme][rows]] = group
     stored = np.bincount(group_of_key[facts.key], minlength=len(found))
     origins = blocks.origin(np.concatenate((rows, others))).astype(np.int32)
     for number, origin in distinct_pairs(np.tile(group, 2), origins)[0]:
-        if len(found[number].locations) < MOST_LOCATIONS:
+        if len(found[number].locations) < MAX_LOCATIONS:
             found[number].locations.append(blocks.location(origin))
     for each, count in zip(found, stored.tolist(), strict=False):
         each.entries = count
@@ -79,8 +86,10 @@ def groups(facts: Facts, contests: Contests, trial: Trial) -> list[Group]:
     return found
 
 
-def _connect(pairs: list[tuple[int, int]], namespace: list[int]) -> tuple[list[Group], list[int]]:
-    """Connected components over namespaces, and the component of each scope (-1 for none)."""
+def _connected_components(
+    pairs: list[tuple[int, int]], namespace: list[int]
+) -> tuple[list[CollisionGroup], list[int]]:
+    """Joins the pairs' namespaces into groups. Also returns each scope's group, or -1."""
     leader = list(range(len(namespace)))
 
     def find(scope: int) -> int:
@@ -95,7 +104,7 @@ def _connect(pairs: list[tuple[int, int]], namespace: list[int]) -> tuple[list[G
     number: dict[int, int] = {}
     for first, _ in pairs:
         number.setdefault(find(first), len(number))
-    found = [Group([]) for _ in number]
+    found = [CollisionGroup([]) for _ in number]
     group_of = [number.get(find(scope), -1) for scope in range(len(namespace))]
     for scope, group in enumerate(group_of):
         if group >= 0:
@@ -106,30 +115,35 @@ def _connect(pairs: list[tuple[int, int]], namespace: list[int]) -> tuple[list[G
 
 
 def impact(pairs: Sequence[tuple[Scope, Scope]], kind: Kind = "storage") -> Impact:
+    """What a cache hit between these colliding scopes would cause."""
     if kind == "event":
         return "misrouting"
     return "leak" if all(a.may_share_adapter_with(b) for a, b in pairs) else "wrong output"
 
 
 def collision_findings(
-    facts: Facts, group: Group, trial: Trial, label: Labels, *, move: str | None
+    facts: Facts, group: CollisionGroup, trial: Trial, label: Labels, *, move: str | None
 ) -> Iterator[Finding]:
-    """`move` is how the cache comes to be under this scheme, if it is the last one."""
+    """The group's `namespace-collision`, and an `order-blind` if two members swap values.
+
+    `move` is set if the cache ends up under this scheme. It is the subject of the sentence
+    "... does not fix it", such as "Upgrading".
+    """
     values = facts.blocks.scopes.values
     pairs = [(values[a], values[b]) for a, b in group.pairs]
     names = tuple(dict.fromkeys(label(values[member]) for member in group.members))
-    causes = dict.fromkeys(trial.why(*pair) for pair in pairs[:PAIRS_EXPLAINED])
-    # "The key leaves out the adapter" says nothing beside "... the adapter and salt".
-    causes = {a: None for a in causes if not any(_says_more(b, a) for b in causes)}
+    reasons = dict.fromkeys(trial.collision_reason(*pair) for pair in pairs[:MAX_PAIRS_EXPLAINED])
+    # Drop "the key leaves out the adapter" if "... the adapter and salt" is there too.
+    reasons = {a: None for a in reasons if not any(_says_more(b, a) for b in reasons)}
     effect = impact(pairs, trial.scheme.kind)
-    fault = f"get one key for the same tokens: {'; '.join(list(causes)[:3])}."
+    fault = f"get one key for the same tokens: {'; '.join(list(reasons)[:3])}."
     fault += f" {CONSEQUENCES[effect]}"
     if move:
         fault += f" {move} does not fix it"
-        separator = trial.separator(*pairs[0])
-        plainly = ", in letters and digits" if separator == "tags" else ""  # they are not escaped
+        separator = trial.separating_field(*pairs[0])
+        plainly = ", in letters and digits" if separator == "tags" else ""  # tags are unescaped
         fault += f": give each its own {NOUNS[separator]}{plainly}." if separator else "."
-    locations = tuple(dict.fromkeys(group.locations))[:MOST_LOCATIONS]
+    locations = tuple(dict.fromkeys(group.locations))[:MAX_LOCATIONS]
     scheme = str(trial.scheme)
     yield Finding(
         "namespace-collision",
@@ -142,7 +156,7 @@ def collision_findings(
         pattern=f"The namespaces on each line {fault}",
     )
 
-    swapped = [pair for pair in pairs if trial.swapped(*pair) and _told_apart(trial, *pair)]
+    swapped = [pair for pair in pairs if trial.swapped(*pair) and _hashes_both(trial, *pair)]
     if swapped:
         names = tuple(map(label, swapped[0]))
         message = f"{listing(names)} hold the same two values in swapped fields, and get one key."
@@ -150,30 +164,31 @@ def collision_findings(
         yield Finding("order-blind", scheme, message, locations, names, effect)
 
 
-def _says_more(cause: str, other: str) -> bool:
-    return set(cause.replace(",", "").split()) > set(other.replace(",", "").split())
+def _says_more(reason: str, other: str) -> bool:
+    return set(reason.replace(",", "").split()) > set(other.replace(",", "").split())
 
 
-def _told_apart(trial: Trial, first: Scope, second: Scope) -> bool:
-    """Whether the values are hashed at all. If not, their order is beside the point."""
+def _hashes_both(trial: Trial, first: Scope, second: Scope) -> bool:
+    """Whether the scheme hashes these values at all. If not, their order is not the fault."""
     return not (trial.meet(first, Scope()) or trial.meet(second, Scope()))
 
 
-def content_findings(facts: Facts, contests: Contests) -> Iterator[Finding]:
-    blocks, differs = facts.blocks, ~contests.same_content
+def content_findings(facts: Facts, colliding: CollidingRows) -> Iterator[Finding]:
+    """A `content-blind` finding, if blocks with different tokens or media share a key."""
+    blocks, differs = facts.blocks, ~colliding.same_content
     if not differs.any():
         return
-    rows = contests.rows[differs]
-    keys = marked(blocks.keys[contests.scheme][rows], blocks.key_count)
-    origins = np.unique(blocks.origin(np.concatenate((rows, contests.others[differs]))))
-    reason = "" if contests.scheme.chained else " The key leaves out the blocks before its own."
+    rows = colliding.rows[differs]
+    keys = marked(blocks.keys[colliding.scheme][rows], blocks.key_count)
+    origins = np.unique(blocks.origin(np.concatenate((rows, colliding.others[differs]))))
+    reason = "" if colliding.scheme.chained else " The key leaves out the blocks before its own."
     yield Finding(
         "content-blind",
-        str(contests.scheme),
+        str(colliding.scheme),
         f"Prefixes with other tokens or media share a key ({np.count_nonzero(keys):,} keys)."
         + reason,
-        tuple(blocks.location(origin) for origin in origins[:MOST_LOCATIONS].tolist()),
-        impact="misrouting" if contests.scheme.kind == "event" else "wrong output",
+        tuple(blocks.location(origin) for origin in origins[:MAX_LOCATIONS].tolist()),
+        impact="misrouting" if colliding.scheme.kind == "event" else "wrong output",
         entries=int(np.count_nonzero(keys[facts.key])),
-        cause="other-content" if contests.scheme.chained else "unchained",
+        cause="other-content" if colliding.scheme.chained else "unchained",
     )

@@ -1,7 +1,12 @@
-"""The engine in front of a store: its own prefix cache can poison a chunk whose key is sound.
+"""Finds chunks that were poisoned in the prefix cache (the pool) of the engine in front of a store.
 
-LMCache stores what vLLM computed, cache hits in vLLM's pool included. Keys are chained, so two
-requests that share any block of that pool share the first. Only first blocks are hashed.
+LMCache stores what vLLM computed, including what vLLM took from its own pool. So a chunk can hold
+another namespace's KV although its own key is correct. A block of the pool is *suspect* if two
+namespaces claim its key there, or if vLLM may have loaded it from a shared chunk. Every chunk whose
+prefix has a suspect block is tainted.
+
+Keys are chained, so two requests that share any block of the pool share their first block. Only
+first blocks are therefore hashed.
 """
 
 from __future__ import annotations
@@ -13,7 +18,7 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from kvaudit.audit.blocks import Blocks, PoolBlocks
-from kvaudit.audit.claims import claims, owners, rivals
+from kvaudit.audit.claims import claims, colliding_rows, owners
 from kvaudit.core.columns import Ids, Mask, at_or_below, marked, tops
 from kvaudit.core.hasher import Hasher
 from kvaudit.core.request import Request
@@ -23,7 +28,10 @@ POOL_BLOCK_SIZE = 16
 
 
 class _IdealKeys(Scheme):
-    """A first block's key in a pool that keeps all namespaces apart, and refuses no request."""
+    """A scheme that keeps all namespaces apart and refuses no request, for first blocks only.
+
+    It gives a block a key in the pool even if no real generation can hash its request.
+    """
 
     name = engine = "ideal"
     fields = ""
@@ -42,7 +50,7 @@ _IDEAL = _IdealKeys()
 
 
 def pool_hasher(generations: Sequence[Scheme], chunk_size: int) -> Hasher:
-    """`generations` are those that the engine may have had, oldest first."""
+    """`generations` are those that the engine may have run, oldest first."""
     return Hasher([*generations, _IDEAL], min(POOL_BLOCK_SIZE, chunk_size))
 
 
@@ -51,7 +59,7 @@ def pool_generations(pool: PoolBlocks) -> list[Scheme]:
 
 
 def suspect_blocks(blocks: Blocks, schemes: Sequence[Scheme], shared: Mask) -> Mask:
-    """The pool's rows that two namespaces claim, or that were loaded from a `shared` key."""
+    """The pool's rows that two namespaces claim, or that may come from a `shared` stored key."""
     assert blocks.pool is not None
     pool = blocks.pool.blocks
     suspect = same_pool_key(blocks.pool, pool_rows_of(blocks, schemes, shared))
@@ -61,7 +69,7 @@ def suspect_blocks(blocks: Blocks, schemes: Sequence[Scheme], shared: Mask) -> M
 
 
 def pool_rows_of(blocks: Blocks, schemes: Sequence[Scheme], keys: Mask) -> Mask:
-    """The pool's rows with which the chains that hold these stored keys begin."""
+    """The pool's rows for the first blocks of the prompts that have these stored keys."""
     assert blocks.pool is not None
     rows = np.any([keys[blocks.keys[scheme]] for scheme in schemes], axis=0)
     chunk, block = blocks.pool.links.T
@@ -70,14 +78,14 @@ def pool_rows_of(blocks: Blocks, schemes: Sequence[Scheme], keys: Mask) -> Mask:
 
 
 def same_pool_key(pool: PoolBlocks, rows: Mask) -> Mask:
-    """The rows, and those that have the key of one of them in any generation."""
+    """The given rows, and all that have the same key as one of them in any generation."""
     count = pool.blocks.key_count
     found: Mask = np.any([marked(k[rows], count)[k] for k in pool.blocks.keys.values()], axis=0)
     return found
 
 
 def built_on(blocks: Blocks, schemes: Sequence[Scheme], pool_rows: Mask) -> Mask:
-    """The stored keys of every chunk whose prefix begins with one of the pool's rows."""
+    """The stored keys of all chunks whose prompt starts with one of these rows of the pool."""
     assert blocks.pool is not None
     chunk, block = blocks.pool.links.T
     rows = at_or_below(blocks.parent, marked(chunk[pool_rows[block]], len(blocks))[:-1])
@@ -85,16 +93,16 @@ def built_on(blocks: Blocks, schemes: Sequence[Scheme], pool_rows: Mask) -> Mask
 
 
 def pool_collisions(pool: PoolBlocks) -> Iterator[tuple[Scheme, Ids, Ids]]:
-    """Each pair of namespaces that meet in the pool, once, under the newest such generation.
+    """Each pair of namespaces that collide in the pool, under the newest generation where they do.
 
-    Yields the generation, and the rows of the one namespace and of the other.
+    Yields the generation, the rows of one namespace, and the rows of the other.
     """
     blocks, reported = pool.blocks, set[frozenset[int]]()
     namespace = blocks.scopes.namespace[blocks.scope]
     for scheme in reversed(pool_generations(pool)):
         owner = owners(blocks, [scheme])
         pairs: dict[frozenset[int], list[tuple[int, int]]] = defaultdict(list)
-        for row in rivals(blocks, scheme, owner).tolist():
+        for row in colliding_rows(blocks, scheme, owner).tolist():
             other = int(owner[blocks.keys[scheme][row]])
             pair = sorted((other, row), key=namespace.__getitem__)
             pairs[frozenset(namespace[pair].tolist())].append((pair[0], pair[1]))

@@ -1,4 +1,7 @@
-"""How reports show a namespace: adapters by name, secrets by number."""
+"""Names namespaces in reports: adapters by name, and salts and other secrets by number.
+
+SARIF fingerprints are derived from these labels, so their words must not change.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,11 @@ NOUNS = {
 
 
 class Labels:
+    """Call it with a scope to get a label, such as `adapter sql + salt #2 (requests.jsonl:7)`.
+
+    Secrets are numbered in the order seen. With `reveal`, their values are shown instead.
+    """
+
     def __init__(self, seen: Iterable[tuple[Scope, Location | None]], reveal: bool) -> None:
         self._secrets: dict[tuple[str, object], str] = {}
         numbers: Counter[str] = Counter()
@@ -59,7 +67,7 @@ class Labels:
 
 
 def listing(items: Iterable[str], most: int = 4) -> str:
-    """`a, b and c`, cut short with a count."""
+    """Joins items as `a, b and c`. A list longer than `most` ends in `and 5 more`."""
     shown = list(items)
     if len(shown) > most:
         shown[most - 1 :] = [f"{len(shown) - most + 1:,} more"]

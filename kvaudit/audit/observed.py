@@ -1,4 +1,14 @@
-"""What events and index lines show without any scheme: foreign prefixes and contradictions."""
+"""Finds the collisions that events and index lines show directly, without recomputing any key.
+
+Records state their own key, parent and scope. They show that a key is shared in three ways:
+
+- A block was stored on top of another namespace's block. The writer then had cache hits on that
+  parent and on all its ancestors, so those keys are shared.
+- Two records have the same key and are different blocks.
+- An event stream contradicts itself about a hash.
+
+This works even if no scheme fits, for example when the engine drew a random root.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +20,14 @@ import numpy as np
 
 from kvaudit.audit.blocks import Blocks, Scopes
 from kvaudit.core.columns import NONE, Ids, Mask, Words, at_or_below, marked
-from kvaudit.core.findings import Finding
+from kvaudit.core.findings import MAX_LOCATIONS, Finding
 from kvaudit.core.numbering import Numbering, fingerprints
 from kvaudit.core.records import Contradiction, EventStream, Records
 from kvaudit.core.request import Location
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope, Value
 
-_MOST_LOCATIONS = 200
-_FAULTS = {
+_MISMATCHES = {
     Contradiction.TOKEN_COUNT: (
         "token-count",
         "A store event has more or fewer tokens than its blocks hold.",
@@ -34,46 +43,47 @@ _FAULTS = {
 
 @dataclass(frozen=True, eq=False)
 class Observed:
-    """Columns over records."""
+    """What the records of one file show. Each column has a row for each record."""
 
     records: Records
-    prints: Words
+    fingerprints: Words
     whole: Mask
-    """The chain can be followed to a first block."""
-    crossed: Mask
-    """The parent is another namespace's."""
-    twin: Ids
-    """An earlier record with the same key that is another block, or NONE."""
+    """Whether its chain can be followed back to a first block."""
+    has_foreign_parent: Mask
+    """Whether its parent belongs to another namespace."""
+    collides_with: Ids
+    """An earlier record that has the same key and is a different block, or NONE."""
     shared: Mask
-    """Two blocks claim the key: a twin, a crossed record's chain, or two events that disagree."""
+    """Whether the records show that its key is shared, in any of the three ways."""
 
     @property
     def on_foreign_chain(self) -> Mask:
-        return at_or_below(self.records.parent, self.crossed)
+        """The records that have a block of another namespace anywhere in their prefix."""
+        return at_or_below(self.records.parent, self.has_foreign_parent)
 
 
 def observe(records: Records, restated: Ids | None = None) -> Observed:
-    """`restated` gives twins that their scopes do not show, as in `EventStream`."""
+    """`restated` is `EventStream.restated`: collisions that the records' scopes do not show."""
     scopes = Scopes(records.scopes, ())
     parent = records.parent
-    prints = fingerprints(records.keys, records.keys.shape[1])
-    crossed = (parent >= 0) & scopes.differ(records.scope, records.scope[parent.clip(0)])
+    words = fingerprints(records.keys, records.keys.shape[1])
+    has_foreign_parent = (parent >= 0) & scopes.differ(records.scope, records.scope[parent.clip(0)])
 
-    key = Numbering().number(prints)
+    key = Numbering().number(words)
     first = np.unique(key, return_index=True)[1].astype(np.int32)[key]
-    twin = np.where(scopes.differ(records.scope, records.scope[first]), first, NONE)
+    collides_with = np.where(scopes.differ(records.scope, records.scope[first]), first, NONE)
     if restated is not None:
-        twin = np.where(twin == NONE, restated, twin)
-    contested = _with_ancestors(parent, parent[crossed]) | (twin != NONE)
+        collides_with = np.where(collides_with == NONE, restated, collides_with)
+    is_shared = _with_ancestors(parent, parent[has_foreign_parent]) | (collides_with != NONE)
     if records.disputed is not None:
-        contested |= records.disputed
+        is_shared |= records.disputed
     return Observed(
         records,
-        prints,
+        words,
         whole=records.whole,
-        crossed=crossed,
-        twin=twin,
-        shared=np.isin(key, key[contested]),
+        has_foreign_parent=has_foreign_parent,
+        collides_with=collides_with,
+        shared=np.isin(key, key[is_shared]),
     )
 
 
@@ -87,34 +97,35 @@ def _with_ancestors(parent: Ids, rows: Ids) -> Mask:
 
 
 def with_logged_paths(records: Records, logged: Iterable[Scope]) -> Records:
-    """Gives an adapter the path that the log has for its name and id, so a reload is no stranger.
+    """Gives each adapter the path that the log has for its name and id.
 
-    This is for telling records apart alone: the log may lack another adapter that had both.
+    An adapter that was reloaded under a new id then counts as the same adapter. Use the result only
+    to compare records with each other: the log may lack another adapter with that name and id.
     """
     paths: dict[tuple[Value | None, ...], set[Value | None]] = defaultdict(set)
     for scope in logged:
         paths[scope.get("lora_name"), scope.get("lora_id")].add(scope.shown("lora_path"))
 
-    def located(scope: Scope) -> Scope:
+    def with_path(scope: Scope) -> Scope:
         name = scope.shown("lora_name")
         path, *others = paths.get((name, scope.shown("lora_id"))) or {None}
         if name is None or path is None or others or "lora_path" not in scope.unknown:
             return scope
         return Scope((*scope.fields, ("lora_path", path)), scope.unknown - {"lora_path"})
 
-    return replace(records, scopes=list(map(located, records.scopes)))
+    return replace(records, scopes=list(map(with_path, records.scopes)))
 
 
 def match_keys(records: Records, keys: Numbering) -> Ids:
-    """The known key that each record names, or NONE. A short hash is either end of its key."""
-    prints = fingerprints(records.keys, records.keys.shape[1])
-    numbers = keys.find(prints)
+    """The number of each record's key, or NONE. A 64-bit hash may match either end of a key."""
+    words = fingerprints(records.keys, records.keys.shape[1])
+    numbers = keys.find(words)
     if records.keys.shape[1] > 8 or not len(keys):
         return numbers
     for end in keys.values.T[:2]:
         unmatched = np.flatnonzero(numbers == NONE)
         if len(unmatched):
-            short = prints[unmatched, 0]
+            short = words[unmatched, 0]
             order = np.argsort(end)
             nearest = order[np.searchsorted(end[order], short).clip(max=len(end) - 1)]
             numbers[unmatched] = np.where(end[nearest] == short, nearest, NONE)
@@ -124,9 +135,10 @@ def match_keys(records: Records, keys: Numbering) -> Ids:
 def disputed_claims(
     records: Records, row: Ids | None, blocks: Blocks, schemes: Iterable[Scheme]
 ) -> Mask:
-    """The keys that disputed records and their descendants claim. `row` is each record's block.
+    """The keys of the blocks that a stream contradicts itself about, and of their descendants.
 
-    A store's keys may differ from the event hashes, so marking the hashes is not enough.
+    `row` is each record's row in `blocks`. A store's keys may differ from the event hashes, so
+    it is not enough to mark those hashes.
     """
     keys = np.zeros(blocks.key_count + 1, np.bool_)
     if records.disputed is not None and row is not None:
@@ -137,14 +149,14 @@ def disputed_claims(
 
 
 def mismatch_findings(streams: Sequence[EventStream]) -> Iterator[Finding]:
-    """One for each kind of contradiction, located at the later events."""
-    for kind, (cause, fault) in _FAULTS.items():
+    """An `event-mismatch` for each kind of contradiction. It points at the later of two events."""
+    for kind, (cause, fault) in _MISMATCHES.items():
         found = [(s.records.file, m) for s in streams for m in s.mismatches if m.kind is kind]
         if found:
             places = sorted({Location(file, mismatch.line) for file, mismatch in found})
             keys = {key for _, mismatch in found for key in mismatch.keys}
             message = f"{fault} kvaudit does not trust what the stream says about these blocks."
-            locations = tuple(places[:_MOST_LOCATIONS])
+            locations = tuple(places[:MAX_LOCATIONS])
             yield Finding(
                 "event-mismatch", None, message, locations, entries=len(keys), cause=cause
             )

@@ -1,4 +1,8 @@
-"""Findings on what goes wrong before the store's hash: in a gateway, or in the engine in front."""
+"""Writes the findings for faults that occur before the store's hash.
+
+These are a field that a gateway dropped, a model input that keys leave out, and a collision in the
+prefix cache of the engine in front.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +12,14 @@ import numpy as np
 
 from kvaudit.audit import engine_pool
 from kvaudit.audit.blocks import Blocks
-from kvaudit.audit.claims import CERTAIN, conflicts, descendants
-from kvaudit.audit.collisions import MOST_LOCATIONS, impact
-from kvaudit.audit.dropped_fields import simplest
+from kvaudit.audit.claims import KV_CHANGING_FIELDS, descendants, keys_with_two_values
+from kvaudit.audit.collisions import impact
+from kvaudit.audit.dropped_fields import smallest_drops
 from kvaudit.audit.labels import NOUNS, Labels, listing
 from kvaudit.audit.statuses import Facts
 from kvaudit.audit.trials import Trial
 from kvaudit.core.columns import NONE, marked, tops
-from kvaudit.core.findings import CONSEQUENCES, Finding, Impact
+from kvaudit.core.findings import CONSEQUENCES, MAX_LOCATIONS, Finding, Impact
 from kvaudit.core.request import Location
 from kvaudit.core.scheme import Scheme
 
@@ -23,7 +27,7 @@ from kvaudit.core.scheme import Scheme
 def dropped_field_findings(
     facts: Facts, scheme: Scheme, label: Labels, hint: str = ""
 ) -> Iterator[Finding]:
-    for parts, dropped in simplest(facts.dropped):
+    for parts, dropped in smallest_drops(facts.dropped):
         lost = listing(NOUNS.get(part, part) for part in parts)
         verb = "is" if len(parts) == 1 and parts != ("tags",) else "are"
         names = tuple(dict.fromkeys(map(label, dropped.scopes)))
@@ -47,9 +51,12 @@ def dropped_field_findings(
 def producer_conflict(
     facts: Facts, schemes: Sequence[Scheme], field: str
 ) -> tuple[int, tuple[Location, ...]]:
-    """The entries at or below a key that has two values of the field, and its claimants."""
+    """Looks for keys that are claimed with two values of a `Producer` field.
+
+    Returns how many entries have or descend from such a key, and where the requests are.
+    """
     blocks = facts.blocks
-    keys = conflicts(blocks, schemes, field)
+    keys = keys_with_two_values(blocks, schemes, field)
     if not keys.any():
         return 0, ()
     affected = (keys | descendants(blocks, schemes, keys))[facts.key]
@@ -58,7 +65,7 @@ def producer_conflict(
 
 
 def producer_findings(facts: Facts, schemes: Sequence[Scheme]) -> Iterator[Finding]:
-    for field in CERTAIN:
+    for field in KV_CHANGING_FIELDS:
         entries, locations = producer_conflict(facts, schemes, field)
         if entries:
             message = (
@@ -79,7 +86,7 @@ def producer_findings(facts: Facts, schemes: Sequence[Scheme]) -> Iterator[Findi
 
 
 def pool_findings(facts: Facts, schemes: Sequence[Scheme], label: Labels) -> Iterator[Finding]:
-    """Namespaces that shared a block in the pool of the engine in front of the store."""
+    """A finding for each pair of namespaces that collide in the engine's own prefix cache."""
     pool = facts.blocks.pool
     if pool is None or not (collisions := list(engine_pool.pool_collisions(pool))):
         return
@@ -89,10 +96,11 @@ def pool_findings(facts: Facts, schemes: Sequence[Scheme], label: Labels) -> Ite
         first, second = (blocks.scopes.values[blocks.scope[rows[0]]] for rows in (ours, theirs))
         names, effect = (label(first), label(second)), impact([(first, second)])
         rows = np.union1d(ours, theirs)
+        reason = trials[scheme].collision_reason(first, second)
         fault = (
             "share a first block in the prefix cache of the vLLM in front of this store: "
-            f"{trials[scheme].why(first, second)}. vLLM then stored chunks that it had computed "
-            f"from that block. {CONSEQUENCES[effect]}"
+            f"{reason}. vLLM then stored chunks that it had computed from that block. "
+            f"{CONSEQUENCES[effect]}"
         )
         yield Finding(
             "namespace-collision",
@@ -107,7 +115,7 @@ def pool_findings(facts: Facts, schemes: Sequence[Scheme], label: Labels) -> Ite
 
 
 def _entries_by_pool_row(facts: Facts, schemes: Sequence[Scheme]) -> np.ndarray:
-    """How many entries begin with each block of the pool."""
+    """For each block of the pool, how many entries have a prefix that starts with it."""
     blocks = facts.blocks
     assert blocks.pool is not None
     chunk, block = blocks.pool.links.T
@@ -121,5 +129,5 @@ def _entries_by_pool_row(facts: Facts, schemes: Sequence[Scheme]) -> np.ndarray:
 
 
 def _locations(blocks: Blocks, rows: np.ndarray) -> tuple[Location, ...]:
-    origins = np.unique(blocks.origin(rows))[:MOST_LOCATIONS]
+    origins = np.unique(blocks.origin(rows))[:MAX_LOCATIONS]
     return tuple(dict.fromkeys(map(blocks.location, origins.tolist())))

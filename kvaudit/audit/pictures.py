@@ -1,4 +1,4 @@
-"""What the HTML report draws: entries by namespace, colliding groups and prefix trees."""
+"""Computes the HTML report's charts: entry counts, colliding groups and prefix trees."""
 
 from __future__ import annotations
 
@@ -24,26 +24,27 @@ MEETINGS_SHOWN = 5
 MEMBERS_SHOWN = 5
 TREES_SHOWN = 3
 LEVELS_SHOWN = 3
-ENDS_SHOWN = 3
+LEAVES_SHOWN = 3
 NAMES_SHOWN = 3
 
-Sides = Mapping[str, int]
-"""For each namespace that meets another, the number of its group."""
+GroupNumbers = Mapping[str, int]
+"""For each namespace that collides under a scheme, the number of its group."""
 
 
 def fates(status: Codes, action: Codes) -> dict[str, dict[str, int]]:
-    table = _crossed(status, len(Status), action, len(Action))
+    """Entry counts by status, and then by action."""
+    table = _cross_table(status, len(Status), action, len(Action))
     return {s.name.lower(): {a.name.lower(): int(table[s, a]) for a in Action} for s in Status}
 
 
 def holdings(facts: Facts, judgement: Judgement, action: Codes, label: Labels) -> Iterator[Holding]:
-    """The namespaces that lose most, and then all other entries, each counted once."""
-    scopes, scope = _owners(facts, judgement)
+    """Entry counts for the namespaces that lose the most entries, and then for all the rest."""
+    scopes, scope = _entry_scopes(facts, judgement)
     firsts = np.unique(scopes.namespace, return_index=True)[1]
     several, nobody = len(firsts), len(firsts) + 1
     holder = np.append(scopes.namespace, nobody)[scope]
     holder[judgement.status == Status.SHARED] = several
-    entries = _crossed(holder, nobody + 1, judgement.status, len(Status))
+    entries = _cross_table(holder, nobody + 1, judgement.status, len(Status))
     lost = np.bincount(holder[action == Action.INVALIDATE], minlength=nobody + 1)
 
     total = entries.sum(axis=1)
@@ -62,7 +63,8 @@ def holdings(facts: Facts, judgement: Judgement, action: Codes, label: Labels) -
             yield Holding(name, by_status, int(lost[holders].sum()))
 
 
-def _owners(facts: Facts, judgement: Judgement) -> tuple[Scopes, Ids]:
+def _entry_scopes(facts: Facts, judgement: Judgement) -> tuple[Scopes, Ids]:
+    """A table of scopes, and each entry's index into it, or NONE."""
     if facts.index is not None:
         records = facts.index.observed.records
         return Scopes(records.scopes, ()), records.scope
@@ -70,7 +72,7 @@ def _owners(facts: Facts, judgement: Judgement) -> tuple[Scopes, Ids]:
     return blocks.scopes, np.append(blocks.scope, np.int32(NONE))[judgement.block]
 
 
-def _crossed(row: np.ndarray, rows: int, column: Codes, columns: int) -> np.ndarray:
+def _cross_table(row: np.ndarray, rows: int, column: Codes, columns: int) -> np.ndarray:
     cell = row.astype(np.intp) * columns + column
     return np.bincount(cell, minlength=rows * columns).reshape(rows, columns)
 
@@ -78,12 +80,13 @@ def _crossed(row: np.ndarray, rows: int, column: Codes, columns: int) -> np.ndar
 def meetings(
     computed: Mapping[str, Sequence[Finding]], others: Iterable[Finding]
 ) -> tuple[tuple[Meeting, ...], int]:
-    """The worst few, and how many are left out.
+    """The groups of colliding namespaces with the most entries, and how many more there are.
 
-    `computed` are the findings of the old scheme and, if it is another, of the new.
+    `computed` are the findings of the old scheme, and of the new one if it differs. `others` may
+    add groups that only events, an index or the engine in front show.
     """
-    groups = {scheme: list(_groups(findings)) for scheme, findings in computed.items()}
-    sides = {
+    groups = {scheme: list(_collision_findings(findings)) for scheme, findings in computed.items()}
+    group_numbers = {
         scheme: {name: number for number, group in enumerate(each) for name in group.namespaces}
         for scheme, each in groups.items()
     }
@@ -91,10 +94,10 @@ def meetings(
     drawn: dict[str, set[int]] = defaultdict(set)
 
     def add(group: Finding) -> None:
-        # The same namespaces often meet under both schemes, and are seen to meet too.
-        if homes := set.intersection(*(drawn[name] for name in group.namespaces)):
-            home = found[min(homes)]
-            found[min(homes)] = replace(home, entries=max(home.entries, group.entries))
+        # Draw a group once, even if it collides under both schemes and in the events too.
+        if containing := set.intersection(*(drawn[name] for name in group.namespaces)):
+            known = found[min(containing)]
+            found[min(containing)] = replace(known, entries=max(known.entries, group.entries))
             return
         for name in group.namespaces:
             drawn[name].add(len(found))
@@ -104,28 +107,30 @@ def meetings(
         for group in each:
             add(group)
     tried = len(found)
-    for group in _groups(others):
+    for group in _collision_findings(others):
         add(group)
 
     def drawing(number: int) -> Meeting:
         group = found[number]
         if number < tried:
-            return _meeting(group, *sides.items())
+            return _meeting(group, *group_numbers.items())
         return _meeting(group, (group.scheme, dict.fromkeys(group.namespaces, 0)))
 
     worst = sorted(range(len(found)), key=lambda n: (-found[n].entries, -len(found[n].namespaces)))
     return tuple(map(drawing, worst[:MEETINGS_SHOWN])), len(worst[MEETINGS_SHOWN:])
 
 
-def _groups(findings: Iterable[Finding]) -> Iterator[Finding]:
+def _collision_findings(findings: Iterable[Finding]) -> Iterator[Finding]:
     for finding in findings:
-        is_meeting = finding.rule in ("namespace-collision", "foreign-prefix") and finding.impact
-        if is_meeting and len(finding.namespaces) > 1:
+        is_collision = finding.rule in ("namespace-collision", "foreign-prefix") and finding.impact
+        if is_collision and len(finding.namespaces) > 1:
             yield finding
 
 
 def _meeting(
-    group: Finding, old: tuple[str | None, Sides], new: tuple[str | None, Sides] = (None, {})
+    group: Finding,
+    old: tuple[str | None, GroupNumbers],
+    new: tuple[str | None, GroupNumbers] = (None, {}),
 ) -> Meeting:
     (old_scheme, before), (new_scheme, after) = old, new
     names = group.namespaces
@@ -140,26 +145,26 @@ def _meeting(
 def prefix_trees(
     facts: Facts, status: Codes, schemes: Sequence[Scheme], label: Labels
 ) -> tuple[tuple[Tree, ...], int]:
-    """Those with the most unsafe entries, and how many are left out."""
+    """The prefix trees with the most unsafe entries, and how many more there are."""
     if not ((schemes or facts.recorded) and np.isin(status, UNSAFE).any()):
         return (), 0
-    rows = Rows.of(facts, status, schemes)
-    runs = Runs.of(rows, facts, status)
-    # The key that two namespaces share may be evicted by now, and is still the cause.
-    is_bad = (runs.is_unsafe | runs.contested) & (runs.unsafe_below > 0)
+    rows = _Rows.of(facts, status, schemes)
+    runs = _Runs.of(rows, facts, status)
+    # A shared key is the cause even if its entry has been evicted since.
+    is_bad = (runs.is_unsafe | runs.is_shared) & (runs.unsafe_below > 0)
     causes = np.flatnonzero(is_bad & ~below(runs.parent, is_bad))
     top = np.where(runs.parent[causes] == NONE, causes, runs.parent[causes])
     unsafe = np.bincount(top, runs.unsafe_below[causes])
     worst = np.argsort(-unsafe, kind="stable")[: np.count_nonzero(unsafe)].tolist()
-    pruner = _Pruner(rows, runs, label)
+    builder = _TreeBuilder(rows, runs, label)
     trees = (
-        Tree(pruner.branch(run), _blocks_before(runs, run), int(runs.unsafe_below[run]))
+        Tree(builder.branch(run), _blocks_before(runs, run), int(runs.unsafe_below[run]))
         for run in worst[:TREES_SHOWN]
     )
     return tuple(trees), len(worst[TREES_SHOWN:])
 
 
-def _blocks_before(runs: Runs, run: int) -> int:
+def _blocks_before(runs: _Runs, run: int) -> int:
     count = 0
     while (run := runs.parent[run]) != NONE:
         count += int(runs.blocks[run])
@@ -167,8 +172,8 @@ def _blocks_before(runs: Runs, run: int) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
-    """Blocks or records. Those that have one key become one block of the forest."""
+class _Rows:
+    """The blocks or records to draw. Rows with the same key become one node of a tree."""
 
     parent: Ids
     key: Ids
@@ -176,19 +181,19 @@ class Rows:
     scopes: Scopes
 
     @classmethod
-    def of(cls, facts: Facts, status: Codes, schemes: Sequence[Scheme]) -> Rows:
-        """`schemes` explain the entries. Without any, only what was recorded can place them."""
+    def of(cls, facts: Facts, status: Codes, schemes: Sequence[Scheme]) -> _Rows:
+        """`schemes` are those that explain the entries. Without any, records give the tree."""
         blocks = facts.blocks
         if facts.records_writers or not schemes:
             observed, key = facts.recorded[-1]
             records, key = observed.records, np.where(observed.whole, key, NONE)
             return cls(records.parent, key, records.scope, Scopes(records.scopes, ()))
-        # A store may hold several generations. One tree can show the keys of one.
+        # A store may hold several generations, but a tree can show the keys of only one.
         unsafe = marked(facts.key[np.isin(status, UNSAFE)], blocks.key_count)
         scheme = max(schemes, key=lambda each: np.count_nonzero(unsafe[blocks.keys[each]]))
         return cls(blocks.parent, blocks.keys[scheme], blocks.scope, blocks.scopes)
 
-    def claimants(self, key: int) -> list[Scope]:
+    def scopes_with_key(self, key: int) -> list[Scope]:
         """One scope for each namespace that has a row with this key."""
         scope = self.scope[self.key == key]
         firsts = np.unique(self.scopes.namespace[scope], return_index=True)[1]
@@ -196,20 +201,23 @@ class Rows:
 
 
 @dataclass(frozen=True, eq=False)
-class Runs:
-    """Columns over runs. A run ends at a fork, and where the status or the owners change."""
+class _Runs:
+    """Chains of blocks that are drawn as one box, with a row for each such run.
+
+    A run ends at a fork, and where the status or the namespaces change.
+    """
 
     parent: Ids
     key: Ids
-    """Of the first block."""
+    """The key of the run's first block."""
     status: Codes
-    """NONE where nothing is stored."""
-    contested: Mask
+    """NONE if its blocks are not stored."""
+    is_shared: Mask
     blocks: np.ndarray
     entries: np.ndarray
 
     @classmethod
-    def of(cls, rows: Rows, facts: Facts, entry_status: Codes) -> Runs:
+    def of(cls, rows: _Rows, facts: Facts, entry_status: Codes) -> _Runs:
         keys = facts.blocks.key_count + 1
         numbers = np.arange(len(rows.key), dtype=np.int32)
         first = np.full(keys, NONE, np.int32)
@@ -227,11 +235,11 @@ class Runs:
         namespace = rows.scopes.namespace[rows.scope]
         owner = namespace[is_first]
         later = rows.key[~is_first & (rows.key != NONE) & (namespace != namespace[first[rows.key]])]
-        rivals = np.bincount(block_of_key[later], minlength=len(key))
+        other_claims = np.bincount(block_of_key[later], minlength=len(key))
 
         children = np.bincount(parent + 1, minlength=len(key) + 1)[parent + 1]
         is_start = (parent == NONE) | (children > 1)
-        for column in (status, owner, rivals):
+        for column in (status, owner, other_claims):
             is_start |= column != column[parent]
         starts = np.flatnonzero(is_start)
         run = (np.cumsum(is_start, dtype=np.int32) - 1)[tops(np.where(is_start, NONE, parent))]
@@ -240,7 +248,7 @@ class Runs:
             parent=np.append(run, np.int32(NONE))[parent[starts]],
             key=key[starts],
             status=status[starts],
-            contested=rivals[starts] > 0,
+            is_shared=other_claims[starts] > 0,
             blocks=np.bincount(run, minlength=len(starts)),
             entries=np.bincount(run[stored[stored != NONE]], minlength=len(starts)),
         )
@@ -251,7 +259,7 @@ class Runs:
 
     @cached_property
     def entries_below(self) -> np.ndarray:
-        """The run's own too."""
+        """The entries in each run and in all its descendants."""
         return subtree_sums(self.parent, self.entries)
 
     @cached_property
@@ -259,31 +267,31 @@ class Runs:
         return subtree_sums(self.parent, self.entries * self.is_unsafe)
 
 
-class _Pruner:
-    def __init__(self, rows: Rows, runs: Runs, label: Labels) -> None:
+class _TreeBuilder:
+    def __init__(self, rows: _Rows, runs: _Runs, label: Labels) -> None:
         self._rows, self._runs, self._label = rows, runs, label
 
-    def branch(self, run: int, levels: int = LEVELS_SHOWN, ends: int = ENDS_SHOWN) -> Branch:
-        """It has at most `levels` levels and `ends` ends, beside what is summed up as a rest."""
+    def branch(self, run: int, levels: int = LEVELS_SHOWN, leaves: int = LEAVES_SHOWN) -> Branch:
+        """The tree from `run` down, cut to `levels` and `leaves`. What is cut becomes a `Rest`."""
         runs = self._runs
         children = self._children(run)
-        count = min(len(children), ends) if levels > 1 else 0
+        count = min(len(children), leaves) if levels > 1 else 0
         shown, hidden = children[:count].tolist(), children[count:]
-        shares = map(len, np.array_split(range(ends), max(count, 1)))
+        shares = map(len, np.array_split(range(leaves), max(count, 1)))
         drawn = [self.branch(c, levels - 1, share) for c, share in zip(shown, shares, strict=False)]
         entries, unsafe = runs.entries_below[hidden].sum(), runs.unsafe_below[hidden].sum()
-        claimants = self._rows.claimants(runs.key[run])
+        scopes = self._rows.scopes_with_key(runs.key[run])
         return Branch(
             blocks=int(runs.blocks[run]),
             status=None if runs.status[run] == NONE else Status(runs.status[run]).name.lower(),
-            names=tuple(map(self._label, claimants[:NAMES_SHOWN])),
-            namespaces=len(claimants),
+            names=tuple(map(self._label, scopes[:NAMES_SHOWN])),
+            namespaces=len(scopes),
             children=tuple(drawn),
             rest=Rest(len(hidden), int(entries), int(unsafe)) if len(hidden) else None,
         )
 
     def _children(self, run: int) -> np.ndarray:
-        """Those that lead to an entry, the worst first."""
+        """The children that lead to an entry, those with the most unsafe entries first."""
         runs = self._runs
         children = np.flatnonzero((runs.parent == run) & (runs.entries_below > 0))
         order = np.lexsort((-runs.entries_below[children], -runs.unsafe_below[children]))

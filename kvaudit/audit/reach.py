@@ -1,4 +1,4 @@
-"""What goes with blocks that are removed: all that shares their keys, or rests on them."""
+"""Finds the keys that `invalidate` must remove with a selection, because they may hold its KV."""
 
 from __future__ import annotations
 
@@ -23,9 +23,10 @@ def keys_of(facts: Facts, schemes: Sequence[Scheme], rows: Mask) -> Mask:
 def may_have_copied(
     facts: Facts, judgement: Judgement, schemes: Sequence[Scheme], scopes: Mask
 ) -> Mask:
-    """The first blocks that share a partial-reuse root with one of the scopes.
+    """The keys of first blocks that may hold KV which partial reuse copied from these scopes.
 
-    Further down, a block's siblings have its parent, so they go as that one's descendants.
+    Those are the blocks under the same root. A deeper block can copy only from a sibling. Siblings
+    have the same parent, so both are removed as its descendants.
     """
     blocks = facts.blocks
     keys = np.zeros(blocks.key_count + 1, np.bool_)
@@ -34,7 +35,7 @@ def may_have_copied(
         if theirs := set(compress(roots, scopes)) - {None}:
             on_root = np.array([root in theirs for root in roots], np.bool_)[blocks.scope]
             keys |= keys_of(facts, [scheme], on_root & (blocks.parent == NONE))
-    if facts.records_writers:
+    if facts.records_writers:  # a page that did copy from another namespace is marked foreign
         keys &= marked(facts.key[judgement.status == Status.TAINTED], blocks.key_count)
     return keys
 
@@ -42,9 +43,9 @@ def may_have_copied(
 def may_be_claimed(
     facts: Facts, claims: Claims, schemes: Sequence[Scheme], scopes: Mask, *, by_events: bool
 ) -> Mask:
-    """The keys that one of the scopes may have written, where no other accounts for them.
+    """The keys that these scopes may have written: those that they own, or share with others.
 
-    `by_events` adds those that events show to be shared, with a claimant that nothing names.
+    `by_events` adds the keys that events show to be shared with a namespace which they do not name.
     """
     rows = scopes[facts.blocks.scope]
     keys: Mask = np.append(rows, False)[claims.owner] | (
@@ -56,7 +57,11 @@ def may_be_claimed(
 
 
 def with_descendants(facts: Facts, schemes: Sequence[Scheme], keys: Mask) -> Mask:
-    """A descendant's key can be another block's too, which has descendants of its own."""
+    """The keys and all their descendants.
+
+    It repeats until nothing is added: a descendant's key can also be the key of another block,
+    which has descendants of its own.
+    """
     while True:
         grown = keys | descendants(facts.blocks, schemes, keys)
         for observed, key in facts.recorded:

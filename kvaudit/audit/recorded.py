@@ -1,4 +1,19 @@
-"""Records as evidence: each claims its whole chain for its own namespace."""
+"""Adds the blocks of events and index lines to those of the request log.
+
+A record claims its whole chain, from the first block down, for its own namespace. So each chain is
+joined into a request, and hashed like a logged one.
+
+Events often omit a field, such as the salt. That field is unknown, not absent: to treat it as
+absent would make the event collide with the very request that caused it. So for such a record:
+
+1. If a logged request has its key, and agrees with the fields that it shows, it adds nothing.
+2. If a logged scope reproduces its chain's first key, the chain is hashed with that scope's values.
+3. If a logged request has its tokens, and agrees with the fields that it shows, it adds nothing.
+4. Otherwise it is hashed as it is.
+
+After 2 and 4 the field stays marked unknown, so a migration never carries an entry that only such
+records claim.
+"""
 
 from __future__ import annotations
 
@@ -21,16 +36,12 @@ from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
 
 BLOCKS_PER_BATCH = 1 << 16
-GUESSES = 256
-"""Logged scopes to try on a chain that hides its own and that no logged request explains."""
+MAX_GUESSES = 256
+"""How many logged scopes are tried on a chain that has unknown fields."""
 
 
 def add_records(builder: BlocksBuilder, records: Records, logged: Blocks) -> Ids:
-    """Adds the records' claims. Returns each record's row, or NONE if it added none.
-
-    A record with unknown fields adds no claim where a logged request that agrees with it
-    explains its key.
-    """
+    """Adds the records' blocks. Returns each record's row, or NONE if it added no block."""
     logged_scope = _explaining_scopes(builder, records, logged)
     unexplained = logged_scope == NONE
     for number, row in zip(*np.unique(records.scope, return_index=True), strict=True):
@@ -38,7 +49,7 @@ def add_records(builder: BlocksBuilder, records: Records, logged: Blocks) -> Ids
         if not (scope.unknown and any(map(scope.agrees_with, logged.scopes.values))):
             builder.see(scope, records.location(row))
 
-    guesser = _Guesser(builder, records, logged, logged_scope)
+    guesser = _ScopeGuesser(builder, records, logged, logged_scope)
     lengths, size = np.diff(records.bounds), builder.hasher.block_size
     row_of_record = np.full(len(records), NONE, np.int32)
     for batch in _batches(records.paths(records.whole & unexplained)):
@@ -49,8 +60,8 @@ def add_records(builder: BlocksBuilder, records: Records, logged: Blocks) -> Ids
         starts = np.cumsum(hashed.counts) - hashed.counts
         for path, start, count in zip(paths, starts.tolist(), hashed.counts.tolist(), strict=True):
             on_path = np.asarray(path)
-            reach = max(lengths[path[0]] - size, 0)  # a first record holds its lookahead too
-            depth = (np.cumsum(lengths[on_path]) - reach - 1) // size
+            lookahead = max(lengths[path[0]] - size, 0)  # a first record includes these tokens
+            depth = (np.cumsum(lengths[on_path]) - lookahead - 1) // size
             own = (records.scope[on_path] == records.scope[path[-1]]) & (depth >= 0)
             own &= depth < count
             row_of_record[on_path[own]] = rows[start + depth[own]]
@@ -71,7 +82,7 @@ def _batches(paths: Iterator[list[int]]) -> Iterator[list[list[int]]]:
 
 
 def _explaining_scopes(builder: BlocksBuilder, records: Records, logged: Blocks) -> Ids:
-    """For each record with unknown fields, a logged scope that explains it, or NONE."""
+    """For each record with unknown fields, a logged scope that has its key and agrees, or NONE."""
     explaining = np.full(len(records), NONE, np.int32)
     partial = np.array([bool(scope.unknown) for scope in records.scopes], np.bool_)[records.scope]
     if not (len(logged) and partial.any()):
@@ -85,27 +96,28 @@ def _explaining_scopes(builder: BlocksBuilder, records: Records, logged: Blocks)
     agree = [logged.scopes.agree(records.scopes[a], logged.scopes.values[b]) for a, b in pairs]
     explaining[rows] = np.where(np.array(agree, np.bool_)[pair_of_row], scope, NONE)
 
+    # If the key's owner does not agree, another scope with the same key may.
     rows = rows[explaining[rows] == NONE]
-    claimants = _claimants(logged, marked(key[rows], logged.key_count))
+    scopes_by_key = _scopes_by_key(logged, marked(key[rows], logged.key_count))
     for row in rows.tolist():
         shown, values = records.scopes[records.scope[row]], logged.scopes.values
-        agreeing = (each for each in claimants[key[row]] if shown.agrees_with(values[each]))
+        agreeing = (each for each in scopes_by_key[key[row]] if shown.agrees_with(values[each]))
         explaining[row] = next(agreeing, NONE)
     return explaining
 
 
-def _claimants(logged: Blocks, wanted: Mask) -> dict[int, list[int]]:
+def _scopes_by_key(logged: Blocks, wanted: Mask) -> dict[int, list[int]]:
     """The first few scopes that claim each wanted key."""
     found: dict[int, list[int]] = defaultdict(list)
     for claimed in logged.keys.values():
         rows = wanted[claimed]
         for key, scope in distinct_pairs(claimed[rows], logged.scope[rows])[0]:
-            if len(found[key]) < GUESSES:
+            if len(found[key]) < MAX_GUESSES:
                 found[key].append(scope)
     return found
 
 
-class _Guesser:
+class _ScopeGuesser:
     """Fills a chain's unknown fields from the logged scope that reproduces its first key."""
 
     def __init__(
@@ -119,7 +131,10 @@ class _Guesser:
         self._found: dict[tuple[int, Scope], Scope | None] = {}
 
     def complete(self, request: Request, first: int) -> Request | None:
-        """None if the chain's hashes cannot be checked, and the log has it already."""
+        """The chain with guessed values, if any fit. `first` is the row of its first record.
+
+        Returns None if no guess fits and the log already has these tokens.
+        """
         shown = request.scope
         if not (shown.unknown and self._scopes):
             return request
@@ -135,6 +150,7 @@ class _Guesser:
         return order, self._logged.content[order]
 
     def _is_logged(self, request: Request) -> bool:
+        """Whether the log has the chain's last full block, in a scope that agrees with it."""
         scheme, size = self._hasher.schemes[0], self._hasher.block_size
         content = self._hasher.contents.last(
             request.head(max(len(request.tokens) - scheme.reach, 0))
@@ -149,7 +165,7 @@ class _Guesser:
                 continue
             if not scheme.reach:
                 return True
-            # Equal blocks can still differ in the tokens after them, which only a key covers.
+            # Equal blocks can still differ in their lookahead tokens, which only the key covers.
             last = key_bytes(
                 _keys(scheme, replace(request, scope=scope), size)[-1:], scheme.key_size
             )
@@ -163,12 +179,12 @@ class _Guesser:
         shown = request.scope
         explaining = self._logged_scope[first]
         likely = [] if explaining == NONE else [self._scopes[explaining]]
-        agreeing = islice(filter(shown.agrees_with, chain(likely, self._scopes)), GUESSES)
-        # What the event hides stays unknown.
+        agreeing = islice(filter(shown.agrees_with, chain(likely, self._scopes)), MAX_GUESSES)
+        # The guessed fields stay marked as unknown.
         guesses = [*(Scope(scope.fields, shown.unknown) for scope in agreeing), shown]
         recorded, size = self._records.keys[first].tobytes(), self._hasher.block_size
         head = request.head(int(self._records.bounds[first + 1] - self._records.bounds[first]))
-        # Newest first: an older scheme may leave the hidden field out, and then any guess fits.
+        # Newest first: an older scheme may leave the unknown field out, and then any guess fits.
         for scheme, guess in product(self._hasher.schemes[::-1], guesses):
             keys = _keys(scheme, replace(head, scope=guess), size)
             if any(key.startswith(recorded) or key.endswith(recorded) for key in keys):

@@ -1,4 +1,4 @@
-"""The findings of a scan."""
+"""Writes the findings of a scan: a scheme's faults, collisions that records show, and damage."""
 
 from __future__ import annotations
 
@@ -10,11 +10,10 @@ import numpy as np
 from kvaudit.audit.blocks import Scopes, distinct_pairs
 from kvaudit.audit.claims import owners
 from kvaudit.audit.collisions import (
-    MOST_LOCATIONS,
-    Contests,
+    CollidingRows,
     collision_findings,
+    collision_groups,
     content_findings,
-    groups,
     impact,
 )
 from kvaudit.audit.labels import Labels, listing
@@ -23,12 +22,12 @@ from kvaudit.audit.statuses import Facts, Index
 from kvaudit.audit.trials import STRONG_KEY_BYTES, Trial, fields_reversed, tags_reversed
 from kvaudit.core.columns import NONE, Ids, Mask
 from kvaudit.core.entries import Entries
-from kvaudit.core.findings import CONSEQUENCES, Finding
+from kvaudit.core.findings import CONSEQUENCES, MAX_LOCATIONS, Finding
 from kvaudit.core.results import SchemeSummary
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
 
-_HIDDEN_TWINS = (
+_UNEXPLAINED_COLLISION = (
     "The engine holds two blocks under one hash, so the hash leaves out something that keeps them "
     "apart. The evidence does not show what: pass every request with --requests."
 )
@@ -41,42 +40,47 @@ class SchemeReport:
 
 
 def scheme_report(facts: Facts, trial: Trial, label: Labels, *, move: str | None) -> SchemeReport:
-    """What is wrong with one scheme, for the scopes and prompts in the evidence."""
+    """One scheme's faults, for the scopes and prompts in the evidence.
+
+    `move` is passed to `collision_findings`.
+    """
     scopes, scheme = facts.blocks.scopes, trial.scheme
-    contests = (
-        Contests.under(facts, scheme) if scheme in facts.blocks.keys else Contests.none(scheme)
+    colliding_rows = (
+        CollidingRows.under(facts, scheme)
+        if scheme in facts.blocks.keys
+        else CollidingRows.none(scheme)
     )
-    meeting = groups(facts, contests, trial)
+    groups = collision_groups(facts, colliding_rows, trial)
     findings = [
         finding
-        for group in meeting
+        for group in groups
         for finding in collision_findings(facts, group, trial, label, move=move)
     ]
-    findings += content_findings(facts, contests)
+    findings += content_findings(facts, colliding_rows)
     sensitive = _order_sensitive(scopes, trial)
     for cause, members in sensitive.items():
         names = tuple(dict.fromkeys(label(scopes.values[member]) for member in members))
-        seen = [at for member in members for at in scopes.sightings[member]][:MOST_LOCATIONS]
+        seen = [at for member in members for at in scopes.sightings[member]][:MAX_LOCATIONS]
         message = f"The keys of {listing(names)} depend on {cause}, so equal requests miss."
         findings.append(Finding("order-sensitive", str(scheme), message, tuple(seen), names))
 
     def count(members: Sequence[Sequence[int]]) -> int:
         return len({scopes.namespace[member] for each in members for member in each})
 
-    colliding = count([group.members for group in meeting])
+    colliding = count([group.members for group in groups])
     return SchemeReport(
         SchemeSummary(str(scheme), colliding, count(list(sensitive.values()))), findings
     )
 
 
 def _order_sensitive(scopes: Scopes, trial: Trial) -> dict[str, list[int]]:
-    """By cause, the scopes whose keys change with an order that means nothing."""
+    """The scopes whose keys change with an irrelevant order, grouped by which order it is."""
     found: dict[str, list[int]] = {}
     for number, scope in enumerate(scopes.values):
-        # Guessed ids are those of other adapters, not of one that was loaded in another order.
+        # Two guessed ids mean two adapters, not one adapter that was loaded twice.
         first = scope if "lora_id" in scope.unknown else scopes.spellings[scope.namespace][0]
         first_id = first.get("lora_id")
-        loaded_otherwise = Scope(
+        with_first_id = Scope(
             tuple(
                 (name, first_id if name == "lora_id" and first_id is not None else value)
                 for name, value in scope.fields
@@ -85,7 +89,7 @@ def _order_sensitive(scopes: Scopes, trial: Trial) -> dict[str, list[int]]:
         for cause, variant in (
             ("the order of the request's fields", fields_reversed(scope)),
             ("the order of the request's tags", tags_reversed(scope)),
-            ("the order in which adapters were loaded", loaded_otherwise),
+            ("the order in which adapters were loaded", with_first_id),
         ):
             if trial.keys(scope) and trial.keys(variant) and not trial.meet(scope, variant):
                 found.setdefault(cause, []).append(number)
@@ -95,12 +99,12 @@ def _order_sensitive(scopes: Scopes, trial: Trial) -> dict[str, list[int]]:
 def mixed_generation_findings(
     facts: Facts, trials: Sequence[Trial], label: Labels
 ) -> Iterator[Finding]:
-    """Collisions that no single scheme has: one block's old key is another's new key."""
+    """Collisions between generations: one block's old key equals another block's new key."""
     owner = owners(facts.blocks, [trial.scheme for trial in trials])
     for trial in trials:
-        contests = Contests.under(facts, trial.scheme, owner)
-        yield from content_findings(facts, contests)
-        for group in groups(facts, contests, trial):
+        colliding_rows = CollidingRows.under(facts, trial.scheme, owner)
+        yield from content_findings(facts, colliding_rows)
+        for group in collision_groups(facts, colliding_rows, trial):
             yield from collision_findings(facts, group, trial, label, move=None)
 
 
@@ -113,22 +117,22 @@ def weak_key_findings(scheme: Scheme) -> Iterator[Finding]:
 def observed_findings(
     observed: Observed, scheme: str | None, label: Labels, explained: Mask | bool
 ) -> Iterator[Finding]:
-    """What records show with no scheme: a block on another's prefix, or under another's key.
+    """Findings that records show without a scheme: a foreign parent, or two blocks with one key.
 
-    `explained` are the records whose key is in a finding about the scheme already.
+    `explained` marks the records whose key a finding about the scheme already covers.
     """
     records = observed.records
     yield from _pair_findings(
         observed,
-        observed.crossed,
+        observed.has_foreign_parent,
         records.parent,
         ("foreign-prefix", scheme, "A block of {} was stored on top of a block of {}."),
         label,
     )
     yield from _pair_findings(
         observed,
-        (observed.twin != NONE) & np.logical_not(explained),
-        observed.twin,
+        (observed.collides_with != NONE) & np.logical_not(explained),
+        observed.collides_with,
         ("namespace-collision", scheme, "{} and {} each stored a block under one key."),
         label,
     )
@@ -137,10 +141,14 @@ def observed_findings(
 def _pair_findings(
     observed: Observed, chosen: Mask, other: Ids, kind: tuple[str, str | None, str], label: Labels
 ) -> Iterator[Finding]:
+    """A finding for each pair of namespaces among the `chosen` records and their `other` records.
+
+    `kind` is the rule, the scheme, and a sentence with a place for each of the two labels.
+    """
     records = observed.records
     rule, scheme, template = kind
     rows = np.flatnonzero(chosen)
-    first: dict[object, int] = {}  # of the spellings of one namespace, which are one cause
+    first: dict[object, int] = {}  # all spellings of a namespace go into one finding
     firsts = [first.setdefault((s.namespace, s.unknown), n) for n, s in enumerate(records.scopes)]
     scope = np.array(firsts, np.int32)[records.scope]
     pairs, pair_of_row = distinct_pairs(scope[rows], scope[other[rows]])
@@ -150,12 +158,12 @@ def _pair_findings(
     for (ours, theirs), found in zip(pairs, by_pair, strict=False):
         scopes = records.scopes[ours], records.scopes[theirs]
         names, effect = tuple(map(label, scopes)), impact([scopes])
-        locations = dict.fromkeys(map(records.location, found[:MOST_LOCATIONS].tolist()))
+        locations = dict.fromkeys(map(records.location, found[:MAX_LOCATIONS].tolist()))
         if scopes[0].agrees_with(scopes[1]):
             yield Finding(
                 rule,
                 None,
-                _HIDDEN_TWINS,
+                _UNEXPLAINED_COLLISION,
                 tuple(locations),
                 entries=len(found),
                 cause="hidden-twins",
@@ -168,7 +176,7 @@ def _pair_findings(
 
 
 def flagged_findings(observed: Observed, scheme: str | None, label: Labels) -> Iterator[Finding]:
-    """Pages that their writer marked foreign, though their whole chain is its own."""
+    """A finding for pages that are marked foreign although all their ancestors are their own."""
     records = observed.records
     if records.foreign is None:
         return
@@ -177,7 +185,7 @@ def flagged_findings(observed: Observed, scheme: str | None, label: Labels) -> I
         scopes = np.unique(records.scope[rows]).tolist()
         names = tuple(dict.fromkeys(label(records.scopes[scope]) for scope in scopes))
         message = f"Pages of {listing(names)} were built from KV of another namespace."
-        locations = tuple(map(records.location, rows[:MOST_LOCATIONS].tolist()))
+        locations = tuple(map(records.location, rows[:MAX_LOCATIONS].tolist()))
         yield Finding("foreign-prefix", scheme, message, locations, names, entries=len(rows))
 
 
@@ -190,7 +198,7 @@ def damage_findings(entries: Entries, index: Index | None, scheme: str | None) -
     for cause, fault, damaged in faults:
         rows = np.flatnonzero(damaged)
         if len(rows):
-            lines = rows[:MOST_LOCATIONS].tolist()
+            lines = rows[:MAX_LOCATIONS].tolist()
             locations = map(index.observed.records.location, lines) if index else ()
             message = f"Entries whose {fault}: {len(rows):,}. --entries FILE names them."
             yield Finding(

@@ -1,4 +1,4 @@
-"""Scopes tried against each other on a made-up prompt: a collision shows before it happens."""
+"""Tests a scheme on a made-up prompt, to find collisions even before they have happened."""
 
 from __future__ import annotations
 
@@ -13,18 +13,20 @@ from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import ADAPTER_FIELDS, FIELDS, SECRET_FIELDS, Namespace, Scope, Value
 
 Key = tuple[bytes, str]
+"""A hash and its suffix."""
 
 STRONG_KEY_BYTES = 16
 
-_LOOKALIKES: dict[str, tuple[Value, ...]] = {
+_SIMILAR_VALUES: dict[str, tuple[Value, ...]] = {
     "int": (1, 2),
     "str": ("a", "b", "ab"),
     "tags": ((("a", "b"),), (("a", "b"), ("b", "a")), (("a", "b@b%a"),)),
 }
+"""By field type: values that collide if a scheme does not tag or delimit its fields."""
 
 
 class Trial:
-    """One scheme, asked for the keys of one prompt under many scopes."""
+    """Hashes one made-up prompt under many scopes, to see which of them one scheme keeps apart."""
 
     def __init__(self, scheme: Scheme, block_size: int) -> None:
         self.scheme = scheme
@@ -39,7 +41,7 @@ class Trial:
         }
 
     def keys(self, scope: Scope) -> frozenset[Key]:
-        """Empty if the scheme refuses the scope."""
+        """The prompt's keys in this scope. Empty if the scheme refuses the scope."""
         if scope not in self._keys:
             try:
                 keys = self.scheme.keys(Request(self._tokens, scope), self._block_size)
@@ -49,10 +51,11 @@ class Trial:
         return self._keys[scope]
 
     def meet(self, first: Scope, second: Scope) -> bool:
+        """Whether the two scopes get a key in common."""
         return not self.keys(first).isdisjoint(self.keys(second))
 
-    def meetings(self, scopes: Sequence[Scope]) -> Iterator[tuple[int, int]]:
-        """Pairs of positions whose scopes share a key, in some order of their fields and tags."""
+    def colliding_pairs(self, scopes: Sequence[Scope]) -> Iterator[tuple[int, int]]:
+        """Pairs of indexes whose scopes share a key, as given or with fields or tags reversed."""
         first: dict[Key, int] = {}
         for position in sorted(range(len(scopes)), key=lambda i: len(scopes[i].unknown)):
             scope = scopes[position]
@@ -62,11 +65,11 @@ class Trial:
                         yield first[key], position
 
     def can_merge(self) -> bool:
-        """Whether any two namespaces, seen or not, can get one key."""
+        """Whether the scheme can give two namespaces one key, even ones that the evidence lacks."""
         if self.scheme.key_size < STRONG_KEY_BYTES:
             return True
         choices = [
-            [(), *(((name, value),) for value in _LOOKALIKES[kind])]
+            [(), *(((name, value),) for value in _SIMILAR_VALUES[kind])]
             for name, kind in self._types.items()
         ]
         adapter = self._types.keys() & set(ADAPTER_FIELDS)
@@ -74,16 +77,18 @@ class Trial:
         for fields in product(*choices):
             scope = Scope(sum(fields, ()))
             if len({scope.get(name) is None for name in adapter}) > 1:
-                continue  # an adapter has all of its fields
+                continue  # a real request has all of the adapter's fields, or none
             for key in self.keys(scope):
                 if owner.setdefault(key, scope.namespace) != scope.namespace:
                     return True
         return False
 
-    def why(self, first: Scope, second: Scope) -> str:
-        """Why two scopes meet, found by changing one field at a time."""
+    def collision_reason(self, first: Scope, second: Scope) -> str:
+        """Says why two scopes collide, found by changing one field at a time."""
         differing = [name for name in FIELDS if first.get(name) != second.get(name)]
-        hashed = [n for n in differing if self._hashes(first, n) or self._hashes(second, n)]
+        hashed = [
+            n for n in differing if self._affects_key(first, n) or self._affects_key(second, n)
+        ]
         if not hashed:
             return f"the key leaves out the {listing(_left_out(first, second, differing))}"
         if self.swapped(first, second):
@@ -97,21 +102,22 @@ class Trial:
 
     @staticmethod
     def swapped(first: Scope, second: Scope) -> bool:
+        """Whether the scopes differ only in that two fields have swapped their values."""
         differing = [name for name in FIELDS if first.get(name) != second.get(name)]
         ours, theirs = ([scope.get(name) for name in differing] for scope in (first, second))
         return len(differing) == 2 and None not in ours and ours == theirs[::-1]
 
-    def separator(self, first: Scope, second: Scope) -> str | None:
-        """A field that keeps two scopes apart once each has a value of its own there."""
+    def separating_field(self, first: Scope, second: Scope) -> str | None:
+        """A field that would keep the two scopes apart if each had its own value in it."""
         for name in SECRET_FIELDS:
             if name in self._types:
-                ours, theirs = _LOOKALIKES[self._types[name]][:2]
-                pair = _with(first, name, ours), _with(second, name, theirs)
+                ours, theirs = _SIMILAR_VALUES[self._types[name]][:2]
+                pair = _with_field(first, name, ours), _with_field(second, name, theirs)
                 if all(map(self.keys, pair)) and not self.meet(*pair):
                     return name
         return None
 
-    def _hashes(self, scope: Scope, name: str) -> bool:
+    def _affects_key(self, scope: Scope, name: str) -> bool:
         value = scope.get(name)
         if value is None:
             return False
@@ -120,7 +126,7 @@ class Trial:
             other = (*value, ("x", "x"))
         else:
             other = value ^ 1 if isinstance(value, int) else value + "x"
-        return not self.meet(scope, _with(scope, name, other))
+        return not self.meet(scope, _with_field(scope, name, other))
 
 
 def fields_reversed(scope: Scope) -> Scope:
@@ -128,10 +134,10 @@ def fields_reversed(scope: Scope) -> Scope:
 
 
 def tags_reversed(scope: Scope) -> Scope:
-    return _with(scope, "tags", scope.tags[::-1]) if scope.tags else scope
+    return _with_field(scope, "tags", scope.tags[::-1]) if scope.tags else scope
 
 
-def _with(scope: Scope, name: str, value: Value) -> Scope:
+def _with_field(scope: Scope, name: str, value: Value) -> Scope:
     return Scope(tuple({**dict(scope.fields), name: value}.items()), scope.unknown)
 
 

@@ -1,4 +1,7 @@
-"""What a migration does to a folder, as data. Names are relative to the folder and use `/`."""
+"""Describes the changes that a migration makes to a folder, and the phases of an in-place run.
+
+File names are relative to the folder, and use `/`.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from typing import Any, NamedTuple
 from kvaudit.core.progress import Stage, tracked
 
 CONTROL = ".kvaudit"
-"""The folder in a cache that holds journals and quarantines. It is no part of the cache."""
+"""kvaudit's own subfolder in a cache, for journals and quarantines. It holds no live entry."""
 
 HALFWAY = (
     "{} is half-migrated: an in-place run, or its rollback, was interrupted or is still going on. "
@@ -25,35 +28,37 @@ _PRIME = (1 << 36) - 5
 
 
 class Move(NamedTuple):
-    """What becomes of one existing file."""
+    """What happens to one existing file."""
 
     name: str
     new_name: str | None
-    """None if it is left behind; `name` if it stays as it is."""
+    """None if the file is dropped from the cache. Equal to `name` if it is kept unchanged."""
     stamp: int | None = None
-    """`file_stamp` of the file when it was audited, to notice that it has been replaced since."""
+    """The file's `file_stamp` at the audit. A different stamp means that it has changed since."""
 
 
 class NewFile(NamedTuple):
+    """A file that the migration writes, such as a new index."""
+
     name: str
     chunks: Callable[[], Iterable[bytes | memoryview]]
     like: str | None = None
-    """The existing file whose mode it takes. Without one it is for its owner alone."""
+    """The existing file whose mode it gets. Without one, only its owner can read it."""
     size: int = 0
-    """About how many bytes it takes."""
+    """An estimate, in bytes."""
 
 
 @dataclass(frozen=True)
 class Changes:
     root: Path
     moves: Callable[[], Iterable[Move]]
-    """One for every file and symbolic link under `root`, entry or not. May be called again."""
+    """Yields a move for every file and symbolic link under `root`. It can be called repeatedly."""
     new_files: Sequence[NewFile] = ()
-    """In the order that they should appear. A file that one replaces is left behind by its move."""
+    """In the order of writing. If one replaces an existing file, that file's move drops it."""
     indivisible: bool = False
-    """Whether the files make sense only together, so that one that has changed fails the whole."""
+    """Whether the files are only usable together. If so, one changed file fails the migration."""
     count: int | None = None
-    """Of the moves, if they are many."""
+    """The number of moves, for the progress bar."""
 
     def tracked_moves(self, title: str) -> Iterable[Move]:
         return tracked(self.moves(), Stage(title, "files", self.count))
@@ -70,41 +75,45 @@ def file_stamp(status: os.stat_result) -> int:
 
 
 def same_stamp(first: Any, second: Any, *, is_copy: bool) -> Any:
-    """For stamps, or columns of them. A faithful copy of a cache keeps all but the inodes."""
+    """Compares two stamps, or two arrays of them. In a copied cache, inodes are ignored."""
     return (first ^ second) >> (_INODE_BITS * is_copy) == 0
 
 
 class Phase(Enum):
+    """How far an in-place run has got. The name of the run's folder ends with the value."""
+
     PREPARING = "preparing"
-    """The journal is not whole, and the cache is untouched."""
+    """The journal is still being written, and the cache is untouched."""
     WITHDRAWING = "withdrawing"
-    """From the old names to the run's folder."""
+    """Files are moving from their old names into the run's folder."""
     PLACING = "placing"
-    """From there to the new names. What stays behind is the quarantine."""
+    """Files are moving from the run's folder to their new names. The rest are the quarantine."""
     DONE = "done"
     RECALLING = "recalling"
-    """From the new names to the run's folder."""
+    """Rollback: files are moving from their new names into the run's folder."""
     RESTORING = "restoring"
-    """From there to the old names."""
+    """Rollback: files are moving from the run's folder to their old names."""
     RESTORED = "restored"
-    """Rolled back. All that is left is to delete the run."""
+    """Rolled back. Only the run's folder is left to delete."""
     DISPLACED = "displaced"
-    """Rolled back, but for files whose names something else has taken since."""
+    """Rolled back, except for files whose old names have been taken by other files."""
     PURGING = "purging"
 
     @property
     def is_midway(self) -> bool:
+        """Whether the cache is half migrated, or half rolled back."""
         return self in (Phase.WITHDRAWING, Phase.PLACING, Phase.RECALLING, Phase.RESTORING)
 
     @property
     def is_litter(self) -> bool:
+        """Whether the run's folder holds nothing that is still needed."""
         return self in (Phase.PREPARING, Phase.RESTORED, Phase.PURGING)
 
 
-_NAME = re.compile(rf"(\d{{4,9}})\.({'|'.join(phase.value for phase in Phase)})")
+_RUN_NAME = re.compile(rf"(\d{{4,9}})\.({'|'.join(phase.value for phase in Phase)})")
 
 
 def parse_run(name: str) -> tuple[int, Phase] | None:
-    """The number and the phase in the name of a run's folder."""
-    match = _NAME.fullmatch(name)
+    """The number and the phase of a run, from its folder's name, such as `0003.done`."""
+    match = _RUN_NAME.fullmatch(name)
     return (int(match[1]), Phase(match[2])) if match else None

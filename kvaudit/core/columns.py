@@ -1,4 +1,8 @@
-"""Column types, and walks over a column of parents. No entry of a cache is a Python object."""
+"""NumPy column types, and operations on trees that are stored as a column of parent rows.
+
+A cache can hold ten million entries, so the audit keeps an array for each attribute, and never a
+Python object for each entry.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ Mask = NDArray[np.bool_]
 Ids = NDArray[np.int32]
 Words = NDArray[np.uint64]
 KeyBytes = NDArray[np.uint8]
-"""One key a row, from column 0. Rows are as wide as the widest key, and padded with zeros."""
+"""One key in each row, left-aligned and padded with zeros to the width of the widest."""
 
 NONE = -1
 """In a column of ids: no parent, no key, no row."""
@@ -28,7 +32,7 @@ def key_bytes(keys: Iterable[bytes], width: int) -> KeyBytes:
 
 
 class Table(Generic[T]):
-    """Distinct values, numbered in the order met, so that a column can hold their ids."""
+    """Gives each distinct value an id, in order of first use, so that a column can hold the ids."""
 
     def __init__(self) -> None:
         self.values: list[T] = []
@@ -66,7 +70,7 @@ class Column(Generic[Number]):
 
     def reserve(self, length: int) -> None:
         if length > len(self._data):
-            # Pages that are never written cost no memory, so spare room is free.
+            # Spare room is free: the system allocates memory only when it is written to.
             grown = np.empty((3 * length, *self._data.shape[1:]), self._data.dtype)
             grown[: self._length] = self.values
             self._data = grown
@@ -79,7 +83,8 @@ def at_or_below(parent: Ids, marked: Mask) -> Mask:
     """The rows that are marked or have a marked ancestor. Cycles are tolerated."""
     if not marked.any():
         return marked.copy()
-    # Most rows follow their parent directly. Settle each such run at once, then join the runs.
+    # Most rows come right after their parent. First spread the marks within each such run of rows,
+    # then from run to run, doubling the distance in each pass.
     rows = np.arange(len(parent), dtype=np.int32)
     is_start = parent != rows - 1
     is_start[0] = True
@@ -111,7 +116,7 @@ def below(parent: Ids, marked: Mask) -> Mask:
 
 
 def tops(parent: Ids) -> Ids:
-    """For each row, its first ancestor: itself, if it has no parent."""
+    """For each row, the root of its tree. A row without a parent is its own root."""
     top = np.where(parent < 0, np.arange(len(parent), dtype=np.int32), parent)
     for _ in range(len(parent).bit_length()):
         if np.array_equal(higher := top[top], top):
@@ -121,18 +126,18 @@ def tops(parent: Ids) -> Ids:
 
 
 def subtree_sums(parent: Ids, counts: np.ndarray) -> np.ndarray:
-    """For each row, its count and those of all its descendants. Each pass doubles the reach."""
+    """For each row, the sum of its own count and those of all its descendants."""
     sums, up = counts.astype(np.int64), parent.copy()
     for _ in range(len(parent).bit_length()):
         if not len(rows := np.flatnonzero(up >= 0)):
             break
         sums += np.bincount(up[rows], sums[rows], len(sums)).astype(np.int64)
-        up[rows] = up[up[rows]]
+        up[rows] = up[up[rows]]  # each pass doubles the distance
     return sums
 
 
 def marked(numbers: Ids, count: int) -> Mask:
-    """A column over keys, with a spare last row so that indexing it with NONE gives False."""
+    """A mask that is True at `numbers`. It has one extra row, so that index NONE gives False."""
     column = np.zeros(count + 1, np.bool_)
     column[numbers] = True
     column[NONE] = False

@@ -1,4 +1,4 @@
-"""Stored objects, as columns, and the forms that spell their names."""
+"""The entries of a cache as columns, their statuses, and what a cache shows about its scheme."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvaudit.core.columns import Ids, KeyBytes, Mask
-from kvaudit.core.numbering import SLICE, Numbering, fingerprints, suffix_marks
+from kvaudit.core.numbering import SLICE_ROWS, Numbering, fingerprints, suffix_marks
 from kvaudit.core.records import Releases
 from kvaudit.core.scheme import Kind, Scheme
 
 Codes = NDArray[np.int8]
+"""A column of `Status` or `Action` values."""
 
 
 class Status(IntEnum):
-    """An entry gets the last of these that fits."""
+    """If several apply, an entry gets the highest. `audit/statuses.py` says when each applies."""
 
     SOUND = 0
     TAINTED = 1
@@ -32,39 +33,48 @@ UNSAFE = (Status.SHARED, Status.TAINTED, Status.DAMAGED)
 
 
 class Action(IntEnum):
+    """What a migration does with an entry."""
+
     KEEP = 0
     REKEY = 1
     INVALIDATE = 2
 
 
 def tally(codes: Codes, kinds: type[IntEnum]) -> dict[str, int]:
+    """Counts the codes, by the lower-case name of each status or action."""
     return {kind.name.lower(): int(np.count_nonzero(codes == kind.value)) for kind in kinds}
 
 
 @dataclass(frozen=True, repr=False)
 class Form:
-    """All of a name but its hash. This base form is the bare hash; stores extend it."""
+    """Everything in an entry's name except the hash, such as the model and the rank.
+
+    Many entries share one form. Each store layout has a subclass; here the name is the bare hash.
+    """
 
     key_size: int
     suffix: str = ""
-    """The salt or tags that are spelled beside the hash, as `Scheme.suffix` gives them."""
+    """The salt or tags that the name holds beside the hash, as `Scheme.suffix` returns them."""
 
     def name(self, key: bytes) -> str:
         return key.hex()
 
     def allows(self, scheme: Scheme) -> bool:
-        """Whether that generation writes names like this."""
+        """Whether the scheme's engine generation writes names of this form."""
         return scheme.key_size == self.key_size
 
     def under(self, scheme: Scheme, suffix: str) -> Form:
-        """The form that the same page has under another scheme."""
+        """The form that the same page's name has after a migration to `scheme`."""
         return Form(scheme.key_size, suffix)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Entries:
+    """One row for each stored object."""
+
     keys: KeyBytes
     form: Ids
+    """Each entry's index into `forms`."""
     forms: Sequence[Form]
     damaged: Mask
     """Entries whose bytes are known to be missing, short or wrong."""
@@ -79,12 +89,13 @@ class Entries:
         return self.forms[int(self.form[entry])].name(self.key(entry))
 
     def name_as_given(self, entry: int) -> str:
-        """A listing may spell a name otherwise than the engine does."""
+        """The name as the user's input spells it. A listing may differ from the engine."""
         return self.name(entry)
 
     def without_keys(self) -> Entries:
-        """Frees a third of a scan's memory. Names then show their form and no more."""
-        if any(form.key_size <= 8 for form in self.forms):  # an integer's spelling depends on it
+        """Drops the keys, which frees a third of a scan's memory. Names then show only the form."""
+        # A short key may be written as an integer, whose spelling depends on its value.
+        if any(form.key_size <= 8 for form in self.forms):
             return self
         return replace(self, keys=np.broadcast_to(np.uint8(0), self.keys.shape))
 
@@ -94,41 +105,42 @@ class Entries:
     def numbered(self, keys: Numbering) -> Ids:
         """The number of each entry's key. New keys are added to the numbering."""
         sizes = np.array([form.key_size for form in self.forms])
-        marks = suffix_marks([form.suffix for form in self.forms])
+        suffixes = suffix_marks([form.suffix for form in self.forms])
         numbers = np.empty(len(self), np.int32)
-        for start in range(0, len(self), SLICE):
-            part = slice(start, start + SLICE)
+        for start in range(0, len(self), SLICE_ROWS):
+            part = slice(start, start + SLICE_ROWS)
             form = self.form[part]
-            prints = marks.take(form, axis=0)
+            words = suffixes.take(form, axis=0)
             for size in set(sizes.tolist()):
-                prints ^= fingerprints(self.keys[part], size) * (sizes[form] == size)[:, None]
-            numbers[part] = keys.number(prints)
+                words ^= fingerprints(self.keys[part], size) * (sizes[form] == size)[:, None]
+            numbers[part] = keys.number(words)
         return numbers
 
     def allowed_by(self, scheme: Scheme) -> Mask:
+        """The entries whose names have a form that the scheme writes."""
         return np.array([form.allows(scheme) for form in self.forms], np.bool_)[self.form]
 
 
 class StoredKeys(NamedTuple):
-    """The keys that a target is known to have held, as numbers."""
+    """The keys that the target holds or once held, as their numbers in `numbering`."""
 
     entries: Entries
     numbering: Numbering
-    """It only grows: hashing the evidence adds the keys that are not stored."""
+    """Hashing the evidence later adds the keys that are not stored. No number ever changes."""
     held: int
-    """The target's keys have the numbers below this."""
+    """How many distinct keys the target has. They are numbered from 0."""
     key: Ids
-    """By entry."""
+    """The key of each entry."""
     evicted: Ids
     unfinished: Ids
-    """By temporary file."""
+    """The key of each temporary file."""
 
 
 class SchemeHints(NamedTuple):
-    """All that detection may know of a target, besides its entries."""
+    """What a target shows about the scheme that wrote it, apart from its entries."""
 
     engines: tuple[str, ...] = ()
-    """The engines that can have written it. Empty if any can."""
+    """The engines that may have written it. Empty means any."""
     key_kind: Kind = "storage"
     short_keys: bool = False
     """Whether it shows only the last 8 bytes of each key."""
@@ -137,12 +149,12 @@ class SchemeHints(NamedTuple):
     block_size: int | None = None
     """The block size that it records."""
     usual_block_size: int | None = None
-    """The likeliest block size, if it shows several."""
+    """The most likely block size, if it shows several."""
     one_writer: Releases | None = None
-    """If a single process wrote it, as with an event stream: the releases that it may have run."""
+    """Set if one process wrote it, as with an event stream: the releases that it may have run."""
     evicted_keys: KeyBytes | None = None
     """Keys that it once held."""
     has_merged_blocks: bool = False
-    """Whether it shows two blocks under one key."""
+    """Whether it shows two different blocks under one key."""
     never_spelled: tuple[str, ...] = ()
-    """Scope fields that its names would spell, and that none of them does."""
+    """Scope fields, such as `salt`, that its names have a place for but that no name contains."""

@@ -1,8 +1,8 @@
-"""Failures that a user can act on. No message holds a token or a salt."""
+"""Errors that a user can act on. Their messages never contain a token or a salt."""
 
 
 class KvauditError(Exception):
-    """Base of every expected failure; `exit_code` is what the command line returns for it."""
+    """The base of all expected errors. The command line exits with `exit_code`."""
 
     exit_code: int
 
@@ -14,13 +14,13 @@ class InputError(KvauditError):
 
 
 class NotEnoughEvidence(KvauditError):
-    """The evidence does not justify the operation. The message says what would."""
+    """There is too little evidence to act safely. The message says what is missing."""
 
     exit_code = 3
 
 
 class OperationFailed(KvauditError):
-    """The disk or the operating system refused."""
+    """A disk or operating system error, such as a full disk or a denied permission."""
 
     exit_code = 4
 

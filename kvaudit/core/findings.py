@@ -1,4 +1,4 @@
-"""What `scan` and `check` report."""
+"""Findings, notices and verdicts: what `scan` and `check` report."""
 
 from __future__ import annotations
 
@@ -29,6 +29,9 @@ RULES: dict[str, Severity] = {
     "wrong-content": "high",
 }
 
+MAX_LOCATIONS = 200
+"""A finding lists at most this many lines of the evidence."""
+
 CONSEQUENCES: dict[Impact, str] = {
     "wrong output": "Their adapters differ, so a hit gives wrong output.",
     "leak": "Only tenants differ, so a hit is a leak.",
@@ -38,34 +41,34 @@ CONSEQUENCES: dict[Impact, str] = {
 
 @dataclass(frozen=True)
 class Example:
-    """Two synthetic request-log records that show a fault."""
+    """Two made-up request log records that reproduce a fault."""
 
     requests: tuple[dict[str, Any], dict[str, Any]]
     block_size: int
     blocks: tuple[int, int]
-    """Of each request, counted from 0: the block whose key shows it."""
+    """For each request, the block whose key shows the fault, counted from 0."""
     equal: bool
-    """Whether those two keys are equal, and should not be; else they differ, and should not."""
+    """True if the keys are equal and should differ. False if they differ and should be equal."""
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One cause, such as a pair of namespaces or a field, however many blocks it touches."""
+    """One fault, such as two colliding namespaces, however many blocks it affects."""
 
     rule: str
     scheme: str | None
-    """The scheme that has the fault; None if the finding needs no scheme and none fits."""
+    """The scheme that has the fault. None if no scheme fits, or if the fault is not a scheme's."""
     message: str
     locations: tuple[Location, ...] = ()
     namespaces: tuple[str, ...] = ()
     """The namespaces involved, as reports show them."""
     impact: Impact | None = None
     entries: int = 0
-    """Stored entries that the cause touches directly."""
+    """How many stored entries the fault affects directly."""
     pattern: str | None = None
-    """The message without its namespaces. A short report gathers findings that share one."""
+    """The message without the namespaces. The text report groups findings with equal patterns."""
     fields: tuple[str, ...] = ()
-    """From `check`: the request fields at fault, `tokens` among them."""
+    """From `check`: the request fields at fault, which may include `tokens`."""
     example: Example | None = None
     cause: str | None = None
     """A name that never changes, such as `short-key`, for a finding with no namespaces or fields.
@@ -78,21 +81,22 @@ class Finding:
         return RULES[self.rule]
 
     def reaches(self, threshold: Severity) -> bool:
+        """Whether it is at least as severe as `threshold`."""
         return SEVERITIES.index(self.severity) >= SEVERITIES.index(threshold)
 
 
 class Notice(NamedTuple):
-    """Something that a report says besides its findings."""
+    """A note or a doubt: something that a report says besides its findings."""
 
     code: str
     """A stable name for its kind, such as `low-coverage`. The text may change between releases."""
     text: str
     is_doubt: bool = False
-    """Whether it keeps the cache from being called clean, or migrated."""
+    """A doubt is a gap in the evidence. It rules out a clean verdict, and blocks a migration."""
 
 
 class Judged:
-    """A result that has a verdict. Findings outrank a lack of evidence."""
+    """The base of results that have a verdict. Findings take precedence over doubts."""
 
     findings: tuple[Finding, ...]
     doubts: tuple[str, ...]

@@ -1,4 +1,7 @@
-"""From requests to `Links`. This is the costly step. It is pure, so it runs in any process."""
+"""Hashes batches of requests into `Links`.
+
+This is the slowest step of an audit. It has no side effects, so worker processes can run it.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +19,15 @@ from kvaudit.core.request import Request, common_length
 from kvaudit.core.scheme import MissingField, Scheme
 from kvaudit.core.scope import Scope
 
-_WORTH_REUSING = 8
-"""Most requests start like the last of their scope. From this many blocks, its keys are reused."""
+_MIN_REUSED_BLOCKS = 8
+"""Most requests share a prefix with the previous one of their scope. If that prefix has at least
+this many blocks, its keys are reused instead of computed again.
+"""
 
 
 class Hasher:
+    """Computes each request's keys under all of `schemes`."""
+
     def __init__(
         self,
         schemes: Sequence[Scheme],
@@ -30,9 +37,9 @@ class Hasher:
     ) -> None:
         self.schemes, self.block_size = schemes, block_size
         self.keep = keep
-        """The scheme whose keys are wanted whole, to name entries with."""
+        """The scheme whose full keys are kept, to give migrated entries their new names."""
         self.pool = pool
-        """Hashes as the engine in front of the store does."""
+        """The hasher for the prefix cache of the engine in front of the store, if there is one."""
         self.contents = Contents(block_size)
 
     def __call__(self, requests: Iterable[Request]) -> Links:
@@ -40,18 +47,18 @@ class Hasher:
         return self._links(batch, [request.scope for request in batch])
 
     def stripped(self, requests: Sequence[Request]) -> Links:
-        """Each request once for every choice of its scope's parts that a gateway could lose."""
+        """Hashes each request once for every combination of fields that a gateway could drop."""
         lost = [(n, parts) for n, each in enumerate(requests) for parts in each.scope.stripped]
         senders = [requests[number].scope for number, _ in lost]
         return replace(self._links(_stripped(requests), senders), lost=lost)
 
     def _links(self, batch: list[Request], senders: list[Scope]) -> Links:
-        """Each request's keys are claimed for its sender, whatever scope they were made from."""
+        """The blocks belong to `senders`, the original scopes, even if `batch` lacks fields."""
         scopes: Table[Scope] = Table()
         links = replace(self._hash(batch), scope=scopes.ids(senders), scopes=scopes.values)
         if self.pool is None:
             return links
-        # Tags go to the store alone. The engine in front never sees them.
+        # Only the store gets a request's tags. The engine in front never sees them.
         heads = (request.head(self.pool.block_size) for request in batch)
         seen = [replace(head, scope=head.scope.without("tags")) for head in heads]
         pool = self.pool._links(seen, [scope.without("tags") for scope in senders])
@@ -73,25 +80,25 @@ class Hasher:
         )
         length //= sizes
         counts = length.max(axis=1)
-        prints, new_keys = [], None
+        key_words, new_keys = [], None
         for column, scheme in enumerate(self.schemes):
             widths = (counts * scheme.key_size).tolist()
             keys = b"".join(c[column].ljust(w, b"\0") for c, w in zip(chains, widths, strict=True))
             matrix = np.frombuffer(keys, np.uint8).reshape(-1, scheme.key_size)
-            prints.append(fingerprints(matrix, scheme.key_size))
+            key_words.append(fingerprints(matrix, scheme.key_size))
             suffixes = [_suffix(scheme, each) for each in scopes.values]
             if any(suffixes):
-                prints[-1] ^= np.repeat(suffix_marks(suffixes)[scope], counts, axis=0)
+                key_words[-1] ^= np.repeat(suffix_marks(suffixes)[scope], counts, axis=0)
             if scheme == self.keep:
                 new_keys = matrix
-        depth = depths(counts)
+        depth = _depths(counts)
         return Links(
             scopes=scopes.values,
             scope=scope,
             locations=[request.location for request in batch],
             counts=counts,
             content=self.contents(batch, counts),
-            prints=prints,
+            prints=key_words,
             has_key=[depth < np.repeat(column, counts) for column in length.T],
             new_keys=new_keys,
             refusals=refusals,
@@ -116,12 +123,12 @@ def _suffix(scheme: Scheme, scope: Scope) -> str:
     try:
         return scheme.suffix(scope)
     except ValueError:
-        return ""  # its keys were refused too, and that is on record
+        return ""  # `keys` refused this scope too, and that refusal has been recorded
 
 
 @dataclass(frozen=True, repr=False)
 class RequestSample:
-    """A `Sample` of evidence that has tokens."""
+    """A `Sample` that is made of requests, with their tokens."""
 
     requests: Sequence[Request]
 
@@ -147,7 +154,7 @@ class RequestSample:
 
     @classmethod
     def of_each_scope(cls, requests: Iterable[Request], length: int) -> RequestSample:
-        """The first tokens of each scope's last request."""
+        """Samples the first `length` tokens of each scope's last request."""
         last: dict[Scope, Request] = {}
         for request in requests:
             head = request.head(length)
@@ -162,19 +169,19 @@ def _stripped(requests: Sequence[Request]) -> list[Request]:
 class _Chains(NamedTuple):
     request: Request
     keys: list[bytes]
-    """By scheme: its keys end to end."""
+    """For each scheme, the request's keys, concatenated."""
 
 
 def _shared_blocks(earlier: _Chains | None, request: Request, block_size: int) -> int:
-    """How many leading blocks the request can take over from an earlier one of its scope."""
+    """How many leading keys the request can reuse from an earlier request of its scope."""
     if earlier is None or any(each.media or each.digests for each in (earlier.request, request)):
         return 0
     count = common_length(request.tokens, earlier.request.tokens) // block_size
-    return count if count >= _WORTH_REUSING else 0
+    return count if count >= _MIN_REUSED_BLOCKS else 0
 
 
 def _chain(scheme: Scheme, request: Request, block_size: int, known: bytes) -> bytes:
-    """The request's keys end to end, given the first of them."""
+    """The request's keys, concatenated. `known` are its leading keys, if any are known."""
     if not (known and scheme.resumable) or scheme.reach:
         return scheme.key_matrix(request, block_size).tobytes()
     rest = Request(request.tokens[len(known) // scheme.key_size * block_size :], request.scope)
@@ -183,12 +190,17 @@ def _chain(scheme: Scheme, request: Request, block_size: int, known: bytes) -> b
 
 @dataclass(frozen=True)
 class Contents:
+    """Hashes each block's whole prefix (tokens and media) to 64 bits, independently of any scheme.
+
+    The audit compares these hashes instead of tokens, so tokens need not stay in memory.
+    """
+
     block_size: int
     secret: int = field(default_factory=lambda: int(np.random.default_rng().integers(2**63)))
-    """So that no tenant can pick two prompts that look like one to the audit."""
+    """Random for each run, so that no tenant can craft two prompts with the same content hash."""
 
     def __call__(self, batch: Sequence[Request], counts: Ids) -> Words:
-        """For the first `counts` blocks of each request, request after request."""
+        """The hashes of the first `counts` blocks of each request, concatenated."""
         size = self.block_size
         weights = mix(np.arange(1, size + 1, dtype=np.uint64) + np.uint64(self.secret)) | 1
         own = np.zeros(counts.sum(), np.uint64)
@@ -204,13 +216,13 @@ class Contents:
                 blocks[overlap] += self._digest((item.id, item.offset))
             for position, digest in request.digests.items():
                 blocks[position // size :][:1] += self._digest((digest, position))
-        own = mix(own + mix(depths(counts).astype(np.uint64) - np.uint64(self.secret)))
+        own = mix(own + mix(_depths(counts).astype(np.uint64) - np.uint64(self.secret)))
         total = np.cumsum(own)
         content: Words = total - (total - own)[np.repeat(starts, counts)]
         return content
 
     def last(self, request: Request) -> np.uint64 | None:
-        """Of the request's last full block, if it has one."""
+        """The hash of the request's last full block, if it has one."""
         count = len(request.tokens) // self.block_size
         return self([request], np.array([count], np.int32))[-1] if count else None
 
@@ -218,13 +230,13 @@ class Contents:
         return np.uint64(xxhash.xxh3_64_intdigest(ascii(value).encode(), self.secret))
 
 
-def depths(counts: Ids) -> np.ndarray:
-    """By row: its place in its request."""
+def _depths(counts: Ids) -> np.ndarray:
+    """For each block of a batch, its index within its request."""
     return np.asarray(np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts))
 
 
 def mix(words: Words) -> Words:
-    """SplitMix64's finaliser: every bit of a word comes to depend on every other."""
+    """SplitMix64's finaliser: each output bit depends on every input bit."""
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return words ^ (words >> np.uint64(31))

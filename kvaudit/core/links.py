@@ -1,4 +1,4 @@
-"""Blocks without their tokens: the form in which all evidence reaches the audit."""
+"""Hashed blocks without their tokens. All evidence reaches the audit in this form."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from kvaudit.core.scope import Parts, Scope
 
 @dataclass
 class Refusal:
-    """The requests that one scheme could not hash for one kind of reason, and the first of them."""
+    """Counts the requests that a scheme could not hash for one reason, and locates the first."""
 
     location: Location | None
     reason: str
@@ -25,34 +25,36 @@ class Refusal:
 
 
 Refusals = dict[tuple[Scheme, str | None], Refusal]
-"""By scheme and missing field. None stands for a value that the engine would not accept."""
+"""Keyed by scheme and missing field. The field is None if the engine would reject a value."""
 
 
 @dataclass(frozen=True, repr=False)
 class Links:
-    """A batch of requests as columns, with one row for each block, request after request."""
+    """A batch of hashed requests. Each row is a block: one link in a request's hash chain."""
 
     scopes: list[Scope]
     scope: Ids
-    """By request: its place in `scopes`."""
+    """For each request, its index into `scopes`."""
     locations: list[Location | None]
     producers: list[Producer]
     counts: Ids
-    """By request: how many rows it has."""
+    """For each request, its number of rows."""
     content: Words
-    """By row: a number for its whole prefix, tokens and media, whatever the scheme."""
+    """For each row, a hash of its whole prefix that no scheme affects. See `hasher.Contents`."""
     prints: list[Words]
-    """By scheme: the fingerprint of each row's key."""
+    """For each scheme, the fingerprint of each row's key. See `numbering.fingerprints`."""
     has_key: list[Mask]
+    """For each scheme, the rows that it gives a key."""
     new_keys: KeyBytes | None
-    """The whole keys of the one scheme that entries will be named under."""
+    """Each row's full key under the scheme that entries are migrated to."""
     refusals: Refusals
     pool: Links | None = None
-    """Each request's first block in the pool of the engine in front, if there is one."""
+    """Each request's first block in the prefix cache of the engine in front, if there is one."""
     lost: Sequence[tuple[int, Parts]] = ()
-    """If fields were left out: by request, the one that it was made from, and what it lost."""
+    """From `Hasher.stripped`: for each request, the index of its original and the parts lost."""
 
     def of_requests(self, chosen: Mask) -> Links:
+        """The same batch with only the chosen requests."""
         rows = np.repeat(chosen, self.counts)
         return replace(
             self,
@@ -70,25 +72,27 @@ class Links:
         )
 
     def by_request(self, rows: Ids) -> list[Ids]:
-        """Splits a column over the rows into one for each request."""
+        """Splits a column that has a value for each row into one array for each request."""
         return np.split(rows, np.cumsum(self.counts)[:-1])[: len(self.counts)]
 
 
 class SampledKeys(NamedTuple):
+    """The keys that one scheme gives a sample."""
+
     keys: set[tuple[bytes, str]]
-    """Each with its suffix."""
+    """Pairs of a hash and its suffix."""
     refused_tokens: int
-    """The length of the requests that the scheme could not hash."""
+    """The total length of the requests that the scheme could not hash."""
 
 
 class Sample(Protocol):
     """A small part of the evidence, on which detection tries schemes and block sizes."""
 
     def keys(self, schemes: Sequence[Scheme], block_size: int, depth: int) -> list[SampledKeys]:
-        """By scheme: the keys of each request's first `depth` blocks."""
+        """For each scheme, the keys of each request's first `depth` blocks."""
 
     def stripped(self) -> Sample:
-        """Its requests with every choice of their scope's parts left out."""
+        """The sample's requests, once for every combination of fields that a gateway could drop."""
 
     def salted(self) -> Sample:
-        """Its requests that have a salt."""
+        """The sample's requests that have a salt."""

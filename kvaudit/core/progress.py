@@ -1,4 +1,4 @@
-"""Long loops say how far they are. Whoever runs the command may listen; by default nobody does."""
+"""Lets long loops report their progress to a listener. By default there is none."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Stage(NamedTuple):
 
 
 Listener = Callable[[Stage], AbstractContextManager[Callable[[int], None]]]
-"""Gives, for as long as a stage lasts, a function that takes each further amount done."""
+"""Called when a stage starts. Its context yields a function that advances the progress bar."""
 
 LISTENER: ContextVar[Listener | None] = ContextVar("progress listener", default=None)
 
@@ -25,7 +25,7 @@ LISTENER: ContextVar[Listener | None] = ContextVar("progress listener", default=
 def tracked(
     items: Iterable[T], stage: Stage, size: Callable[[T], int] | None = None
 ) -> Iterable[T]:
-    """The same items. Each counts as 1, unless `size` says otherwise."""
+    """Yields the items, and reports each as done. An item counts as 1, or as `size(item)`."""
     listener = LISTENER.get()
     return items if listener is None else _reporting(items, listener(stage), size)
 

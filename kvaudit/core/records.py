@@ -1,4 +1,7 @@
-"""Blocks as a cache recorded them: the lines of a snapshot's index, or an engine's events."""
+"""Records: blocks as a cache reported them, in a snapshot's index or in an engine's events.
+
+Unlike a logged request, a record states its own key and its parent.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +20,12 @@ from kvaudit.core.scheme import Kind
 from kvaudit.core.scope import Scope
 
 LOST = -2
-"""As a record's parent: it has one, which the evidence does not hold."""
+"""In `Records.parent`: the record has a parent, but the evidence does not contain it."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Records:
-    """One row a record. Unlike a request, a record states its key and its parent."""
+    """The records of one file, one in each row."""
 
     file: str
     line: Ids
@@ -35,27 +38,27 @@ class Records:
     bounds: NDArray[np.int64]
     """Record i holds `tokens[bounds[i]:bounds[i + 1]]`."""
     media: Mapping[int, tuple[Media, ...]]
-    """By row: the media that overlap the record, at offsets from its first token."""
+    """For each row that has any: the media that overlap it, at offsets from its first token."""
     digests: Mapping[int, Mapping[int, bytes]]
-    """By row: digest tokens, at positions from its first token."""
+    """For each row that has any: its digest tokens, at positions from its first token."""
     foreign: Mask | None
-    """Set only where writers are recorded."""
+    """Whether each page was computed from another namespace's KV. None if the file does not say."""
     disputed: Mask | None = None
-    """Set only for a stream that contradicts itself: the rows whose hash it does so about."""
+    """The rows about whose hash an event stream contradicts itself. None if it never does."""
 
     def __len__(self) -> int:
         return len(self.parent)
 
     @property
     def whole(self) -> Mask:
-        """The rows whose chain can be followed to a first block."""
+        """The rows whose chain of parents can be followed back to a first block."""
         return at_or_below(self.parent, self.parent == NONE)
 
     def location(self, row: int) -> Location:
         return Location(self.file, int(self.line[row]))
 
     def request(self, path: Sequence[int]) -> Request:
-        """The tokens of consecutive records, under the scope of the last."""
+        """Joins the records along a path into one request, with the scope of the last."""
         rows = np.asarray(path)
         starts = self.bounds[rows]
         lengths = self.bounds[rows + 1] - starts
@@ -79,11 +82,14 @@ class Records:
         )
 
     def chains(self) -> Iterator[Request]:
-        """Every whole chain, as a request of its last record's scope."""
+        """Every unbroken chain as a request, with the scope of its last record."""
         return map(self.request, self.paths(self.whole))
 
     def paths(self, whole: Mask) -> Iterator[list[int]]:
-        """Paths from a first block, such that each `whole` record is on one of its own scope."""
+        """Lists of rows, each from a first block down, that together cover the rows in `whole`.
+
+        Each of those rows is on at least one path whose last record has the same scope.
+        """
         has_parent = whole & (self.parent >= 0)
         parents = self.parent[has_parent]
         is_tip = whole.copy()
@@ -145,7 +151,7 @@ class RecordsBuilder:
         return self._keys[parent] if isinstance(parent, int) else parent
 
     def content(self, row: int) -> tuple[list[int], Mapping[int, bytes]]:
-        """Its tokens, and its digest tokens by position."""
+        """The record's tokens, and its digest tokens by position."""
         tokens = self._tokens[self._bounds[row] : self._bounds[row + 1]]
         return tokens.tolist(), self._digests.get(row, {})
 
@@ -170,7 +176,7 @@ class RecordsBuilder:
 
 
 class Releases(NamedTuple):
-    """From `first` up to, but without, `before`. None leaves that end open."""
+    """A range of an engine's releases. It includes `first` and excludes `before`. None is open."""
 
     first: str | None = None
     before: str | None = None
@@ -183,7 +189,7 @@ class Contradiction(Enum):
 
 
 class Mismatch(NamedTuple):
-    """An event that contradicts itself, or an earlier one, about these hashes."""
+    """An event that contradicts itself or an earlier event, and the hashes that this concerns."""
 
     kind: Contradiction
     line: int
@@ -192,25 +198,27 @@ class Mismatch(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class EventStream:
-    senders: Mapping[str, Releases]
-    """The engines, and their releases, that spell events like these. The likeliest comes first."""
-    records: Records
-    """A row for each block that was stored with its tokens, removed since or not."""
-    live: KeyBytes
-    """The distinct hashes in the engine's own pool at the end, as wide as those of `records`."""
-    restated: Ids
-    """By record: an earlier one that was still live under the same hash, or NONE.
+    """What was read from one file of an engine's KV events."""
 
-    Set only for an engine whose tree holds a block once, so that the two are two blocks.
+    senders: Mapping[str, Releases]
+    """The engines and releases whose event format matches this file, the most likely first."""
+    records: Records
+    """One row for each block that was stored with its tokens, even if it was removed later."""
+    live: KeyBytes
+    """The distinct hashes still in the engine's prefix cache at the end of the stream."""
+    restated: Ids
+    """For each record: an earlier one with the same hash that had not been removed, or NONE.
+
+    Set only for engines that store a block once, where the two must be different blocks.
     """
     key_kind: Kind = "event"
     short_keys: bool = False
     """Whether each hash is the last 8 bytes of a longer key."""
     block_sizes: tuple[int, ...] = ()
-    """Those that events show, commonest first. Only recomputing tells which one was hashed."""
+    """The sizes that events state, most common first. Only hashing shows which one keys use."""
     mismatches: tuple[Mismatch, ...] = ()
     gaps: tuple[str, ...] = ()
-    """Why events may be missing, each as a sentence."""
+    """Sentences that say why events may be missing."""
     notes: tuple[str, ...] = ()
 
     @property
@@ -219,7 +227,7 @@ class EventStream:
 
     @property
     def reach(self) -> int:
-        """The tokens past a block that its hash covers. A first block's record holds them too."""
+        """How many tokens past a block its hash covers. A first block's record includes them."""
         firsts = np.diff(self.records.bounds)[self.records.parent == NONE]
         if not (self.block_size and len(firsts)):
             return 0

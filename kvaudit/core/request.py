@@ -34,13 +34,16 @@ class Media(NamedTuple):
 
 
 class Producer(NamedTuple):
-    """What else decided a request's KV. Most keys leave these out. None means "not logged"."""
+    """The inputs besides tokens and scope that decide a request's KV. Most keys leave them out.
+
+    None means that the log does not give the value.
+    """
 
     model: str | None = None
-    """None too if the log names the request's own adapter there."""
+    """Also None if the log's model is just the name of the request's adapter."""
     weight_version: str | None = None
     prompt_embeds: str | None = None
-    """A digest, as is `input_embeds`."""
+    """A digest of the embeddings. So is `input_embeds`."""
     input_embeds: str | None = None
 
 
@@ -70,7 +73,7 @@ class Request:
     digests: Mapping[int, bytes] = field(default_factory=dict)
     """TensorRT-LLM's 32-byte media tokens, by position. Their slots in `tokens` hold 0."""
     output_length: int = 0
-    """How many of `tokens` were decoded."""
+    """How many tokens at the end of `tokens` are output."""
     location: Location | None = None
     producer: Producer = NO_PRODUCER
 
@@ -92,7 +95,7 @@ class Request:
         )
 
     def head(self, length: int) -> Request:
-        """The request as it stood after its first `length` tokens."""
+        """The request, cut to its first `length` tokens."""
         cut = len(self.tokens) - length
         if cut <= 0:
             return self

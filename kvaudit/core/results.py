@@ -1,4 +1,4 @@
-"""What the commands return. A result holds no secret unless `reveal` was asked for."""
+"""The results that commands return. They contain no salt unless `reveal` was set."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ PROPERTIES: dict[Property, str] = {
 
 @dataclass(frozen=True)
 class ScanResult(Judged):
+    """The result of `scan`, `verify`, `migrate` or `invalidate`."""
+
     command: str
     target: str
     kind: TargetKind
@@ -42,26 +44,26 @@ class ScanResult(Judged):
     requests: int
     namespaces: int
     schemes: tuple[SchemeSummary, ...] = ()
-    """The old scheme and, if it is another, the new one."""
+    """The old scheme, and the new one if it differs."""
     doubts: tuple[str, ...] = ()
     """Why the evidence cannot show that the cache is clean."""
     notes: tuple[str, ...] = ()
     needs_trust: bool = False
-    """Whether a migration needs the operator's word that the evidence is complete."""
+    """Whether a migration needs `--trust-log`: the operator's word that the log is complete."""
     can_migrate: bool = True
     """False if the new release could use none of the pages. The notes say why."""
     unattributed: int | None = None
-    """From `invalidate`: entries that stay, and may be among those that it was to remove."""
+    """From `invalidate`: entries that were kept, but may belong to what it was asked to remove."""
     written: str | None = None
-    """Where the result now is, if the command wrote one."""
+    """The path of the changed cache, if the command wrote one."""
     in_place: bool = False
-    """Whether that is the target itself, so that what was invalidated is in its quarantine."""
+    """Whether the target itself was changed. Invalidated entries are then in its quarantine."""
     recomputed: Recomputed | None = None
-    """With `--model`."""
+    """Set with `--model`."""
     pictures: Pictures | None = None
-    """If they were asked for."""
+    """Set with `pictures=True`."""
     obstacles: tuple[str, ...] = ()
-    """Why `migrate` would refuse this cache, even with `--trust-log`. The doubts are among them."""
+    """Why `migrate` would refuse this cache, even with `--trust-log`. It includes the doubts."""
 
     @property
     def coverage(self) -> float:
@@ -78,18 +80,18 @@ class SchemeSummary:
     colliding: int
     """Namespaces that get another namespace's keys."""
     order_sensitive: int
-    """Namespaces whose keys depend on an order that means nothing."""
+    """Namespaces whose keys depend on the order of fields, of tags or of loading adapters."""
 
 
 @dataclass(frozen=True)
 class Recomputed:
-    """How many entries were compared with a model. Damaged ones never are, nor unclaimed."""
+    """How many entries `--model` compared. It skips damaged ones, and those that no block has."""
 
     model: str
     right: int = 0
     wrong: int = 0
     unchecked: Mapping[str, int] = field(default_factory=dict)
-    """By reason."""
+    """Counts by reason."""
 
     @property
     def checked(self) -> int:
@@ -98,13 +100,15 @@ class Recomputed:
 
 @dataclass(frozen=True)
 class CheckResult(Judged):
+    """The result of `check`."""
+
     subject: str
     """A scheme, `FILE.py:FUNCTION`, or an installed engine and its release."""
     source: Location | None
-    """Where a hasher is defined."""
+    """Where the function of `--hasher` is defined."""
     block_size: int
     table: Mapping[str, Mapping[Property, Outcome]]
-    """By field, `tokens` first. A property that does not apply to a field is left out."""
+    """Outcomes by field, `tokens` first. Properties that do not apply to a field are left out."""
     requests: int
     findings: tuple[Finding, ...]
     waived: tuple[Finding, ...] = ()
@@ -112,16 +116,18 @@ class CheckResult(Judged):
     """Waivers that match no finding."""
     untested: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
-    """Why the subject cannot pass, though nothing was found."""
+    """Why the check cannot pass, even without findings."""
     notes: tuple[str, ...] = ()
     equals: tuple[str, ...] | None = None
-    """For an installed engine: the built-in schemes that give its keys."""
+    """For an installed engine: the built-in schemes that give the same keys."""
 
 
 @dataclass(frozen=True)
 class Pictures:
+    """The data for the HTML report's charts."""
+
     fates: Mapping[str, Mapping[str, int]]
-    """Entries by status, and then by action."""
+    """Entry counts by status, and then by action."""
     holdings: tuple[Holding, ...] = ()
     meetings: tuple[Meeting, ...] = ()
     more_meetings: int = 0
@@ -131,32 +137,35 @@ class Pictures:
 
 @dataclass(frozen=True)
 class Holding:
-    """The entries of one namespace, or of several taken together."""
+    """Entry counts for one namespace, or for several together."""
 
     name: str
     entries: Mapping[str, int]
-    """By status."""
+    """Counts by status."""
     invalidated: int
 
 
 @dataclass(frozen=True)
 class Meeting:
-    """Namespaces that get each other's keys, directly or through one another."""
+    """A group of namespaces whose keys collide, directly or through another member."""
 
     members: tuple[Member, ...]
-    """If there are many, the last stands for all the rest."""
+    """In a large group, the last member stands for all that are not shown."""
     namespaces: int
     entries: int
     impact: Impact | None
     old: str | None
-    """The scheme on the old side; None if the meeting was observed, and no scheme fits."""
+    """The old scheme. None if no scheme fits, and only events or an index show the collision."""
     new: str | None
-    """None if no other scheme was tried on them."""
+    """The new scheme. None if only one scheme was tested on this group."""
 
 
 @dataclass(frozen=True)
 class Member:
-    """A namespace. Equal numbers on one side meet each other there, and None meets nobody."""
+    """A namespace in a `Meeting`. Members with the same number collide under that scheme.
+
+    None means that the namespace collides with no other.
+    """
 
     name: str
     old: int | None
@@ -165,7 +174,7 @@ class Member:
 
 @dataclass(frozen=True)
 class Tree:
-    """The prefix tree from a collision on, or from just before it."""
+    """The part of the prefix tree that starts at a collision, or just before it."""
 
     top: Branch
     before: int
@@ -175,13 +184,13 @@ class Tree:
 
 @dataclass(frozen=True)
 class Branch:
-    """Consecutive blocks with one status and the same owners, and what follows them."""
+    """Consecutive blocks that have the same status and namespaces, and the branches after them."""
 
     blocks: int
     status: str | None
-    """None if they are not stored."""
+    """None if the blocks are not stored."""
     names: tuple[str, ...]
-    """The first few of the namespaces that claim them; where that is recorded, that wrote them."""
+    """The first few namespaces that have these keys, or that wrote them if the snapshot says so."""
     namespaces: int
     children: tuple[Branch, ...]
     rest: Rest | None
@@ -189,7 +198,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class Rest:
-    """Branches that are not drawn."""
+    """Totals for the branches that a `Tree` leaves out."""
 
     branches: int
     entries: int

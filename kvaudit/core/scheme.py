@@ -1,4 +1,4 @@
-"""What the rest of kvaudit may assume about a way of making keys."""
+"""The interface of a scheme: how one generation of an engine turns a request into keys."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Kind = Literal["storage", "event"]
 
 
 class MissingField(ValueError):
-    """The engine hashed a field of this request that the record does not give."""
+    """The engine's key includes a field that the log record lacks."""
 
     def __init__(self, field: str) -> None:
         super().__init__(field)
@@ -27,10 +27,10 @@ class MissingField(ValueError):
 
 
 class Scheme(ABC):
-    """One engine generation's way from a request to keys, with its options set.
+    """One engine generation's key function, with its options set.
 
-    Schemes are immutable and picklable. They describe the engine's mechanics and hold no verdict:
-    whether one collides is always found by computing keys.
+    Schemes are immutable and picklable. A scheme never says whether it is safe: kvaudit always
+    finds collisions by computing keys.
     """
 
     name: str
@@ -46,34 +46,33 @@ class Scheme(ABC):
     release: tuple[int, ...] | None = None
     """The release, if the scheme was chosen as `ENGINE@RELEASE`."""
     warning: str | None = None
-    """What the user should hear about this choice, such as a release newer than any known."""
+    """A warning about this choice, for example that the release is newer than any known one."""
     unstable: str | None = None
-    """If every process draws its own keys: why, and which option pins them."""
+    """Set if keys differ between processes. It says why, and which option makes them stable."""
     variant: bool = False
-    """Whether the generation before it is taken instead where both explain the same entries."""
+    """Whether detection prefers the previous generation when both explain the same entries."""
     chained: bool = True
     """Whether a key depends on the blocks before its own."""
     resumable: bool = True
-    """Whether `keys` can go on from a parent's key. A shortened hash cannot be a parent."""
+    """Whether `keys` can continue from a parent's key. It cannot from a shortened hash."""
     short_blocks: bool = False
     """Whether a last block that is not full gets a key."""
     last_only: bool = False
-    """Whether only a prompt's last key is stored, and any block size that divides it gives it."""
+    """Whether only a prompt's last key is stored. Any block size that divides its length fits."""
     reach: int = 0
-    """Tokens past the end of a block that its key, and so its page, depends on."""
+    """Lookahead: how many tokens past the end of a block its key and its page depend on."""
     untested: tuple[str, ...] = ()
-    """Requests that the engine hashes in a way that the scheme does not cover."""
+    """Kinds of request that the engine hashes in a way that this scheme does not implement."""
     special_scopes: tuple[Mapping[str, str], ...] = ()
-    """Field values that the engine hashes specially, which tell this generation from others."""
-
+    """Field values that this generation hashes specially, and that therefore identify it."""
     behind: str | None = None
     """The engine in front of the store, if that has a prefix cache with keys of its own."""
 
     @abstractmethod
     def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
-        """One key a block. With `parent`, the request's tokens follow the block of that key.
+        """One key for each block. With `parent`, the tokens continue from the block with that key.
 
-        Raises ValueError, without quoting a value, for a request that the engine would refuse.
+        Raises ValueError if the engine would refuse the request. The message quotes no value.
         """
 
     def key_matrix(
@@ -88,11 +87,14 @@ class Scheme(ABC):
         return None
 
     def suffix(self, scope: Scope) -> str:
-        """The part of every key that is spelled beside the hash. It holds secrets."""
+        """The salt or tags that stored names hold beside the hash. It contains secrets."""
         return ""
 
     def reuse_root(self, scope: Scope) -> bytes | None:
-        """The root of the scope's tree, if the engine copies KV between a root's children."""
+        """The root key of the scope's prefix tree, if the engine has partial reuse.
+
+        Such an engine copies KV between sibling blocks that start with the same tokens.
+        """
         return None
 
     def __str__(self) -> str:

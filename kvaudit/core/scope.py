@@ -1,4 +1,4 @@
-"""Who a request belongs to: its scope, as spelled, and the namespace that the scope means."""
+"""Who a request belongs to: its scope (the fields as given) and its namespace (their meaning)."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _FIELDS_OF = {"adapter": ADAPTER_FIELDS} | {name: (name,) for name in SECRET_FIE
 
 
 class Adapter(NamedTuple):
-    """Name and path if both are known, else name and id: ids follow load order."""
+    """Name and path if both are known. Otherwise name and id, though ids follow load order."""
 
     name: Value | None
     path: Value | None
@@ -30,7 +30,7 @@ class Adapter(NamedTuple):
 
 
 class Namespace(NamedTuple):
-    """What a scope means, in no order. Requests may share pages only if theirs are equal."""
+    """A scope's meaning, whatever its field order. Only equal namespaces may share pages."""
 
     adapter: Adapter | None = None
     salt: Value | None = None
@@ -43,11 +43,11 @@ class Namespace(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Scope:
-    """A request's fields as spelled, in their order. This is what schemes hash."""
+    """A request's adapter, salt, extra key and tags, in the order given. Schemes hash this."""
 
     fields: tuple[tuple[str, Value], ...] = ()
     unknown: frozenset[str] = frozenset()
-    """Fields that the evidence cannot show. A value given for one of them is a guess."""
+    """Fields that the evidence cannot show, as in many events. Any value for one is a guess."""
 
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> Scope:
@@ -69,7 +69,10 @@ class Scope:
 
     @cached_property
     def stripped(self) -> dict[Parts, Scope]:
-        """What is left of the scope without each choice of its parts. Fewer parts come first."""
+        """The scope as it would arrive if some parts were dropped, for each combination of parts.
+
+        Smaller combinations come first.
+        """
         parts = [part for part in _FIELDS_OF if getattr(self.namespace, part) is not None]
         choices = (each for count in range(len(parts)) for each in combinations(parts, count + 1))
         return {
@@ -78,11 +81,11 @@ class Scope:
         }
 
     def spelled(self, name: str) -> Value | None:
-        """A field's value, even if it is empty."""
+        """A field's value as given, even if it is empty."""
         return self._values.get(name)
 
     def get(self, name: str) -> Value | None:
-        """A field's meaning: an empty string is absent, and 0 is not."""
+        """A field's value, or None if it is absent or empty. 0 counts as a value."""
         value = self._values.get(name)
         return None if value in ("", ()) else value
 
@@ -92,7 +95,7 @@ class Scope:
         return tags if isinstance(tags, tuple) else ()
 
     def shown(self, name: str) -> Value | None:
-        """A field's meaning, unless it is a guess."""
+        """Like `get`, but None for a guessed value."""
         return None if name in self.unknown else self.get(name)
 
     @cached_property
@@ -109,7 +112,7 @@ class Scope:
         return Namespace(adapter, self.shown("salt"), self.shown("extra_key"), tags)
 
     def agrees_with(self, other: Scope) -> bool:
-        """Whether the two can be one namespace, as far as the evidence shows."""
+        """Whether the two may be the same namespace: no field that both show differs."""
         hidden = self.unknown | other.unknown
         ours, theirs = self.namespace, other.namespace
         if not hidden:
@@ -121,6 +124,7 @@ class Scope:
         )
 
     def may_share_adapter_with(self, other: Scope) -> bool:
+        """Like `agrees_with`, for the adapter only."""
         ours, theirs = self.namespace.adapter, other.namespace.adapter
         if ours == theirs:
             return True

@@ -1,4 +1,4 @@
-"""Whose entries `invalidate` is to remove."""
+"""Selectors, which say whose entries `invalidate` removes: an adapter's or a tenant's."""
 
 from __future__ import annotations
 
@@ -14,23 +14,24 @@ _Adapter = tuple[tuple[str, Value], ...]
 
 class Selector(ABC):
     @abstractmethod
-    def matching(self, scopes: Sequence[Scope]) -> list[bool]: ...
+    def matching(self, scopes: Sequence[Scope]) -> list[bool]:
+        """For each scope, whether it is selected."""
 
     @abstractmethod
     def hiding(self, scopes: Sequence[Scope]) -> list[bool]:
-        """The scopes that may match in a field that their evidence does not show."""
+        """For each scope, whether it may be selected by a field that the evidence lacks."""
 
 
 @dataclass(frozen=True)
 class ByAdapter(Selector):
     word: str
-    """A name or, if no adapter is named so, a path or an id."""
+    """An adapter's name. If no adapter has that name, it is tried as a path and then as an id."""
 
     def matching(self, scopes: Sequence[Scope]) -> list[bool]:
-        """The adapter matches wherever it is spelled without the word, too."""
+        """Also matches scopes that give the same adapter by other fields, such as its id only."""
         field, adapters = self._field(scopes), list(map(_adapter, scopes))
-        meant = {each for each in adapters if field and self._is(dict(each).get(field))}
-        return [any(_is_same(each, other) for other in meant) for each in adapters]
+        meant = {each for each in adapters if field and self._equals_word(dict(each).get(field))}
+        return [any(_is_same_adapter(each, other) for other in meant) for each in adapters]
 
     def hiding(self, scopes: Sequence[Scope]) -> list[bool]:
         field = self._field(scopes)
@@ -48,10 +49,13 @@ class ByAdapter(Selector):
         return list(map(hides, scopes))
 
     def _field(self, scopes: Sequence[Scope]) -> str | None:
+        """The adapter field in which the word occurs."""
         fields = ("lora_name", "lora_path", "lora_id")
-        return next((f for f in fields if any(self._is(each.shown(f)) for each in scopes)), None)
+        return next(
+            (f for f in fields if any(self._equals_word(each.shown(f)) for each in scopes)), None
+        )
 
-    def _is(self, value: Value | None) -> bool:
+    def _equals_word(self, value: Value | None) -> bool:
         return value is not None and str(value) == self.word
 
     def __str__(self) -> str:
@@ -61,12 +65,12 @@ class ByAdapter(Selector):
 @dataclass(frozen=True, repr=False)
 class ByTenant(Selector):
     spellings: tuple[Scope, ...]
-    """A scope matches if it has all the fields, and tags, of one of these."""
+    """A scope matches if it has all the fields and tags of one of these."""
     location: Location
 
     def matching(self, scopes: Sequence[Scope]) -> list[bool]:
-        wanted = [_parts(spelling) for spelling in self.spellings]
-        return [any(each <= parts for each in wanted) for parts in map(_parts, scopes)]
+        wanted = [_fields_and_tags(spelling) for spelling in self.spellings]
+        return [any(each <= parts for each in wanted) for parts in map(_fields_and_tags, scopes)]
 
     def hiding(self, scopes: Sequence[Scope]) -> list[bool]:
         fields = {name for each in self.spellings for name, _ in each.fields}
@@ -80,15 +84,15 @@ def _adapter(scope: Scope) -> _Adapter:
     return tuple((f, value) for f in ADAPTER_FIELDS if (value := scope.shown(f)) is not None)
 
 
-def _is_same(first: _Adapter, second: _Adapter) -> bool:
-    """By the fields that both give. Ids follow load order, so a path outranks them."""
+def _is_same_adapter(first: _Adapter, second: _Adapter) -> bool:
+    """Compares the fields that both have. Ids follow load order, so paths take precedence."""
     ours, theirs = dict(first), dict(second)
     given = ours.keys() & theirs.keys()
     given -= {"lora_id"} if "lora_path" in given else set()
     return bool(given) and all(ours[field] == theirs[field] for field in given)
 
 
-def _parts(scope: Scope) -> set[tuple[str, Value]]:
+def _fields_and_tags(scope: Scope) -> set[tuple[str, Value]]:
     parts: set[tuple[str, Value]] = set()
     for name, _ in scope.fields:
         if (value := scope.shown(name)) is not None:
