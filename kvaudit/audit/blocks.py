@@ -7,13 +7,13 @@ that a cache with perfect keys would have: two namespaces never share a row.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from kvaudit.core.columns import NONE, Column, Ids, KeyBytes, Mask, Table, Words
+from kvaudit.core.columns import NONE, Column, Ids, KeyBytes, Mask, Table, Words, marked
 from kvaudit.core.hasher import Hasher, mix
 from kvaudit.core.links import Links, Refusals
 from kvaudit.core.numbering import Numbering
@@ -55,6 +55,15 @@ class Blocks:
 
     def __len__(self) -> int:
         return len(self.parent)
+
+    def keys_of(self, schemes: Iterable[Scheme], rows: np.ndarray) -> Mask:
+        """The keys that the rows claim under any of the schemes."""
+        return marked(np.concatenate([self.keys[s][rows] for s in schemes]), self.key_count)
+
+    def rows_claiming(self, schemes: Iterable[Scheme], keys: Mask) -> Mask:
+        """The rows that claim one of the keys under any of the schemes."""
+        rows: Mask = np.any([keys[self.keys[scheme]] for scheme in schemes], axis=0)
+        return rows
 
     def origin(self, rows: np.ndarray) -> np.ndarray:
         """For each row, the request that added it, as an argument for `location`."""

@@ -16,7 +16,7 @@ from kvaudit.audit.claims import colliding_rows, owners
 from kvaudit.audit.labels import NOUNS, Labels, listing
 from kvaudit.audit.statuses import Facts
 from kvaudit.audit.trials import Trial
-from kvaudit.core.columns import Ids, Mask, marked
+from kvaudit.core.columns import Ids, Mask
 from kvaudit.core.findings import CONSEQUENCES, MAX_LOCATIONS, Finding, Impact
 from kvaudit.core.request import Location
 from kvaudit.core.scheme import Kind, Scheme
@@ -49,13 +49,11 @@ class CollidingRows:
     """Whether the two have the same tokens and media, so that only their namespaces differ."""
 
     @classmethod
-    def none(cls, scheme: Scheme) -> CollidingRows:
-        nothing = np.empty(0, np.int32)
-        return cls(scheme, nothing, nothing, nothing.astype(np.bool_))
-
-    @classmethod
     def under(cls, facts: Facts, scheme: Scheme, owner: Ids | None = None) -> CollidingRows:
         blocks = facts.blocks
+        if scheme not in blocks.keys:  # only a trial has used this scheme
+            nothing = np.empty(0, np.int32)
+            return cls(scheme, nothing, nothing, nothing.astype(np.bool_))
         owner = owners(blocks, [scheme]) if owner is None else owner
         rows = colliding_rows(blocks, scheme, owner)
         others = owner[blocks.keys[scheme][rows]]
@@ -179,7 +177,7 @@ def content_findings(facts: Facts, colliding: CollidingRows) -> Iterator[Finding
     if not differs.any():
         return
     rows = colliding.rows[differs]
-    keys = marked(blocks.keys[colliding.scheme][rows], blocks.key_count)
+    keys = blocks.keys_of([colliding.scheme], rows)
     origins = np.unique(blocks.origin(np.concatenate((rows, colliding.others[differs]))))
     reason = "" if colliding.scheme.chained else " The key leaves out the blocks before its own."
     yield Finding(

@@ -71,7 +71,7 @@ def suspect_blocks(blocks: Blocks, schemes: Sequence[Scheme], shared: Mask) -> M
 def pool_rows_of(blocks: Blocks, schemes: Sequence[Scheme], keys: Mask) -> Mask:
     """The pool's rows for the first blocks of the prompts that have these stored keys."""
     assert blocks.pool is not None
-    rows = np.any([keys[blocks.keys[scheme]] for scheme in schemes], axis=0)
+    rows = blocks.rows_claiming(schemes, keys)
     chunk, block = blocks.pool.links.T
     firsts = marked(tops(blocks.parent)[rows] if rows.any() else chunk[:0], len(blocks))
     return marked(block[firsts[chunk]], len(blocks.pool.blocks))[:-1]
@@ -89,7 +89,7 @@ def built_on(blocks: Blocks, schemes: Sequence[Scheme], pool_rows: Mask) -> Mask
     assert blocks.pool is not None
     chunk, block = blocks.pool.links.T
     rows = at_or_below(blocks.parent, marked(chunk[pool_rows[block]], len(blocks))[:-1])
-    return marked(np.concatenate([blocks.keys[s][rows] for s in schemes]), blocks.key_count)
+    return blocks.keys_of(schemes, rows)
 
 
 def pool_collisions(pool: PoolBlocks) -> Iterator[tuple[Scheme, Ids, Ids]]:

@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kvaudit.audit.blocks import Blocks, Scopes
-from kvaudit.core.columns import NONE, Ids, Mask, Words, at_or_below, marked
+from kvaudit.core.columns import NONE, Ids, Mask, Words, at_or_below
 from kvaudit.core.findings import MAX_LOCATIONS, Finding
 from kvaudit.core.numbering import Numbering, fingerprints
 from kvaudit.core.records import Contradiction, EventStream, Records
@@ -140,12 +140,10 @@ def disputed_claims(
     `row` is each record's row in `blocks`. A store's keys may differ from the event hashes, so
     it is not enough to mark those hashes.
     """
-    keys = np.zeros(blocks.key_count + 1, np.bool_)
-    if records.disputed is not None and row is not None:
-        rows = row[at_or_below(records.parent, records.disputed) & (row != NONE)]
-        for scheme in schemes:
-            keys |= marked(blocks.keys[scheme][rows], blocks.key_count)
-    return keys
+    if records.disputed is None or row is None:
+        return np.zeros(blocks.key_count + 1, np.bool_)
+    rows = row[at_or_below(records.parent, records.disputed) & (row != NONE)]
+    return blocks.keys_of(schemes, rows)
 
 
 def mismatch_findings(streams: Sequence[EventStream]) -> Iterator[Finding]:

@@ -60,7 +60,7 @@ def producer_conflict(
     if not keys.any():
         return 0, ()
     affected = (keys | descendants(blocks, schemes, keys))[facts.key]
-    rows = np.flatnonzero(np.any([keys[blocks.keys[scheme]] for scheme in schemes], axis=0))
+    rows = np.flatnonzero(blocks.rows_claiming(schemes, keys))
     return int(np.count_nonzero(affected)), _locations(blocks, rows)
 
 

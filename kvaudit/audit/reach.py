@@ -16,8 +16,7 @@ from kvaudit.core.scheme import Scheme
 
 def keys_of(facts: Facts, schemes: Sequence[Scheme], rows: Mask) -> Mask:
     """The keys that the rows claim, under any of the schemes."""
-    blocks = facts.blocks
-    return marked(np.concatenate([blocks.keys[s][rows] for s in schemes]), blocks.key_count)
+    return facts.blocks.keys_of(schemes, rows)
 
 
 def may_have_copied(
@@ -34,7 +33,7 @@ def may_have_copied(
         roots = list(reuse_roots(scheme, blocks.scopes.values))
         if theirs := set(compress(roots, scopes)) - {None}:
             on_root = np.array([root in theirs for root in roots], np.bool_)[blocks.scope]
-            keys |= keys_of(facts, [scheme], on_root & (blocks.parent == NONE))
+            keys |= blocks.keys_of([scheme], on_root & (blocks.parent == NONE))
     if facts.records_writers:  # a page that did copy from another namespace is marked foreign
         keys &= marked(facts.key[judgement.status == Status.TAINTED], blocks.key_count)
     return keys
@@ -48,9 +47,8 @@ def may_be_claimed(
     `by_events` adds the keys that events show to be shared with a namespace which they do not name.
     """
     rows = scopes[facts.blocks.scope]
-    keys: Mask = np.append(rows, False)[claims.owner] | (
-        keys_of(facts, schemes, rows) & claims.shared
-    )
+    keys: Mask = np.append(rows, False)[claims.owner]
+    keys |= facts.blocks.keys_of(schemes, rows) & claims.shared
     for stream in facts.streams if by_events else ():
         keys |= marked(stream.key[stream.observed.shared], facts.blocks.key_count) & ~claims.shared
     return keys

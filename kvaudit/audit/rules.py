@@ -45,11 +45,7 @@ def scheme_report(facts: Facts, trial: Trial, label: Labels, *, move: str | None
     `move` is passed to `collision_findings`.
     """
     scopes, scheme = facts.blocks.scopes, trial.scheme
-    colliding_rows = (
-        CollidingRows.under(facts, scheme)
-        if scheme in facts.blocks.keys
-        else CollidingRows.none(scheme)
-    )
+    colliding_rows = CollidingRows.under(facts, scheme)
     groups = collision_groups(facts, colliding_rows, trial)
     findings = [
         finding

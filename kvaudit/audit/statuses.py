@@ -85,9 +85,7 @@ class Facts:
     def dropped_keys(self, schemes: Sequence[Scheme]) -> Mask:
         """The keys that a request claims without one of its fields."""
         chains = [rows for each in self.dropped.values() for rows in each.rows]
-        rows = np.concatenate([np.empty(0, np.int32), *chains])
-        keys = np.concatenate([self.blocks.keys[scheme][rows] for scheme in schemes])
-        return marked(keys, self.blocks.key_count)
+        return self.blocks.keys_of(schemes, np.concatenate([np.empty(0, np.int32), *chains]))
 
     @property
     def recorded(self) -> list[tuple[Observed, Ids]]:
