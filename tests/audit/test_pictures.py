@@ -3,11 +3,9 @@
 from collections import Counter
 from random import Random
 
-import numpy as np
 import pytest
 
 import kvaudit
-from kvaudit.core.columns import subtree_sums, tops
 from kvaudit.core.results import Branch, Member, Tree
 from tests.audit.caches import SQL_ADAPTER, SQL_SALT, keys, request
 from tests.captures import CAPTURES, FIXTURES
@@ -85,18 +83,3 @@ def test_every_entry_is_counted_once(tmp_path, seed):
     assert all(unsafe_in(tree.top) == tree.unsafe for tree in pictures.trees)
     assert not pictures.more_trees
     assert sum(tree.unsafe for tree in pictures.trees) == statuses["shared"] + statuses["tainted"]
-
-
-@pytest.mark.parametrize("reach", [1, 3, 200])
-def test_tops_and_sums_are_those_of_a_walk(reach):
-    random = Random(reach)
-    parent = np.array([max(row - random.randint(1, reach), -1) for row in range(200)], np.int32)
-    expected_tops, expected_sums = [], [0] * len(parent)
-    for row in range(len(parent)):
-        at = row
-        while at >= 0:
-            expected_sums[at] += row
-            top, at = at, parent[at]
-        expected_tops.append(top)
-    assert tops(parent).tolist() == expected_tops
-    assert subtree_sums(parent, np.arange(len(parent))).tolist() == expected_sums

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from kvaudit.core.columns import NONE, at_or_below, below
+from kvaudit.core.columns import NONE, at_or_below, below, subtree_sums, tops
 from kvaudit.core.numbering import Numbering
 
 
@@ -53,3 +53,18 @@ def test_descendants_are_found_in_any_order_of_rows_and_despite_cycles(seed):
 def test_a_mark_reaches_the_end_of_a_long_chain_that_is_stored_backwards():
     parent = np.append(np.arange(1, 1025, dtype=np.int32), np.int32(NONE))
     assert at_or_below(parent, parent == NONE).all()
+
+
+@pytest.mark.parametrize("distance", [1, 3, 200])
+def test_tops_and_sums_are_those_of_a_walk(distance):
+    rng = random.Random(distance)
+    parent = np.array([max(row - rng.randint(1, distance), -1) for row in range(200)], np.int32)
+    expected_tops, expected_sums = [], [0] * len(parent)
+    for row in range(len(parent)):
+        at = row
+        while at >= 0:
+            expected_sums[at] += row
+            top, at = at, parent[at]
+        expected_tops.append(top)
+    assert tops(parent).tolist() == expected_tops
+    assert subtree_sums(parent, np.arange(len(parent))).tolist() == expected_sums
