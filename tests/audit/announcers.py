@@ -1,4 +1,4 @@
-"""The events that an engine sends as it serves request records from an empty, unbounded pool."""
+"""Writes the events that an engine sends when it serves requests with an empty, unlimited cache."""
 
 import json
 from itertools import pairwise
@@ -9,7 +9,7 @@ from tests.audit.caches import BLOCK, keys
 
 
 def write_vllm(path, scheme, requests, lookahead=0):
-    """As from 0.33, with short hashes."""
+    """In the format of 0.33 and later, with 64-bit hashes."""
     pool, events = set(), []
     for record in requests:
         chain = [int(key[-16:], 16) for key in keys(scheme, record)]
@@ -26,7 +26,7 @@ def write_vllm(path, scheme, requests, lookahead=0):
 
 
 def write_sglang(path, scheme, requests, *, arrays=False):
-    """As from 0.5.23, or with `arrays` as 0.5.18 and 0.5.19. No request may repeat a block."""
+    """In the format of 0.5.23, or with `arrays` of 0.5.18. No request may repeat a block."""
     events = []
     for record in requests:
         chain = [int.from_bytes(bytes.fromhex(k), "big", signed=True) for k in keys(scheme, record)]

@@ -1,4 +1,4 @@
-"""The rule, stated naively. It shares the schemes with the audit, and nothing else."""
+"""A naive implementation of statuses and migration. It shares only the schemes with the audit."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from tests.audit.caches import BLOCK, keys
 class Fate(NamedTuple):
     status: str
     new_keys: set
-    """Those that the entry may be carried to, one for each spelling. Empty if it is dropped."""
+    """The keys that the entry may be carried to, one for each spelling. Empty if it is dropped."""
 
 
 def namespace(scope):
@@ -37,7 +37,7 @@ class Claims:
     """What the records claim under the generations, of which the last is the new scheme."""
 
     def __init__(self, records, generations, lost=()):
-        """`lost` are pairs of a record, and of what reached the engine."""
+        """`lost` are pairs of a logged record and the same record without its dropped fields."""
         self.blocks, self.new_blocks = defaultdict(set), defaultdict(set)
         self.ancestors, self.new_keys = defaultdict(set), defaultdict(set)
         self.on_root = defaultdict(set)
@@ -57,13 +57,13 @@ class Claims:
                     self.new_keys[key].add(new_chain[depth])
 
     def shared(self):
-        """Keys and roots."""
+        """The keys and partial-reuse roots that two blocks claim."""
         claimants = self.blocks | self.on_root
         return {key for key, them in claimants.items() if len(them) > 1}
 
 
 def with_lost_fields(stored, log, generations):
-    """Each record that explains a stored key only with fields left out, and what is then left."""
+    """Each record that matches a stored key only without some fields, and what is left of it."""
 
     def chains(record):
         return {key for scheme in generations for key in keys(scheme, record)}

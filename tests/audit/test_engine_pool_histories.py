@@ -8,6 +8,7 @@ from tests.audit.caches import audit, keys
 
 STORE, CHUNK, POOL_BLOCK = "lmcache-mp-0.4.7", 32, 16
 ENGINES = [f"vllm-{release}:seed=0" for release in ("0.10.2", "0.29", "0.31")]
+SEEDS = [*range(15), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(15, 60))]
 ACME = {"lora_id": 1, "lora_name": "acme", "lora_path": "/adapters/acme"}
 SCOPES = [
     {},
@@ -80,7 +81,7 @@ def carried_poison(tmp_path, seed, engine):
 
 
 @pytest.mark.parametrize("engine", [None, "named"])
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_no_poisoned_chunk_is_carried_or_called_clean(tmp_path, seed, engine):
     result, poisoned, carried = carried_poison(tmp_path, seed, engine)
     assert carried == set()

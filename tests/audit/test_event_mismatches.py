@@ -54,8 +54,8 @@ def mismatch_lines(result):
     return [place.line for found in findings for place in found.locations]
 
 
-# Each says something else of the first request's second block.
-ODD = {
+# Each contradicts the earlier event about the first request's second block.
+CONTRADICTIONS = {
     "a token too many": lambda e: middle(e[0], token_ids=[1] * (BLOCK + 1)),
     "a token too few": lambda e: middle(e[0], token_ids=[1] * (BLOCK - 1)),
     "a block too many": lambda e: middle(e[0], token_ids=[1] * 2 * BLOCK),
@@ -71,7 +71,7 @@ ODD = {
 }
 
 
-@pytest.mark.parametrize("odd", ODD.values(), ids=list(ODD))
+@pytest.mark.parametrize("odd", CONTRADICTIONS.values(), ids=list(CONTRADICTIONS))
 @pytest.mark.parametrize("scheme", ENGINES)
 def test_a_disputed_hash_is_not_sound_and_the_rest_is(tmp_path, scheme, odd):
     events = [stored(scheme, record) for record in SERVED]
@@ -84,7 +84,7 @@ def test_a_disputed_hash_is_not_sound_and_the_rest_is(tmp_path, scheme, odd):
     assert (result.entries["sound"], result.coverage) == (3 * len(SERVED) - 2, 1)
 
 
-@pytest.mark.parametrize("odd", ODD.values(), ids=list(ODD))
+@pytest.mark.parametrize("odd", CONTRADICTIONS.values(), ids=list(CONTRADICTIONS))
 def test_a_disputed_page_of_a_store_is_not_carried(tmp_path, odd):
     events = [stored("vllm-0.31", record) for record in SERVED]
     stream = write(tmp_path / "events", [*events, odd(events)])
@@ -95,10 +95,10 @@ def test_a_disputed_page_of_a_store_is_not_carried(tmp_path, odd):
     assert plan.result.actions["invalidate"] == 2
 
 
-def test_nor_is_it_sound_where_the_stores_keys_are_not_the_event_hashes(tmp_path):
+def test_a_disputed_page_is_tainted_if_the_stores_keys_are_not_the_event_hashes(tmp_path):
     served = [record | {"salt": "red"} for record in SERVED]
     events = [stored("sglang-0.5.23-events", r) | {"cache_salt": "red"} for r in served]
-    stream = write(tmp_path / "events", [*events, ODD["other tokens"](events)])
+    stream = write(tmp_path / "events", [*events, CONTRADICTIONS["other tokens"](events)])
     scanned = audit(write_sglang_store(tmp_path / "store", "sglang-0.5.20", served), events=stream)
     assert scanned.of("status", keys("sglang-0.5.20", served[0])) == ["sound", "tainted", "tainted"]
     assert scanned.result.entries["sound"] == 3 * len(served) - 2
@@ -110,7 +110,7 @@ def test_nor_is_it_sound_where_the_stores_keys_are_not_the_event_hashes(tmp_path
 )
 def test_the_finding_needs_no_scheme_and_has_a_fixed_cause(tmp_path, odd, cause):
     events = [stored("vllm-0.31:seed=12345", record) | VLLM for record in SERVED]
-    result = audit(write(tmp_path / "events", [*events, ODD[odd](events)])).result
+    result = audit(write(tmp_path / "events", [*events, CONTRADICTIONS[odd](events)])).result
     assert [finding.cause for finding in result.findings] == [cause]
     assert (result.from_scheme, mismatch_lines(result)) == (None, [len(events) + 1])
 

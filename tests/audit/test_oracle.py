@@ -1,4 +1,4 @@
-"""The audit against the naive rule, on random workloads."""
+"""Compares the audit with the naive implementation in `oracle.py`, on random workloads."""
 
 import random
 from collections import Counter
@@ -18,7 +18,7 @@ from tests.audit.caches import (
     write_page,
 )
 
-SEEDS = range(40)
+SEEDS = [*range(15), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(15, 40))]
 
 VLLM = [f"vllm-{release}:seed=0" for release in ("0.10.2", "0.11.1", "0.19", "0.29", "0.31")]
 VLLM_SCOPES = [
@@ -72,7 +72,7 @@ def through_gateway(rng, record):
 
 
 def span(rng, line):
-    """From an old scheme to a new one. A few are downgrades, where new keys get contested."""
+    """From an old scheme to a new one. A few are downgrades, where new keys can collide."""
     old, new = sorted(rng.choices(range(len(line)), k=2))
     return [line[new], line[old]] if rng.random() < 0.15 else line[old : new + 1]
 

@@ -19,7 +19,7 @@ def run(blocks, status, *names, children=()):
     return Branch(blocks, status, names, len(names), tuple(children), None)
 
 
-def test_they_are_made_on_request_only():
+def test_pictures_are_made_only_on_request():
     assert kvaudit.scan(FIXTURES / "snapshots/untagged").pictures is None
 
 
@@ -49,7 +49,7 @@ def test_events_give_trees_where_no_scheme_fits():
     assert len(groups) == len(set(groups)) == 3
 
 
-def test_a_meeting_shows_whether_the_new_scheme_parts_it(tmp_path):
+def test_a_colliding_group_shows_whether_the_new_scheme_separates_it(tmp_path):
     log = [*COLLISION[:2], request(SQL_ADAPTER | {"lora_path": "/other"}, 1)]
     (fixed,) = scan_of(tmp_path, COLLISION).pictures.meetings
     assert fixed.members == (Member(ADAPTER, 0, None), Member(SALT, 0, None))

@@ -1,4 +1,4 @@
-"""Streams that no capture has: keys that reach past their block, and events beside a store."""
+"""Event streams that no capture has: keys with lookahead, and events as evidence for a store."""
 
 import pytest
 
@@ -44,14 +44,14 @@ def test_two_blocks_with_one_event_hash_may_have_two_files(tmp_path):
     assert audit(stream, served).result.entries["shared"] == 2
 
 
-def test_where_they_have_one_file_it_is_shared_though_the_log_lacks_one(tmp_path):
+def test_one_file_of_two_blocks_is_shared_even_if_the_log_lacks_one_block(tmp_path):
     served = [request({}, 1, 2), request(EXTRA, 1, 2)]
     stream = write_sglang(tmp_path / "events", "sglang-0.5.18-events", served, arrays=True)
     store = write_sglang_store(tmp_path / "store", OLD_PAGES, served)
     assert audit(store, served[:1], events=stream).result.entries["shared"] == 2
 
 
-def test_a_guess_that_only_an_older_scheme_accepts_does_not_date_the_store(tmp_path):
+def test_a_guessed_scope_does_not_make_the_store_look_older(tmp_path):
     served = [request(EXTRA, 1), request({}, 2)]
     stream = write_sglang(tmp_path / "events", EVENTS, served)
     store = write_sglang_store(tmp_path / "store", PAGES, served)
@@ -76,7 +76,7 @@ def test_guessed_adapters_are_not_one_adapter_loaded_twice(tmp_path):
     assert (result.findings, result.coverage) == ((), 1)
 
 
-def test_events_alone_say_that_hits_are_silent_where_keys_can_meet(tmp_path):
+def test_a_note_says_that_events_do_not_show_hits_if_keys_can_collide(tmp_path):
     served = [request(SQL_ADAPTER, 1, 2)]
     stream = write_vllm(tmp_path / "events", "vllm-0.29", served)
     assert any("hits" in note for note in audit(stream).result.notes)

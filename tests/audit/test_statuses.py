@@ -1,4 +1,4 @@
-"""Each sentence of the rule closes one way to carry a poisoned page."""
+"""Statuses, migration and `--trust-log`. Each test covers one way to carry a poisoned page."""
 
 from pathlib import Path
 
@@ -80,7 +80,7 @@ def test_a_short_page_is_damaged_and_taints_what_rests_on_it(store, size):
     assert statuses(audit(store, [BASE]), NEW, BASE) == ["sound", "damaged", "tainted"]
 
 
-def test_entries_with_one_key_share_one_fate(store):
+def test_entries_with_one_key_get_one_status(store):
     write_page(write_store(store, NEW, [BASE], ranks=2), keys(NEW, BASE)[2], rank=1, size=10)
     found = audit(store, [BASE])
     assert found.result.entries["damaged"] == 2
@@ -247,7 +247,7 @@ def test_a_sound_entry_whose_new_key_two_blocks_claim_is_dropped(store):
     assert found.of("action", keys(NEW, ADAPTER)[:1]) == ["invalidate"]
 
 
-def test_where_writers_are_recorded_only_new_claims_contest_a_new_key(snapshot):
+def test_where_writers_are_recorded_only_the_new_scheme_can_share_a_new_key(snapshot):
     write_index(snapshot, LORA, index_lines(LORA, [BASE], foreign=True))
     for new, action in ((TASKID, "keep"), (LORA, "invalidate")):
         found = migrate(snapshot, [BASE, TENANT], new, dry_run=True)

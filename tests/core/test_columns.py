@@ -1,4 +1,4 @@
-"""The NumPy building blocks of the audit, against plain Python."""
+"""Compares the NumPy key numbering and tree operations with plain Python."""
 
 import random
 
