@@ -23,7 +23,7 @@ from kvaudit.pipeline.audit import Audit, Cause, Explanation, Proof, WrongPages
 from kvaudit.pipeline.options import ModelOptions, paths
 
 if TYPE_CHECKING:
-    from kvaudit.pipeline.page_claims import Claims
+    from kvaudit.pipeline.page_checks import Claims
 
 _NOT_SAMPLED = Unchecked("--sample left them out")
 
@@ -44,8 +44,7 @@ def recompute(
     """The audit, with each page that is not what the model computes marked as damaged."""
     if options.model is None:
         return audit
-    from kvaudit.pipeline.page_claims import Claims, Weights
-    from kvaudit.pipeline.recomputation import settle_claims
+    from kvaudit.pipeline.page_checks import Claims, Weights, settle_claims
     from kvaudit.stores.pages import page_source
 
     model, known, source = os.fspath(options.model), audit.explanation, page_source(audit.target)

@@ -37,6 +37,15 @@ SPELLINGS: Mapping[str, str] = {
 """Every name that is read, and the field that it stands for."""
 
 
+NOWHERE = "-"
+"""As a path: the operator's word that the log has no such field."""
+_MAPPABLE = {**SPELLINGS, **{name: name for name in Producer._fields}}
+_Route = tuple[str, str]
+"""A field, and what is left of its path."""
+_NULL = msgspec.Raw(b"null")
+_LONG_LINE = 2048
+
+
 class Record(ScopeFields, total=False):
     tokens: Slots | None
     prompt_token_ids: Slots | None
@@ -59,7 +68,6 @@ class _Unparsed(ScopeFields, total=False):
     mm: list[MediaItem] | None
 
 
-_LONG_LINE = 2048
 _decode = msgspec.json.Decoder(Record).decode
 _decode_but_prompt = msgspec.json.Decoder(_Unparsed).decode
 
@@ -107,17 +115,6 @@ def _tokens(slots: Slots) -> tuple[Tokens, dict[int, bytes]]:
     except (TypeError, OverflowError):
         ids, digests = split_digests(slots)
         return token_array(ids), digests
-
-
-NOWHERE = "-"
-"""As a path: the operator's word that the log has no such field."""
-
-_MAPPABLE = {**SPELLINGS, **{name: name for name in Producer._fields}}
-
-_Route = tuple[str, str]
-"""A field, and what is left of its path."""
-
-_NULL = msgspec.Raw(b"null")
 
 
 @dataclass(frozen=True)

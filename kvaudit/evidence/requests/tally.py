@@ -15,6 +15,8 @@ from kvaudit.evidence.requests.text.protocol import NAME_THE_RELEASE
 from kvaudit.evidence.requests.unread_fields import names_an_owner
 
 MOST_MODELS = 4
+MOST_NAMES = 64
+_NAMES_SHOWN = 8
 _UNTRUSTED = "so this log cannot be trusted, with --trust-log or without."
 
 
@@ -98,32 +100,6 @@ class TextTally:
                 f"engine hashed other tokens, {_UNTRUSTED} Pass --chat-template with the date "
                 "written in, or log token ids."
             )
-
-
-def model_doubts(tallies: Sequence[TextTally]) -> Iterator[str]:
-    """A log and the prompts to invalidate are judged together: they have one base model."""
-    models = {name: place for tally in tallies for name, place in tally.models.items()}
-    if len(models) > 1:
-        shown = (f"{name!r} ({place})" for name, place in islice(models.items(), MOST_MODELS))
-        yield (
-            f"Requests name several models that --adapter-path does not list: {', '.join(shown)}. "
-            "All were taken for the base model, so an adapter among them hides its collisions. "
-            "Pass --adapter-path NAME=PATH for each adapter, or --field lora_name=- if all that "
-            "are left name the base model."
-        )
-
-
-def model_notes(tally: TextTally, tokenizer: str) -> Iterator[str]:
-    for name in tally.models if len(tally.models) == 1 else ():
-        if basename(name.rstrip("/")) != basename(tokenizer):
-            yield (
-                f"Model {name!r} was taken for the base model. If it is an adapter, pass "
-                "--adapter-path NAME=PATH."
-            )
-
-
-MOST_NAMES = 64
-_NAMES_SHOWN = 8
 
 
 class NearMiss(NamedTuple):
@@ -239,6 +215,28 @@ class Tally:
             "so its requests all count as one tenant's. If the log has one under another name, "
             f"this result means nothing: pass --field salt=NAME or --field lora_name=NAME.{others}"
         )
+
+
+def model_doubts(tallies: Sequence[TextTally]) -> Iterator[str]:
+    """A log and the prompts to invalidate are judged together: they have one base model."""
+    models = {name: place for tally in tallies for name, place in tally.models.items()}
+    if len(models) > 1:
+        shown = (f"{name!r} ({place})" for name, place in islice(models.items(), MOST_MODELS))
+        yield (
+            f"Requests name several models that --adapter-path does not list: {', '.join(shown)}. "
+            "All were taken for the base model, so an adapter among them hides its collisions. "
+            "Pass --adapter-path NAME=PATH for each adapter, or --field lora_name=- if all that "
+            "are left name the base model."
+        )
+
+
+def model_notes(tally: TextTally, tokenizer: str) -> Iterator[str]:
+    for name in tally.models if len(tally.models) == 1 else ():
+        if basename(name.rstrip("/")) != basename(tokenizer):
+            yield (
+                f"Model {name!r} was taken for the base model. If it is an adapter, pass "
+                "--adapter-path NAME=PATH."
+            )
 
 
 def require_matches(fields: FieldMap, tallies: Iterable[Tally]) -> None:

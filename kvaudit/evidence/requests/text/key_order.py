@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from kvaudit.core.request import Location, common_length
 from kvaudit.core.scope import Scope
 from kvaudit.evidence.requests.lines import Reading
 from kvaudit.evidence.requests.tally import TextTally
 from kvaudit.evidence.requests.text import protocol
-from kvaudit.evidence.requests.text.parser import BodyParser, line_digest, pairs
+from kvaudit.evidence.requests.text.parser import BodyParser, line_digest
 from kvaudit.evidence.requests.text.protocol import ChatRequest, Unrenderable
 from kvaudit.evidence.requests.text.renderer import Chat, Renderer
 from kvaudit.files.text import Piece
 
 Path = tuple[str | int, ...]
 
+MOST_PAIRS = 256
 _PATHS_TRIED = 32
+_ROW = np.dtype([("meaning", "<u8"), ("spelling", "<u8"), ("line", "<u8")])
 _SCHEMA_KEY = re.compile(r"[A-Za-z_$][\w$-]{0,63}", re.ASCII)
 _SCHEMA_DATA = ("const", "default", "enum", "example", "examples")
 _MESSAGE_KEYS = ("content", "tool_calls", "function", "arguments")
@@ -38,6 +43,63 @@ class Reordering(NamedTuple):
     """Of the objects whose order reached the tokens. Safe to print."""
     recomputed: int
     """Tokens that the later request would have shared with the earlier one, in the same order."""
+
+
+class Pairs(NamedTuple):
+    lines: list[tuple[int, int]]
+    """The `line_digest` of an earlier request, and of a later one that spells it otherwise."""
+    kinds_left: int
+    """Pairs of spellings that found no room."""
+
+
+class KeyOrder(NamedTuple):
+    found: tuple[Reordering, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def key_order(pieces: Iterable[Piece], reading: Reading, tally: TextTally) -> KeyOrder:
+    if reading.tokenizer is None or not tally.spellings:
+        return KeyOrder()
+    lines, kinds_left = pairs(tally.spellings, MOST_PAIRS)
+    wanted = {digest for pair in lines for digest in pair}
+    read: dict[int, Spelled] = {}
+    for piece in pieces if wanted else ():
+        parser = BodyParser(piece.file, reading, reading.tokenizer)
+        for number, line in piece.lines():
+            if (digest := line_digest(line)) in wanted:
+                wanted.remove(digest)
+                location = Location(piece.file, number)
+                found = parser.body(line, location)
+                if found and isinstance(request := protocol.parse(found[0]), protocol.ChatRequest):
+                    read[digest] = Spelled(request, found[1].scope, location)
+        if not wanted:
+            break
+    renderer = Renderer(reading.tokenizer)
+    compared = (compare(renderer, read[a], read[b]) for a, b in lines if a in read and b in read)
+    note = (
+        f"Only the first {MOST_PAIRS} ways in which requests differ in JSON key order were "
+        f"examined, of {MOST_PAIRS + kinds_left:,}."
+    )
+    return KeyOrder(tuple(filter(None, compared)), (note,) if kinds_left else ())
+
+
+def pairs(rows: bytes | bytearray, most: int) -> Pairs:
+    """Each pair of spellings has a turn before any has a second."""
+    table = np.frombuffer(rows, _ROW)
+    _, firsts, group = np.unique(table["meaning"], return_index=True, return_inverse=True)
+    others = np.flatnonzero(table["spelling"] != table["spelling"][firsts][group])
+    _, new = np.unique(table[["meaning", "spelling"]][others], return_index=True)
+    later = np.sort(others[new])
+    earlier = firsts[group[later]]
+
+    turns: Counter[tuple[int, int]] = Counter()
+    turn = np.empty(len(later), np.int64)
+    for number, kind in enumerate(zip(*table["spelling"][[earlier, later]], strict=True)):
+        turn[number] = turns[kind]
+        turns[kind] += 1
+    chosen = np.sort(np.argsort(turn, kind="stable")[:most])
+    lines = zip(*table["line"][[earlier[chosen], later[chosen]]].tolist(), strict=True)
+    return Pairs(list(dict.fromkeys(lines)), max(len(turns) - most, 0))
 
 
 def compare(renderer: Renderer, earlier: Spelled, later: Spelled) -> Reordering | None:
@@ -116,37 +178,3 @@ def _shown(path: Path) -> str:
         f"[{step}]" if isinstance(step, int) else f".{step if _SCHEMA_KEY.fullmatch(step) else '*'}"
         for step in steps
     )[1:]
-
-
-MOST_PAIRS = 256
-
-
-class KeyOrder(NamedTuple):
-    found: tuple[Reordering, ...] = ()
-    notes: tuple[str, ...] = ()
-
-
-def key_order(pieces: Iterable[Piece], reading: Reading, tally: TextTally) -> KeyOrder:
-    if reading.tokenizer is None or not tally.spellings:
-        return KeyOrder()
-    lines, kinds_left = pairs(tally.spellings, MOST_PAIRS)
-    wanted = {digest for pair in lines for digest in pair}
-    read: dict[int, Spelled] = {}
-    for piece in pieces if wanted else ():
-        parser = BodyParser(piece.file, reading, reading.tokenizer)
-        for number, line in piece.lines():
-            if (digest := line_digest(line)) in wanted:
-                wanted.remove(digest)
-                location = Location(piece.file, number)
-                found = parser.body(line, location)
-                if found and isinstance(request := protocol.parse(found[0]), protocol.ChatRequest):
-                    read[digest] = Spelled(request, found[1].scope, location)
-        if not wanted:
-            break
-    renderer = Renderer(reading.tokenizer)
-    compared = (compare(renderer, read[a], read[b]) for a, b in lines if a in read and b in read)
-    note = (
-        f"Only the first {MOST_PAIRS} ways in which requests differ in JSON key order were "
-        f"examined, of {MOST_PAIRS + kinds_left:,}."
-    )
-    return KeyOrder(tuple(filter(None, compared)), (note,) if kinds_left else ())

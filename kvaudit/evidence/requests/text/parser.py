@@ -8,11 +8,10 @@ meaning and two spellings make a pair.
 from __future__ import annotations
 
 import json
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -30,67 +29,7 @@ from kvaudit.files.errors import PARSE_ERRORS, Malformed
 from kvaudit.files.fields import CANONICAL
 from kvaudit.files.objects import LOST_CHARACTER, members, refuse_huge, standardised
 
-_ROW = np.dtype([("meaning", "<u8"), ("spelling", "<u8"), ("line", "<u8")])
 _PREAMBLE = ("system", "developer")
-
-
-class Pairs(NamedTuple):
-    lines: list[tuple[int, int]]
-    """The `line_digest` of an earlier request, and of a later one that spells it otherwise."""
-    kinds_left: int
-    """Pairs of spellings that found no room."""
-
-
-def line_digest(line: bytes) -> int:
-    return int.from_bytes(xxh3_64_digest(line), "little")
-
-
-def spellings(chat: Chat, namespace: Namespace, line: bytes) -> bytes:
-    owner = repr((*namespace[:3], sorted(namespace.tags or ()))).encode(errors="replace")
-    meaning, spelling = xxh3_64(owner), xxh3_64(owner)
-    meaning.update(json.dumps(chat.variables, sort_keys=True).encode())
-    has_order = is_due = any(isinstance(v, dict | list) for v in chat.variables.values())
-    spelling.update(json.dumps(chat.variables).encode())
-    prefixes = []
-    for message in chat.messages:
-        if is_due and message["role"] not in _PREAMBLE:
-            prefixes.append(meaning.digest() + spelling.digest())
-            is_due = False
-        meaning.update(json.dumps(message, sort_keys=True).encode())
-        if free := _free_form(message):
-            spelling.update(json.dumps(free).encode())
-            has_order = is_due = True
-    if not has_order:
-        return b""
-    spelling.update(b"whole")
-    prefixes.append(meaning.digest() + spelling.digest())
-    digest = xxh3_64_digest(line)
-    return b"".join(prefix + digest for prefix in prefixes)
-
-
-def _free_form(message: dict[str, Any]) -> list[Any]:
-    """The objects in it whose keys come in the client's order."""
-    parts = message["content"] if isinstance(message["content"], list) else ()
-    return [*message.get("tool_calls", ()), *(part for part in parts if len(part) > 2)]
-
-
-def pairs(rows: bytes | bytearray, most: int) -> Pairs:
-    """Each pair of spellings has a turn before any has a second."""
-    table = np.frombuffer(rows, _ROW)
-    _, firsts, group = np.unique(table["meaning"], return_index=True, return_inverse=True)
-    others = np.flatnonzero(table["spelling"] != table["spelling"][firsts][group])
-    _, new = np.unique(table[["meaning", "spelling"]][others], return_index=True)
-    later = np.sort(others[new])
-    earlier = firsts[group[later]]
-
-    turns: Counter[tuple[int, int]] = Counter()
-    turn = np.empty(len(later), np.int64)
-    for number, kind in enumerate(zip(*table["spelling"][[earlier, later]], strict=True)):
-        turn[number] = turns[kind]
-        turns[kind] += 1
-    chosen = np.sort(np.argsort(turn, kind="stable")[:most])
-    lines = zip(*table["line"][[earlier[chosen], later[chosen]]].tolist(), strict=True)
-    return Pairs(list(dict.fromkeys(lines)), max(len(turns) - most, 0))
 
 
 class BodyParser(LineParser):
@@ -224,3 +163,36 @@ class BodyParser(LineParser):
 def parser_for(file: str, reading: Reading) -> LineParser:
     tokenizer = reading.tokenizer
     return BodyParser(file, reading, tokenizer) if tokenizer else LineParser(file, reading)
+
+
+def line_digest(line: bytes) -> int:
+    return int.from_bytes(xxh3_64_digest(line), "little")
+
+
+def spellings(chat: Chat, namespace: Namespace, line: bytes) -> bytes:
+    owner = repr((*namespace[:3], sorted(namespace.tags or ()))).encode(errors="replace")
+    meaning, spelling = xxh3_64(owner), xxh3_64(owner)
+    meaning.update(json.dumps(chat.variables, sort_keys=True).encode())
+    has_order = is_due = any(isinstance(v, dict | list) for v in chat.variables.values())
+    spelling.update(json.dumps(chat.variables).encode())
+    prefixes = []
+    for message in chat.messages:
+        if is_due and message["role"] not in _PREAMBLE:
+            prefixes.append(meaning.digest() + spelling.digest())
+            is_due = False
+        meaning.update(json.dumps(message, sort_keys=True).encode())
+        if free := _free_form(message):
+            spelling.update(json.dumps(free).encode())
+            has_order = is_due = True
+    if not has_order:
+        return b""
+    spelling.update(b"whole")
+    prefixes.append(meaning.digest() + spelling.digest())
+    digest = xxh3_64_digest(line)
+    return b"".join(prefix + digest for prefix in prefixes)
+
+
+def _free_form(message: dict[str, Any]) -> list[Any]:
+    """The objects in it whose keys come in the client's order."""
+    parts = message["content"] if isinstance(message["content"], list) else ()
+    return [*message.get("tool_calls", ()), *(part for part in parts if len(part) > 2)]

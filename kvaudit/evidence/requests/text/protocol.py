@@ -15,6 +15,14 @@ from kvaudit.files.errors import Malformed
 
 Release = tuple[int, ...]
 
+TokenIds = list[Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]]
+_ELSEWHERE = "an endpoint other than completions and chat completions"
+_UNKNOWABLE = {
+    "prompt_embeds": "prompt embeddings",
+    "chat_template": "a chat template of their own",
+    "suffix": "a suffix",
+    "system": _ELSEWHERE,  # Anthropic's bodies have `messages` too.
+}
 NAME_THE_RELEASE = "name the oldest release as vllm@RELEASE with --from, or --engine for LMCache"
 FORWARDED_IDS = (
     "kv_transfer_params.prompt_token_ids was ignored, as vLLM does by default from 0.36. If the "
@@ -90,9 +98,6 @@ def rules_of(scheme: Scheme) -> tuple[Rules, ...]:
         if scheme.name in names[: names.index(first_changed.name)]
         else EVERY_RELEASE
     )
-
-
-TokenIds = list[Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]]
 
 
 class Unrenderable(Exception):
@@ -180,15 +185,6 @@ class CompletionRequest(Tokenizing, kw_only=True):
             return msgspec.convert(lists, list[TokenIds])
         except msgspec.ValidationError:
             raise Malformed("prompt: expected text, token ids, or a list of either") from None
-
-
-_ELSEWHERE = "an endpoint other than completions and chat completions"
-_UNKNOWABLE = {
-    "prompt_embeds": "prompt embeddings",
-    "chat_template": "a chat template of their own",
-    "suffix": "a suffix",
-    "system": _ELSEWHERE,  # Anthropic's bodies have `messages` too.
-}
 
 
 def parse(body: Body) -> ChatRequest | CompletionRequest:

@@ -28,6 +28,11 @@ from kvaudit.evidence.requests.text.protocol import (
 from kvaudit.files import limits
 from kvaudit.files.errors import Malformed, unreadable
 
+if TYPE_CHECKING:
+    from kvaudit.evidence.requests.text.template import Traits
+
+_ALWAYS_PASSED = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
+_CLOCK = "strftime_now"
 IN_USE = Lock()
 """Truncation is a setting of the loaded tokenizer, and a cluster's workers have threads."""
 _loaded: dict[str, Any] = {}
@@ -106,13 +111,6 @@ def _load(name: str) -> str:
     _loaded.clear()
     _loaded[fingerprint] = loaded
     return fingerprint
-
-
-if TYPE_CHECKING:
-    from kvaudit.evidence.requests.text.template import Traits
-
-_ALWAYS_PASSED = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
-_CLOCK = "strftime_now"
 
 
 class Chat(NamedTuple):

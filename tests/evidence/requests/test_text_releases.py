@@ -7,7 +7,7 @@ import pytest
 import kvaudit as api
 from kvaudit.evidence.requests import RequestLog, Tokenizer
 from kvaudit.evidence.requests.text.protocol import rules_of, rules_since
-from tests.evidence.text_logs import write_log, write_tokenizer
+from tests.evidence.requests.bodies import write_log, write_tokenizer
 from tests.stores.support import vectors
 
 pytest.importorskip("transformers")

@@ -9,7 +9,7 @@ from kvaudit.evidence.requests import RequestLog, Tokenizer
 from kvaudit.evidence.requests.text import key_order as rereading
 from kvaudit.pipeline.workers import Workers
 from tests.captures import store_and_log
-from tests.evidence.text_logs import calling, chat, tool, user, write_log, write_tokenizer
+from tests.evidence.requests.bodies import calling, chat, tool, user, write_log, write_tokenizer
 
 pytest.importorskip("transformers")
 

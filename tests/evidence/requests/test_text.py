@@ -10,7 +10,7 @@ import kvaudit as api
 from kvaudit.core.errors import InputError, NotEnoughEvidence
 from kvaudit.evidence.requests import RequestLog, Tally, Tokenizer
 from tests.captures import read_lines, store_and_log
-from tests.evidence.text_logs import chat, tool, user, write_log, write_tokenizer
+from tests.evidence.requests.bodies import chat, tool, user, write_log, write_tokenizer
 
 pytest.importorskip("transformers")
 

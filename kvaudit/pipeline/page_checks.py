@@ -1,4 +1,4 @@
-"""Which folder holds each adapter's weights. Only `--adapter-path` says: a log is users' data."""
+"""Pairs each page with the blocks that it may hold, and checks it with the model. Loads torch."""
 
 from __future__ import annotations
 
@@ -18,17 +18,26 @@ from kvaudit.core.pages import (
     Chain,
     Mismatch,
     Page,
+    PageLayout,
     Unchecked,
+    Unsupported,
     Verdict,
 )
+from kvaudit.core.progress import Stage, tracked
 from kvaudit.core.request import Request
 from kvaudit.core.scope import ADAPTER_FIELDS, Adapter, Scope
 from kvaudit.pipeline.audit import Explanation
 from kvaudit.pipeline.open import Inputs
+from kvaudit.recompute.checker import Checker
+from kvaudit.recompute.model import Reference
 from kvaudit.stores.pages import PageSource
 
+_WITNESSES = 16
+"""Pages of each group that establish its layout."""
 _FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 
+UNFOUND = Unchecked("their tokens were not found when the evidence was read again")
+_MEDIA = Unchecked("they hold or follow media")
 _HIDDEN = Unchecked("the evidence does not show their adapter")
 _NOT_GIVEN = Unchecked("no --adapter-path NAME=PATH gives their adapter's weights")
 _AMBIGUOUS = Unchecked(
@@ -76,10 +85,6 @@ class Weights:
 
 def _is_adapter(folder: str) -> bool:
     return all(os.path.isfile(os.path.join(folder, name)) for name in _FILES)
-
-
-UNFOUND = Unchecked("their tokens were not found when the evidence was read again")
-_MEDIA = Unchecked("they hold or follow media")
 
 
 class Claims:
@@ -189,3 +194,42 @@ def _pairs(known: Explanation) -> tuple[Ids, Ids]:
         pairs.append(np.array(found, np.int64).reshape(-1, 2))
     row, entry = np.unique(np.concatenate(pairs), axis=0).astype(np.int32).T
     return entry, row
+
+
+def settle_claims(
+    claims: Claims, source: PageSource, model: str, device: str, adapters: Iterable[str]
+) -> None:
+    try:
+        reference = Reference(model, device)
+    except Unsupported as reason:
+        claims.settle(claims.open(), Unchecked(str(reason), is_doubt=True))
+        return
+    candidates: dict[int, list[PageLayout]] = {}
+    for group in np.unique(claims.group[claims.open()]).tolist():
+        try:
+            candidates[group] = source.layouts(group, reference.geometry, claims.block_size)
+        except Unsupported as reason:
+            claims.settle(claims.open(group), Unchecked(str(reason), is_doubt=True))
+
+    checker = Checker(reference, adapters, is_stated=source.is_stated)
+    layouts = _establish(checker, claims, candidates)
+    stage = Stage("Recomputing", "blocks", len(claims.open()))
+    for chain in tracked(claims.chains(claims.open()), stage, lambda chain: len(chain.pages)):
+        for claim, verdict in checker.check(chain, layouts).items():
+            claims.settle(claim, verdict)
+
+
+def _establish(
+    checker: Checker, claims: Claims, candidates: dict[int, list[PageLayout]]
+) -> dict[int, list[PageLayout]]:
+    """Tries first blocks, which are cheap, and then pages from all over the cache."""
+    found: dict[int, list[PageLayout] | Unchecked] = {}
+    for choose in (claims.earliest, claims.scattered):
+        left = {g: each for g, each in candidates.items() if not isinstance(found.get(g), list)}
+        if left:
+            witnesses = np.concatenate([choose(claims.open(g), _WITNESSES) for g in left])
+            found |= checker.establish(list(claims.chains(witnesses)), left)
+    for group, outcome in found.items():
+        if isinstance(outcome, Unchecked):
+            claims.settle(claims.open(group), outcome)
+    return {group: outcome for group, outcome in found.items() if isinstance(outcome, list)}

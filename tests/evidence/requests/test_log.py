@@ -16,7 +16,7 @@ from kvaudit.core.request import Request
 from kvaudit.evidence.requests import RequestLog
 from kvaudit.files import limits
 
-FIXTURES = Path(__file__).parents[2] / "fixtures"
+FIXTURES = Path(__file__).parents[3] / "fixtures"
 SKIPPABLE_FRAME = b"\x50\x2a\x4d\x18\x02\0\0\0ab"
 PACKERS = {
     "plain": bytes,
