@@ -9,16 +9,13 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from kvaudit.cli import cache
-from kvaudit.cli.check import check_command
-from kvaudit.cli.demo import demo_command
-from kvaudit.cli.explain import explain_command
-from kvaudit.cli.hash import hash_command
+from kvaudit.cli.keys import check_command, hash_command
+from kvaudit.cli.learn import demo_command, explain_command, schemes_command
 from kvaudit.cli.options import CommandFunction
+from kvaudit.cli.output import progress_bars
 from kvaudit.cli.process import signals_as_ctrl_c, standard_streams
-from kvaudit.cli.progress import progress_bars
 from kvaudit.cli.project import project_defaults
 from kvaudit.cli.record import record_command
-from kvaudit.cli.schemes import schemes_command
 from kvaudit.core.errors import KvauditError, NotEnoughEvidence, OperationFailed
 
 

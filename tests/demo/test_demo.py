@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kvaudit.api import scan
-from kvaudit.cli.demo import demo_command
+from kvaudit.cli.learn import demo_command
 from kvaudit.core.errors import InputError
 from kvaudit.demo.story import SHIPPED_SNAPSHOT
 
@@ -55,7 +55,7 @@ def test_without_a_folder_nothing_is_left_behind(tmp_path, monkeypatch, capsys):
 def test_without_torch_it_migrates_the_shipped_snapshot(tmp_path):
     program = (
         "import pathlib, sys; sys.modules['torch'] = None\n"
-        "from kvaudit.cli.demo import demo_command\n"
+        "from kvaudit.cli.learn import demo_command\n"
         "demo_command(pathlib.Path(sys.argv[1]))"
     )
     run = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)

@@ -1,12 +1,26 @@
-"""`kvaudit check`."""
+"""The commands on a key function: check and hash."""
 
+import json
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kvaudit.cli.options import FailOn, Format, ReportFile, ReportFormat, Threshold, option
+from kvaudit.cli.options import (
+    FailOn,
+    Format,
+    ReportFile,
+    ReportFormat,
+    Threshold,
+    assignments,
+    option,
+    option_of_scan,
+)
 from kvaudit.cli.output import check_outputs, emit
+from kvaudit.cli.process import stdout_is_closed
+from kvaudit.core.errors import InputError
 from kvaudit.engines.catalog import ENGINES
 from kvaudit.pipeline.options import paths
 
@@ -116,3 +130,68 @@ def check_command(
     )
     emit(result, format, output, fail_on.value)
     raise typer.Exit(result.exit_code(fail_on.value))
+
+
+def hash_command(
+    scheme: Annotated[
+        str,
+        typer.Argument(metavar="SCHEME", help="A scheme or a release, such as vllm@0.30.0:seed=0."),
+    ],
+    requests: Annotated[list[Path], option_of_scan("requests")],
+    block_size: Annotated[int, typer.Option(metavar="N", min=1, help="Tokens in a block.")],
+    field: Annotated[list[str] | None, option_of_scan("fields")] = None,
+    adapter_path: Annotated[list[str] | None, option_of_scan("adapter_paths")] = None,
+    tokenizer: Annotated[str | None, option_of_scan("tokenizer")] = None,
+    chat_template: Annotated[Path | None, option_of_scan("chat_template")] = None,
+    engine: Annotated[
+        str | None,
+        option(
+            "Evidence",
+            "--engine",
+            metavar="vllm@RELEASE",
+            help="The vLLM that rendered the request bodies, if SCHEME does not say.",
+        ),
+    ] = None,
+) -> None:
+    """Print each request's block keys, as one line of JSON."""
+    from kvaudit.engines.catalog import get_scheme
+    from kvaudit.evidence.requests import (
+        RequestLog,
+        Tally,
+        Tokenizer,
+        model_doubts,
+        require_matches,
+    )
+    from kvaudit.evidence.requests.text.protocol import FORWARDED_IDS, rules_of
+    from kvaudit.report.common import printable
+
+    chosen = get_scheme(scheme)
+    if chosen.warning:
+        print(f"warning: {chosen.warning}", file=sys.stderr)
+    if chosen.unstable:
+        raise InputError(f"{chosen} has no fixed keys: {chosen.unstable}")
+    server = get_scheme(engine) if engine else chosen
+    if engine and (server.engine != "vllm" or (chosen.engine == "vllm" and chosen.release)):
+        raise InputError("--engine takes vllm@RELEASE, for a SCHEME that names no vLLM release")
+    rules = rules_of(server)
+    log = RequestLog(
+        requests,
+        adapter_paths=assignments("--adapter-path", "NAME=PATH", adapter_path),
+        fields=assignments("--field", "FIELD=PATH", field),
+        tokenizer=Tokenizer.of(tokenizer, chat_template, rules),
+    )
+    tally = Tally()
+    for request in log.requests(tally):
+        tally.text.require_rendered()
+        try:
+            keys, suffix = chosen.keys(request, block_size), chosen.suffix(request.scope)
+        except ValueError as error:
+            raise InputError(f"{request.location}: {error}") from None
+        print(json.dumps({"keys": [key.hex() for key in keys], "suffix": suffix}))
+        if stdout_is_closed():
+            raise typer.Exit(128 + signal.SIGPIPE)
+    tally.text.require_rendered()
+    require_matches(log.fields, [tally])
+    assumed = [FORWARDED_IDS] if tally.text.ignored_ids else []
+    for doubt in (*tally.doubts(), *model_doubts([tally.text]), *assumed):
+        print(f"warning: {printable(doubt)}", file=sys.stderr)

@@ -1,17 +1,14 @@
-"""`kvaudit schemes`: every built-in scheme, with its releases and options."""
+"""The list that `kvaudit schemes` prints: every built-in scheme, with its releases and options."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
-from enum import Enum
+from collections.abc import Iterable, Iterator
 from textwrap import fill
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
-import typer
-
-if TYPE_CHECKING:
-    from kvaudit.schemes.table import Engine, Generation, Option
+from kvaudit.engines.row import Engine
+from kvaudit.schemes.table import Generation, Option
 
 _USAGE = (
     "Write a scheme as NAME[:option=value,...] or ENGINE@RELEASE[:option=value,...], "
@@ -20,28 +17,12 @@ _USAGE = (
 )
 
 
-class Format(str, Enum):
-    TEXT = "text"
-    JSON = "json"
+def as_json(engines: Iterable[Engine]) -> str:
+    return json.dumps({"schema": 1, "engines": list(map(_as_json, engines))}, indent=2)
 
 
-def schemes_command(
-    engine: Annotated[
-        str | None, typer.Argument(metavar="ENGINE", help="List this engine's schemes only.")
-    ] = None,
-    output_format: Annotated[
-        Format, typer.Option("--format", help="How to print the list.")
-    ] = Format.TEXT,
-) -> None:
-    """List the key schemes: their releases, their options, and what is unconfirmed."""
-    from kvaudit.engines.catalog import ENGINES, get_engine
-
-    engines = [get_engine(name) for name in (ENGINES if engine is None else [engine])]
-    if output_format is Format.JSON:
-        print(json.dumps({"schema": 1, "engines": list(map(_as_json, engines))}, indent=2))
-    else:
-        lines = [line for each in engines for line in _as_text(each)]
-        print(*lines, _wrap(_USAGE, 0), sep="\n")
+def as_text(engines: Iterable[Engine]) -> str:
+    return "\n".join([*(line for each in engines for line in _as_text(each)), _wrap(_USAGE, 0)])
 
 
 def _as_json(engine: Engine) -> dict[str, Any]:
