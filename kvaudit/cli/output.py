@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import shlex
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -103,69 +103,48 @@ def _what_was_done(result: Result) -> str:
 
 
 if TYPE_CHECKING:
-    from rich.progress import Progress
-
-QUIET_SECONDS = 0.5
-_SECONDS_A_FRAME = 0.1
+    pass
 
 
 @contextmanager
 def progress_bars() -> Iterator[None]:
-    bars: list[_Bar] = []
-
-    @contextmanager
-    def listen(stage: Stage) -> Iterator[Callable[[int], None]]:
-        bars.append(bar := _Bar(stage))
-        try:
-            yield bar.advance
-        finally:
-            bar.close()
-
-    token = LISTENER.set(listen if sys.stderr.isatty() else None)
-    try:
+    """Shows each stage of the work on standard error, if that is a terminal."""
+    with ExitStack() as bars:  # an error leaves a loop unfinished, and its bar on the screen
+        listener = partial(_progress_bar, bars) if sys.stderr.isatty() else None
+        bars.callback(LISTENER.reset, LISTENER.set(listener))
         yield
-    finally:
-        LISTENER.reset(token)
-        for bar in bars:  # an error leaves its loop unfinished
-            bar.close()
 
 
-class _Bar:
-    def __init__(self, stage: Stage) -> None:
-        self._stage, self._done = stage, 0
-        self._start = time.monotonic()
-        self._due = self._start + QUIET_SECONDS
-        self._display: Progress | None = None
+@contextmanager
+def _progress_bar(bars: ExitStack, stage: Stage) -> Iterator[Callable[[int], None]]:
+    from rich import progress
+    from rich.console import Console
 
-    def advance(self, amount: int) -> None:
-        self._done += amount
-        if (now := time.monotonic()) < self._due:
-            return
-        self._due = now + _SECONDS_A_FRAME
-        self._display = self._display or self._open()
-        seconds = max(now - self._start, 1e-3)
-        pace = f"{self._amount(self._done)}, {self._amount(self._done / seconds)}/s"
-        self._display.update(
-            self._display.task_ids[0], completed=self._done, pace=pace, refresh=True
-        )
+    amounts = (
+        (progress.DownloadColumn(), progress.TransferSpeedColumn())
+        if stage.unit == "bytes"
+        else (progress.MofNCompleteColumn(), stage.unit)
+    )
+    console = Console(stderr=True)
+    bar = progress.Progress(
+        "{task.description}",
+        progress.BarColumn(20),
+        *amounts,
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_interactive,
+    )
+    task, done, shown = bar.add_task(stage.title, total=stage.total), 0, 0
 
-    def close(self) -> None:
-        if self._display:
-            self._display.stop()
-            self._display = None
+    def advance(amount: int) -> None:
+        nonlocal done, shown
+        done += amount
+        if done > shown * 1.001:  # an update for each of ten million files would slow the scan
+            shown = done
+            bar.update(task, completed=done)
 
-    def _amount(self, count: float) -> str:
-        unit = self._stage.unit
-        return f"{count / 1e6:,.0f} MB" if unit == "bytes" else f"{count:,.0f} {unit}"
-
-    def _open(self) -> Progress:
-        from rich.console import Console
-        from rich.progress import BarColumn, Progress, TimeRemainingColumn
-
-        columns = "{task.description}", BarColumn(20), "{task.fields[pace]}", TimeRemainingColumn()
-        display = Progress(
-            *columns, console=Console(stderr=True), transient=True, auto_refresh=False
-        )
-        display.add_task(self._stage.title, total=self._stage.total, pace="")
-        display.start()
-        return display
+    with bars.enter_context(ExitStack()) as showing:
+        showing.enter_context(bar)
+        yield advance

@@ -1,10 +1,12 @@
 """Help, completion, the version, and reports at the widths that people use."""
 
 import os
+import pty
 import re
 import shlex
 import subprocess
 import sys
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Annotated
 
@@ -98,6 +100,36 @@ def test_a_piped_report_fits_and_is_plain(kvaudit, monkeypatch, arguments, colum
 def test_no_color_outranks_force_color():
     assert "\x1b[1;31m" in run(*REPORTS[0], FORCE_COLOR="1", TERM="xterm").stdout
     assert "31m" not in run(*REPORTS[0], FORCE_COLOR="1", TERM="xterm", NO_COLOR="1").stdout
+
+
+def on_a_terminal(*arguments):
+    """What a command writes to its standard output, and to a standard error that is a terminal."""
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "kvaudit", *map(str, arguments)]
+    variables = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, env=variables) as process:
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError), open(ours, "rb", buffering=0) as terminal:  # EIO ends it
+            while piece := terminal.read(1 << 16):
+                shown += piece
+        return process.stdout.read().decode(), shown.decode()
+
+
+def test_progress_shows_on_a_terminal_only(kvaudit):
+    report, shown = on_a_terminal(*REPORTS[0])
+    assert ("Listing" in shown, "files" in shown, "kB" in shown) == (True, True, True)
+    assert kvaudit(*REPORTS[0])[1:] == (report, "")
+
+
+def test_an_error_takes_the_bar_down_before_it_is_printed(tmp_path):
+    (tmp_path / "log").write_text("not JSON\n")
+    _, shown = on_a_terminal(*REPORTS[0][:3], tmp_path / "log")
+    bars, _, error = shown.partition("kvaudit: ")
+    hide_cursor, show_cursor = "\x1b[?25l", "\x1b[?25h"
+    assert bars.count(hide_cursor) == bars.count(show_cursor) > 0
+    assert "log:1" in error
+    assert "\x1b" not in error
 
 
 def test_version(kvaudit):
