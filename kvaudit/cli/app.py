@@ -144,7 +144,9 @@ def _run(arguments: list[str] | None) -> None:
         # A traceback could quote a salt, and Python's exit code 1 would mean findings.
         frames = traceback.extract_tb(error.__traceback__)
         places = (f"  {os.path.basename(f.filename)}:{f.lineno} in {f.name}" for f in frames)
-        _complain(f"internal error ({type(error).__name__}); please report:", *places)
+        _complain(
+            f"internal error ({type(error).__name__}); please report it with these lines:", *places
+        )
         sys.exit(OperationFailed.exit_code)
 
 

@@ -98,7 +98,7 @@ def rollback_command(target: ChangedCache) -> None:
 
     with _advice_on_interrupt(target):
         result = rollback(target)
-    state = "as it was before the run" + (", but for what follows" if result.notes else "")
+    state = "as it was before the run" + (", except as noted below" if result.notes else "")
     done = (
         f"Restored {counted(result.restored, 'file')}"
         if result.restored
@@ -106,19 +106,21 @@ def rollback_command(target: ChangedCache) -> None:
     )
     lines = [f"{done}. {target} is {state}.", *result.notes]
     if result.earlier_runs:
-        lines.append(f"Earlier runs, which take one more rollback each: {result.earlier_runs}.")
+        earlier = counted(result.earlier_runs, "earlier run")
+        lines.append(f"{earlier} can still be undone. Each rollback undoes one run, newest first.")
     print(*map(printable, lines), sep="\n")
     effect = (
-        "this brings back what the run invalidated, poisoned pages included. They can be served "
-        "again."
+        "this restores the entries that the run invalidated, poisoned pages included. The engine "
+        "can serve them again."
         if result.restored
-        else "whatever the run was to invalidate can still be served, poisoned pages included."
+        else "the run removed nothing, so the engine can still serve every entry, poisoned pages "
+        "included."
     )
     print("kvaudit: warning:", effect, file=sys.stderr)
 
 
 def purge_command(target: ChangedCache) -> None:
-    """Delete what in-place runs have quarantined. This is the point of no return."""
+    """Delete the files that in-place runs have quarantined. No rollback is possible afterwards."""
     from kvaudit.api import purge
     from kvaudit.report.common import counted, printable
 
@@ -130,13 +132,13 @@ def purge_command(target: ChangedCache) -> None:
     files = f"{counted(result.files, 'quarantined file')} ({result.bytes / 2**20:,.1f} MiB)"
     if result.linked:
         print(
-            f"Removed {files}, but the pages of {result.linked:,} of them are still on disk: hard "
-            "links in another folder keep them, such as one written by --out or `cp -l`. "
+            f"Removed {files}, but the pages of {result.linked:,} of them are still on disk: "
+            "another folder has hard links to them, such as one written by --out or `cp -l`. "
             "Invalidate and purge that folder too, or delete it."
         )
     else:
         print(f"Erased {files}." if result.files else "The quarantine held no file to erase.")
-    print("This was the point of no return: no rollback is possible now.")
+    print("No rollback is possible now.")
 
 
 def _keywords(options: ScanOptions, format: Format, output: Path | None) -> dict[str, Any]:
@@ -156,11 +158,11 @@ def _advice_on_interrupt(target: PathLike) -> Iterator[None]:
         from kvaudit.migration.journal import runs_of
         from kvaudit.report.common import printable
 
-        advice = f"{target} is not half-migrated. To go on, repeat the command."
+        advice = f"{target} is not half-migrated. To continue, run the same command again."
         if os.path.isdir(target) and any(run.phase.is_midway for run in runs_of(Path(target))):
             advice = (
-                f"{target} is half-migrated, and nothing is lost. To go on, repeat the command. "
-                f"To undo the run: kvaudit rollback {shlex.quote(str(target))}"
+                f"{target} is half-migrated, but no data was lost. To continue, run the same "
+                f"command again. To undo the run: kvaudit rollback {shlex.quote(str(target))}"
             )
         print("kvaudit: interrupted.", printable(advice), file=sys.stderr)
         raise typer.Exit(128 + signal.SIGINT) from None

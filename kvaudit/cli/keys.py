@@ -172,7 +172,7 @@ def hash_command(
         raise InputError(f"{chosen} has no fixed keys: {chosen.unstable}")
     server = get_scheme(engine) if engine else chosen
     if engine and (server.engine != "vllm" or (chosen.engine == "vllm" and chosen.release)):
-        raise InputError("--engine takes vllm@RELEASE, for a SCHEME that names no vLLM release")
+        raise InputError("--engine takes vllm@RELEASE, and only if SCHEME is not a vLLM release")
     rules = rules_of(server)
     log = RequestLog(
         requests,

@@ -16,12 +16,12 @@ from kvaudit.core.errors import InputError, OperationFailed
 PROJECT_FILES = ("kvaudit.toml", "pyproject.toml")
 """Only the first that exists is read."""
 _COMMAND_LINE_ONLY = {
-    "trust-log": "it is the operator's word about one log",
-    "same-layout": "it is the operator's word about one upgrade",
+    "trust-log": "it vouches for one particular log",
+    "same-layout": "it vouches for one particular upgrade",
     "in-place": "it changes the cache",
     "unknown": "it removes entries",
     "reveal": "it prints salts",
-    "update-lock": "it would turn the gate off",
+    "update-lock": "it would make every check accept changed keys",
 }
 _SUBJECTS = {"scheme", "hasher", "installed"}
 """The ways to say what `check` tests."""
@@ -114,7 +114,7 @@ def _as_typed(file: str, key: str, value: Any, option: Any) -> Any:
     """The value as it would be typed on the command line. A table becomes NAME=VALUE items."""
     if getattr(option, "is_flag", False):
         if not isinstance(value, bool):
-            raise InputError(f"{file}: {key} is true or false")
+            raise InputError(f"{file}: {key} must be true or false")
         return value
     if isinstance(value, dict):
         value = [f"{name}={each}" for name, each in value.items()]

@@ -87,7 +87,7 @@ def _summary(result: RecordResult, output: Path, *, replayed: bool) -> Iterator[
     tally, polled = result.tally, result.transport == "http"
     yield f"Recorded to {output}: {_counts(tally, always=not polled)}."
     if tally.missing and not replayed:
-        yield "--replay fetches missing batches, if the engine has a replay_endpoint."
+        yield "To fetch the missing batches, give the engine a replay_endpoint and pass --replay."
     # TensorRT-LLM's JSON events name no adapter, so a scan needs the log.
     name = f"./{output}" if str(output).startswith("-") else str(output)
     yield f"Next: kvaudit scan {shlex.quote(name)}{' --requests LOG' if polled else ''}"
@@ -101,7 +101,7 @@ def _counts(tally: Tally, *, always: bool = False) -> str:
         (f"{tally.replayed:,} replayed", always or tally.replayed),
         (f"{tally.missing:,} still missing", always or tally.missing),
         (counted(tally.restarts, "engine restart"), tally.restarts),
-        (f"{tally.unknown:,} of an unknown shape", tally.unknown),
+        (f"{tally.unknown:,} in an unknown format", tally.unknown),
         (counted(tally.failed_polls, "failed poll"), tally.failed_polls),
     )
     return ", ".join(text for text, shown in parts if shown)

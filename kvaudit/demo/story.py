@@ -36,8 +36,9 @@ class Story:
 
     def tell(self) -> None:
         self._console.print(
-            f"[bold]{OLD_SCHEME}[/] hashes a request's adapter and salt without saying which is "
-            "which. No engine shipped it; it shows the faults that ReuseScope's tags rule out."
+            f"[bold]{OLD_SCHEME}[/] is a made-up key scheme: it hashes a request's adapter and "
+            "salt without marking which is which. TensorRT-LLM's ReuseScope marks them, and so "
+            "avoids the faults below."
         )
         has_torch = find_spec("torch") is not None
         if has_torch:
@@ -51,9 +52,9 @@ class Story:
             self._restore()
         else:
             self._console.print(
-                "\nThat snapshot ships with kvaudit, because torch is not installed. With the "
-                "runtime extra the demo serves the tenants on a live cache, shows their wrong "
-                "answers, and restores the migrated snapshot to show them right. In a clone:\n"
+                "\nThe demo used a ready-made snapshot, because torch is not installed. With the "
+                "runtime extra it runs a small model, and shows the wrong answers before the "
+                "migration and the right ones after it. In a clone of kvaudit, run:\n"
                 '  pip install ".[runtime]"',
                 markup=False,
             )
@@ -93,11 +94,11 @@ class Story:
         server = Server(NEW_SCHEME)
         server.cache.restore(self._migrated)
         warm, cold = server.serve_traffic(), Server(NEW_SCHEME).serve_traffic()
-        self._table(warm, {"cached tokens": warm, "after a flush": cold})
+        self._table(warm, {"cached tokens": warm, "from an empty cache": cold})
         self._console.print(
             f"{len(warm) - _count_wrong(warm)} of {len(warm)} answers are right. "
             f"The migrated cache served {_count_cached(warm)} prompt tokens, "
-            f"where a flushed one serves {_count_cached(cold)}."
+            f"and an empty one serves {_count_cached(cold)}."
         )
 
     def _step(self, title: str, *command: object) -> None:
@@ -107,7 +108,7 @@ class Story:
             self._console.print(line, style="dim", markup=False, soft_wrap=True)
 
     def _table(self, replies: Sequence[Reply], runs: Mapping[str, Sequence[Reply]]) -> None:
-        table = Table("tenant", "scope, as spelled", box=box.SIMPLE_HEAD, show_edge=False)
+        table = Table("tenant", "request fields", box=box.SIMPLE_HEAD, show_edge=False)
         for heading in runs:
             table.add_column(heading, justify="right")
         table.add_column("answer")

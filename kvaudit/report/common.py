@@ -97,9 +97,11 @@ def places(finding: Finding) -> str:
 def comparison(example: Example) -> str:
     """Says which keys show the fault, naming them as `kvaudit hash` prints them."""
     first, second = (f"keys[{block}]" for block in example.blocks)
-    keys = f"their {first}" if first == second else f"the first's {first} and the second's {second}"
-    fault = "are equal, and must differ" if example.equal else "differ, and must be equal"
-    return f"With blocks of {example.block_size}, {keys} {fault}:"
+    keys = f"{first} of these two requests"
+    if first != second:
+        keys = f"{first} of the first request and {second} of the second"
+    fault = "are equal, but must differ" if example.equal else "differ, but must be equal"
+    return f"With block size {example.block_size}, {keys} {fault}:"
 
 
 def pair(example: Example) -> list[str]:

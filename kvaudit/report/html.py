@@ -13,6 +13,7 @@ from markupsafe import Markup
 from kvaudit.audit.labels import listing
 from kvaudit.core.entries import UNSAFE
 from kvaudit.core.results import PROPERTIES, CheckResult
+from kvaudit.engines.catalog import scheme_label
 from kvaudit.report import common, pictures, words
 from kvaudit.report.common import Result, Run, counted, printable
 from kvaudit.report.rules import GUIDES
@@ -31,7 +32,7 @@ def dumps(result: Result, run: Run) -> str:
         steps=words.steps(result, run.repeated),
         style=Markup(style),
         style_digest=b64encode(sha256(style.encode()).digest()).decode(),
-        anchors=[],  # each section adds its own, for the links at the top
+        links={},  # for the top of the page; each section adds its own
     )
     # In ASCII, the page survives whatever encoding standard output has.
     return page.encode("ascii", "xmlcharrefreplace").decode() + "\n"
@@ -64,6 +65,7 @@ _TEMPLATES.filters.update(
     number="{:,}".format,
     split_code=_CODE.split,
     total=lambda counts: sum(counts.values()),
+    with_releases=scheme_label,
 )
 _TEMPLATES.globals.update(
     common=common,

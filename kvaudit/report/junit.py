@@ -70,7 +70,7 @@ def _cases(result: Result, run: Run) -> Iterator[Case]:
         yield Case("conclusive", "error", f"Inconclusive: {result.doubts[0]}", result.doubts)
     else:
         yield Case("conclusive")
-    tolerated = f"Under --fail-on {run.fail_on}" if run.fail_on else "Reported only"
+    tolerated = f"Below --fail-on {run.fail_on}" if run.fail_on else "Does not fail this command"
     for finding in result.findings:
         yield _case(finding, excuse=None if run.fails_on(finding) else tolerated)
     for finding in waived(result):
@@ -98,7 +98,7 @@ def _case(finding: Finding, excuse: str | None) -> Case:
     body = details(finding)
     if finding.locations:
         body.append(f"At {listing(map(str, finding.locations), LOCATIONS_SHOWN)}")
-    body.append(f"Severity {finding.severity}. For the remedy: kvaudit explain {finding.rule}")
+    body.append(f"Severity {finding.severity}. For what to do: kvaudit explain {finding.rule}")
     if excuse:
         return Case(name, "skipped", f"{excuse}: {finding.message}", body)
     return Case(name, "failure", finding.message, body)

@@ -18,9 +18,11 @@ INTRODUCTION = """\
 
 # Rules
 
-`scan` and `check` share these rules, and `kvaudit explain RULE` prints each. A finding is one \
-cause, such as a pair of namespaces or a field, however many blocks it touches. One at or above \
-`--fail-on` (default: medium) gives exit code 1.
+`scan` and `check` share these rules, and `kvaudit explain RULE` prints each. A finding reports \
+one cause, such as a pair of namespaces or a field, however many blocks it affects. A finding at \
+or above `--fail-on` (default: medium) gives exit code 1.
+
+A namespace is a request's adapter and tenant (salt, extra key or tags).
 
 In the Python examples, a block's key is `chain(parent, tokens)`, and the first block's parent is \
 `root(request)`."""
@@ -32,8 +34,11 @@ class Guide:
     meaning: str
     risk: str
     remedy: str
+    """What the operator of a cache can do."""
     before: str
     after: str
+    fix: str | None = None
+    """What an engine's authors can do. If it is set, `before` and `after` illustrate it."""
     language: str = "python"
 
 
@@ -50,112 +55,132 @@ _SOUND_CHAIN = _CHAIN.format(key="sha256(parent + json.dumps(tokens).encode()).d
 
 GUIDES = {
     "namespace-collision": Guide(
-        "Two namespaces get one key for the same tokens.",
-        meaning="Requests whose adapter, salt, extra key or tags differ get the same key. The key "
-        "leaves a field out, keeps only part of its value, or does not say which field a value is "
-        "from and where it ends.",
-        risk="Whoever comes second is served the first one's pages. If their adapters differ, the "
-        "output is wrong. If only tenants differ, a quick hit tells one what the other has asked.",
-        remedy="Hash every field in full, each with its name or a fixed place, and with its "
-        "length. Keep absent apart from 0. A fixed hash does not clean a store: run "
-        "`kvaudit migrate`, or empty it.",
+        "Two tenants or adapters get the same key for the same tokens.",
+        meaning="Requests with a different adapter, salt, extra key or tags get the same key. The "
+        "hash leaves out a field, uses only part of its value, or does not mark which field a "
+        "value comes from and where it ends.",
+        risk="The second request is served the first one's pages. If their adapters differ, the "
+        "output is wrong. If only their tenants differ, a fast cache hit tells one tenant what "
+        "the other has asked.",
+        remedy="Move to a release that gives them separate keys; `kvaudit scan --to SCHEME` shows "
+        "whether it does. If none does, rename the adapter or change the salt, extra key or "
+        "tags, as the finding says. Neither step removes the pages that are already stored: run "
+        "`kvaudit migrate`, or empty the cache.",
+        fix="Hash the whole value of every field, with its length and with its name or a fixed "
+        "position. An absent field must not hash like 0.",
         before=_ROOT.format(values='[request[f] for f in ("lora_name", "salt") if f in request]'),
         after=_SOUND_ROOT,
     ),
     "foreign-prefix": Guide(
         "A block was stored on top of another namespace's block.",
-        meaning="The evidence shows a block whose parent belongs to another namespace, or a page "
-        "that its writer marked foreign. A collision has happened.",
-        risk="Every block computed from there on has a correct key and may have wrong contents. "
-        "An upgrade that leaves those keys unchanged goes on serving them.",
-        remedy="Stop every writer of the old release, and upgrade to one whose keys separate the "
-        "two. Then run `kvaudit migrate`, which leaves the tainted entries behind, or empty the "
-        "cache.",
+        meaning="The evidence shows a block whose parent belongs to another tenant or adapter, or "
+        "a page that its writer marked as foreign. So a collision has already happened.",
+        risk="Every later block of that prompt has a correct key, but may have wrong contents. If "
+        "an upgrade leaves those keys unchanged, the new release keeps serving them.",
+        remedy="Stop every engine of the old release, and move to a release that gives the two "
+        "namespaces separate keys. Do not copy the cache as it is: run `kvaudit migrate`, which "
+        "leaves the tainted entries behind, or empty the cache.",
         before="cp -r snapshot upgraded",
         after="kvaudit migrate snapshot --to trtllm-v2-scope --out upgraded",
         language="sh",
     ),
     "field-dropped": Guide(
-        "A field that the request carried never reached the key.",
-        meaning="The log shows a salt, an adapter, an extra key or tags, and a stored key matches "
+        "A field of the request was lost before the key was computed.",
+        meaning="The log shows a salt, an adapter, an extra key or tags, but a stored key matches "
         "only when that field is left out of the request. A gateway, a connector or one of the "
         "engine's routes lost the field before the hash.",
-        risk="Requests that differ only in that field get each other's cache hits, however sound "
-        "the hash is. An upgrade of the hash does not help.",
-        remedy="Find the route of the requests that the finding lists, and block it or upgrade "
-        "the component that loses the field. Then run `kvaudit migrate`, which leaves their "
-        "entries behind, or empty the cache.",
+        risk="Requests that differ only in that field get each other's cache hits, however good "
+        "the hash is. A new hash does not help.",
+        remedy="Find the route that the listed requests took. Block that route, or upgrade the "
+        "component that loses the field. Then run `kvaudit migrate`, which leaves their entries "
+        "behind, or empty the cache.",
+        fix="Pass the field on to the engine on every route.",
         before='engine.generate(body["prompt"])',
         after='engine.generate(body["prompt"], cache_salt=body.get("cache_salt"))',
     ),
     "order-blind": Guide(
-        "Reordering gives the same key.",
+        "The same values in another order give the same key.",
         meaning="The key stays the same when two fields swap their values, or when tokens, blocks "
-        "or media change places. Sums, XORs, sets and sorted values all forget order.",
+        "or media change places. Sums, XORs, sets and sorted values all lose the order.",
         risk="A request is served pages that were computed for another prompt or another adapter, "
         "so its output is wrong.",
-        remedy="Feed the parts to one cryptographic hash in sequence. Tie each value to its field "
-        "and each media input to its offset.",
+        remedy="Move to a release without this fault; `kvaudit check SCHEME` tests one. Until "
+        "then, if two fields swap their values, never use one value in both, such as 7 for an "
+        "adapter id and for a salt. Then run `kvaudit migrate`, or empty the cache.",
+        fix="Feed the parts to one cryptographic hash, in order. Hash each value with its field, "
+        "and each media input with its offset.",
         before=_CHAIN.format(key="sha256(parent + json.dumps(sorted(tokens)).encode()).digest()"),
         after=_SOUND_CHAIN,
     ),
     "content-blind": Guide(
-        "Other tokens or other media give the same key.",
-        meaning="Two prefixes that differ get one key. The key skips a position, cuts large token "
-        "ids or long media ids short, runs tokens together, or leaves out the blocks before its "
-        "own.",
-        risk="A page depends on everything before it, so a hit gives wrong output. A tenant who "
-        "can predict another's prompt can plant the page.",
-        remedy="Hash the parent's key, every token at full width, and the whole id of each media "
-        "input that the block overlaps. Empty a store whose keys were not chained: none of it can "
-        "be attributed.",
+        "Different tokens or media give the same key.",
+        meaning="Two different prefixes get the same key. The hash skips a position, truncates "
+        "large token ids or long media ids, joins tokens without a boundary, or leaves out the "
+        "earlier blocks.",
+        risk="A page depends on every token before it, so such a cache hit gives wrong output. A "
+        "tenant who can predict another's prompt can plant a wrong page for it.",
+        remedy="Move to a release or a connector without this fault; `kvaudit check SCHEME` tests "
+        "one. Then run `kvaudit migrate`. If the old keys left out the earlier blocks, empty the "
+        "cache instead: nobody can tell which prompt its pages belong to.",
+        fix="Hash the parent's key, every token at full width, and the whole id of each media "
+        "input that the block overlaps.",
         before=_CHAIN.format(
             key="sha256(parent + bytes(token % 256 for token in tokens)).digest()"
         ),
         after=_SOUND_CHAIN,
     ),
     "order-sensitive": Guide(
-        "One block gets several keys, by an order that means nothing.",
-        meaning="The key depends on the order in which a request spells its fields or tags, or on "
-        "an id that an adapter got from the order of loading.",
-        risk="Equal requests miss, and the cache holds one block several times. After a restart, "
-        "a load-order id can belong to another adapter, which is then served the first's pages.",
-        remedy="Hash fields in a fixed order, sort tags by name, and identify an adapter by its "
-        "name and path.",
+        "Equal requests get different keys when their fields or adapters come in another order.",
+        meaning="The key depends on the order of a request's fields or tags, or on an adapter's "
+        "id, which depends on the order in which the engine loaded its adapters.",
+        risk="Equal requests miss the cache, which then holds the same block several times. After "
+        "a restart, an id can belong to another adapter, which is then served the first "
+        "adapter's pages.",
+        remedy="Move to a release without this fault; `kvaudit scan --to SCHEME` tests one. "
+        "Until then, have clients send fields and tags in one fixed order, and load "
+        "adapters in the same order on every replica and after every restart.",
+        fix="Hash fields in a fixed order, sort tags by name, and identify an adapter by its name "
+        "and path.",
         before=_ROOT.format(values='[item for item in request.items() if item[0] != "tokens"]'),
         after=_SOUND_ROOT,
     ),
     "unstable-key": Guide(
         "Keys differ between processes.",
-        meaning="One request gets other keys in a fresh process, or a block's key changes when "
-        "the prompt goes on. The usual causes are a random root, Python's `hash()` of a string, "
-        "and the order of a set.",
-        risk="Replicas cannot share a store, and each restart leaves all of it unreachable. "
-        "Nobody can recompute such keys, so the store cannot be audited or migrated.",
-        remedy="Derive a key from the request's fields and the block's own prefix alone. For "
-        "vLLM, choose a SHA-256 algorithm, and up to 0.28 give every replica one `PYTHONHASHSEED`.",
+        meaning="The same request gets other keys in a new process, or a block's key changes when "
+        "the prompt gets longer. The usual causes are a random root hash, Python's `hash()` of a "
+        "string, and the order of a set.",
+        risk="Replicas cannot share a store, and after a restart no stored page is found again. "
+        "kvaudit cannot recompute such keys, so it cannot audit or migrate the store.",
+        remedy="Set the same `PYTHONHASHSEED` on every replica. From vLLM 0.29 on, "
+        "`--prefix-caching-hash-algo sha256` is enough. Delete the pages that were stored before.",
+        fix="Compute a key only from the request's fields and the block's own prefix.",
         before=_ROOT.format(values='[hash(str(request.get(f))) for f in ("lora_name", "salt")]'),
         after=_SOUND_ROOT,
     ),
     "weak-key": Guide(
-        "Keys have under 128 bits, or a collision can be constructed.",
-        meaning="The key is too short, or its hash is so simple that one edit to the prompt "
-        "cancels another.",
-        risk="Two prompts with one 64-bit key take about 2^32 tries to find, and with a linear "
-        "hash no search at all. Such a pair is served one page.",
-        remedy="Use a cryptographic hash such as SHA-256 or BLAKE3, and keep 128 bits or more at "
-        "every link of the chain. A short hash that only routes requests and never names a page "
-        "can be accepted with `--waive weak-key`.",
+        "Keys have fewer than 128 bits, or a collision can be constructed.",
+        meaning="The key is too short, or its hash is so simple that one change to the prompt "
+        "can cancel another.",
+        risk="Finding two prompts with the same 64-bit key takes about 2^32 tries, and with a "
+        "linear hash it takes no search at all. Both prompts are then served the same page.",
+        remedy="Move to a release or a hash setting that keeps the whole of a SHA-256 or BLAKE3 "
+        "hash; `kvaudit schemes` lists the settings. If there is none, give tenants who do not "
+        "trust each other separate caches.",
+        fix="Use a cryptographic hash such as SHA-256 or BLAKE3, and keep at least 128 bits for "
+        "every block. If a short hash only routes requests and never names a page, accept it "
+        "with `--waive weak-key`.",
         before=_CHAIN.format(key="sha256(parent + json.dumps(tokens).encode()).digest()[:8]"),
         after=_SOUND_CHAIN,
     ),
     "key-drift": Guide(
         "Keys differ from the lock file.",
-        meaning="Fixed requests no longer get the keys that the lock file records. The finding "
-        "says which kinds of request are affected.",
+        meaning="The lock file records the keys of some fixed requests, and those requests now "
+        "get other keys. The finding says which kinds of request are affected.",
         risk="After the release, those requests miss every stored page. Pages whose keys did not "
-        "move stay reachable, whoever wrote them.",
-        remedy="If the change is an accident, undo it. If it is meant, update the lock file in "
+        "change are still served, whoever wrote them.",
+        remedy="Before you start the new release on an existing store, run `kvaudit migrate`, or "
+        "empty the store.",
+        fix="If the change is an accident, undo it. If it is intended, update the lock file in "
         "the same commit, and tell operators to migrate or empty their stores.",
         before="kvaudit check --hasher keys.py:block_keys --fields salt --lock keys.lock",
         after="kvaudit check --hasher keys.py:block_keys --fields salt --lock keys.lock \\\n"
@@ -164,51 +189,52 @@ GUIDES = {
     ),
     "event-mismatch": Guide(
         "An event stream contradicts itself.",
-        meaning="A store event has more or fewer tokens than its blocks hold, or one hash of a "
-        "chained scheme is announced with two parents or two lists of tokens.",
+        meaning="A store event has more or fewer tokens than its blocks hold, or the stream gives "
+        "one block hash two parents or two lists of tokens.",
         risk="A router that trusts these events sends requests to replicas that do not hold their "
         "prefix. If the engine really has two blocks under one hash, it can serve the wrong one.",
-        remedy="Read the events that the finding lists. If several engines or models publish to "
-        "one endpoint, record each to a file of its own. Otherwise report the events to the "
-        "engine's maintainers.",
+        remedy="If several engines or models publish to one endpoint, record each to its own "
+        "file and scan the files separately. Otherwise, report the events that the finding lists "
+        "to the engine's maintainers.",
         before="cat model-a.msgpack model-b.msgpack > both.msgpack\nkvaudit scan both.msgpack",
         after="kvaudit scan model-a.msgpack\nkvaudit scan model-b.msgpack",
         language="sh",
     ),
     "damaged-entry": Guide(
         "An entry's bytes or recorded key are wrong.",
-        meaning="An entry's bytes are missing, short or wrong, or its recorded key is not what "
-        "its own record hashes to.",
+        meaning="An entry's bytes are missing, short or wrong, or its recorded key does not match "
+        "the tokens and fields that are recorded with it.",
         risk="An engine that loads the page fails or gives wrong output. Blocks that were "
         "computed on top of it cannot be trusted either.",
         remedy="Look for the cause: a full disk, a killed writer, or a copy taken during writes. "
         "Then restore a good copy, or run `kvaudit migrate`, which leaves behind the damaged "
-        "entries and all that was built on them.",
+        "entries and the entries built on them.",
         before="cp -r snapshot repaired",
         after="kvaudit migrate snapshot --to trtllm-v2-scope --out repaired",
         language="sh",
     ),
     "wrong-content": Guide(
-        "The model computes other KV for a block than its page holds.",
-        meaning="The key is right for the block, and `verify --model` computes other KV for it "
-        "than rounding can explain. Another adapter, other weights, another RoPE setting or a "
-        "foreign prefix produced the page, or it was overwritten.",
-        risk="Each hit gives wrong output, and no key shows it.",
-        remedy="Confirm that the model and adapters used for the comparison are those that are "
-        "served. If they are, run `kvaudit migrate --model`, which leaves behind the page and all "
-        "that was built on it. If weights change under one name, put their revision in the key.",
+        "A page does not hold what the model computes for its block.",
+        meaning="The key is right, but the page differs from what `verify --model` computes, by "
+        "more than rounding can explain. The page came from another adapter, other weights, "
+        "another RoPE setting or another namespace's prefix, or it was overwritten.",
+        risk="Every cache hit on the page gives wrong output, and the keys do not show it.",
+        remedy="Confirm that `--model` and `--adapter-path` name the weights that you serve. If "
+        "they do, run `kvaudit migrate --model`, which leaves behind the page and the entries "
+        "built on it. Whenever an adapter's or a model's weights change, give it a new name.",
+        fix="If weights can change under one name, put their revision in the key.",
         before=_SOUND_ROOT,
         after=_ROOT.format(values='[request.get(f) for f in ("revision", "lora_name", "salt")]'),
     ),
     INCONCLUSIVE: Guide(
-        "The run found nothing, and does not show that there is nothing to find.",
-        meaning="This is a verdict, not a rule. A scan saw no entry, no scheme fits, or the "
-        "evidence explains less than `--min-coverage` of the entries. Or the subject of a check "
-        "gave too few keys to judge. The exit code is 3.",
-        risk="Any fault can hide in the part that was not examined.",
-        remedy="The report says what is missing. For a scan, add the requests with their output "
-        "tokens, or name the scheme with `--from`. For a check, make the subject return a key for "
-        "each full block of a plain request.",
+        "The run found no fault, but it had too little evidence to rule one out.",
+        meaning="This is a verdict, not a rule, and its exit code is 3. A scan found no entry, no "
+        "scheme matches the stored keys, or the evidence explains fewer entries than "
+        "`--min-coverage` asks for. Or a checked key function returned too few keys to judge.",
+        risk="The part that kvaudit could not examine may have any fault.",
+        remedy="The report says what is missing. For a scan, pass the request log with its output "
+        "tokens, or name the scheme with `--from`. For a check, make the function return a key "
+        "for each full block of a request that has only tokens.",
         before="kvaudit scan store",
         after="kvaudit scan store --requests requests.jsonl",
         language="sh",
@@ -220,7 +246,7 @@ def index() -> str:
     lines = (
         _wrap(GUIDES[name].summary, f"{name:<21}{severity:<8}") for name, severity in RULES.items()
     )
-    return "\n".join([*lines, "", "For the risk and the remedy: kvaudit explain RULE"])
+    return "\n".join([*lines, "", "For the risk and what to do: kvaudit explain RULE"])
 
 
 def as_text(name: str) -> str:
@@ -251,7 +277,8 @@ def page() -> str:
 
 
 def _advice(guide: Guide) -> list[tuple[str, str]]:
-    return [("Risk", guide.risk), ("Remedy", guide.remedy)]
+    fix = [("If you write the engine or the key function", guide.fix)] if guide.fix else []
+    return [("Risk", guide.risk), ("What to do", guide.remedy), *fix]
 
 
 def _examples(guide: Guide) -> list[tuple[str, str]]:

@@ -17,6 +17,7 @@ from rich.text import Text
 from kvaudit.audit.labels import listing
 from kvaudit.core.findings import Finding
 from kvaudit.core.results import PROPERTIES, CheckResult, Outcome, ScanResult
+from kvaudit.engines.catalog import scheme_label
 from kvaudit.report import words
 from kvaudit.report.common import (
     Result,
@@ -79,6 +80,7 @@ def _show_cache(console: Console, result: ScanResult) -> None:
     if result.schemes and not removes:
         console.line()
         _show(console, _scheme_table(result), 2)
+        _show(console, _plain(words.NAMESPACE, "dim"), 2)
     if not (result.written or removes):
         _show_main_causes(console, result.findings)
     _show_remarks(console, "Doubt", result.doubts, "yellow")
@@ -98,18 +100,21 @@ def _status_table(result: ScanResult) -> Table:
             style = _STATUS_STYLES.get(status, "red")
             table.add_row(_plain(status, style), f"{count:,}", _plain(meaning, "dim"))
     share = words.percent(result.coverage)
-    table.add_row("explained", share, _plain("of the entries, by the evidence", "dim"))
+    table.add_row("coverage", share, _plain("of the entries are explained by the evidence", "dim"))
     return table
 
 
 def _scheme_table(result: ScanResult) -> Table:
     table = Table.grid(padding=(0, 3))
     table.add_column()
-    for _ in result.schemes:
-        table.add_column(justify="right")
-    table.add_row("Namespaces that", *(_plain(each.scheme, "bold") for each in result.schemes))
-    table.add_row("  get another's keys", *(f"{each.colliding:,}" for each in result.schemes))
-    table.add_row("  miss by order", *(f"{each.order_sensitive:,}" for each in result.schemes))
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(justify="right", no_wrap=True)
+    table.add_row(
+        "", "Namespaces\nthat share\nkeys", "Namespaces whose\nkeys depend on\nfield order"
+    )
+    for each in result.schemes:
+        label = _plain(scheme_label(each.scheme), "bold")
+        table.add_row(label, f"{each.colliding:,}", f"{each.order_sensitive:,}")
     return table
 
 
@@ -119,6 +124,9 @@ def _show_main_causes(console: Console, findings: Sequence[Finding]) -> None:
         console.line()
         more = counted(len(findings) - shown, "more finding")
         _show(console, _plain(f"{more}: --format json lists them all."))
+    if findings:
+        console.line()
+        _show(console, _plain(f"For what to do, see `{words.explain_command(findings)}`.", "dim"))
 
 
 def _show_cause(console: Console, alike: Sequence[Finding]) -> int:
@@ -192,7 +200,7 @@ def _show_legend(console: Console, result: CheckResult) -> None:
             failed.add_row(_plain(column, "bold"), _plain(meaning))
     if failed.rows:
         console.line()
-        _show(console, _plain("What should hold, and does not:"), 2)
+        _show(console, _plain("The failed columns require that:"), 2)
         _show(console, failed, 4)
 
 

@@ -15,20 +15,21 @@ from kvaudit.core.errors import InputError
 from kvaudit.core.findings import Finding, Verdict
 from kvaudit.core.results import PROPERTIES, CheckResult, Outcome, Property, ScanResult
 from kvaudit.core.scope import Scope
-from kvaudit.engines.catalog import get_scheme
+from kvaudit.engines.catalog import get_scheme, scheme_label
 from kvaudit.report.common import Result, counted
 
+NAMESPACE = "A namespace is a request's adapter and tenant (salt, extra key or tags)."
 STATUSES = {
-    "sound": "one block claims the key, and its whole prefix is sound",
-    "shared": "two blocks claim the key",
-    "tainted": "built on a shared, foreign or damaged block",
-    "unknown": "no evidence explains the key",
-    "damaged": "missing, short or wrong",
+    "sound": "the evidence shows no collision on its key or its prefix",
+    "shared": "two namespaces or prompts get its key",
+    "tainted": "built on a shared, damaged or other namespace's block",
+    "unknown": "the evidence does not show who wrote it",
+    "damaged": "its contents or its recorded key are wrong",
 }
 ACTIONS = {
-    "keep": "the name stays as it is",
-    "rekey": "the same page, under its new key",
-    "invalidate": "computed again when it is next asked for",
+    "keep": "the page keeps its name",
+    "rekey": "the page gets its new key",
+    "invalidate": "the page is dropped, and the engine computes it again if needed",
 }
 MARKS: dict[Outcome | None, str] = {
     "pass": "ok",
@@ -38,11 +39,10 @@ MARKS: dict[Outcome | None, str] = {
     None: "-",
 }
 _MARKS_EXPLAINED: dict[Outcome | None, str] = {"untested": "not tested", None: "does not apply"}
-_KINDS = {"snapshot": "snapshot", "store": "store", "listing": "listing", "events": "event stream"}
-_READ_ONLY_KINDS = ("listing", "events")
+_READ_ONLY_KINDS = {"listing": "a list of stored names", "events": "KV events"}
 _AFTER_IN_PLACE = {
-    "rollback": "To undo it:",
-    "purge": "The quarantine is still on disk. To empty it, and give up the rollback:",
+    "rollback": "To undo this run:",
+    "purge": "Quarantined files are still on disk. To delete them, and give up the rollback:",
 }
 
 
@@ -66,23 +66,32 @@ def headline(result: Result) -> Headline:
     total, invalidated = result.entries["total"], result.actions["invalidate"]
     if result.command == "invalidate":
         word = "INCOMPLETE" if result.doubts else "DONE" if result.written else "PLAN"
-        fate = "quarantined" if result.in_place else "left out" if result.written else "to remove"
+        fate = (
+            "quarantined"
+            if result.in_place
+            else "left out"
+            if result.written
+            else "would be removed"
+        )
         summary = f"{invalidated:,} of {entries(total)} {fate}"
         return Headline(word, "inconclusive" if result.doubts else "clean", summary)
     if result.written:
-        summary = f"{total - invalidated:,} of {entries(total)} in {result.written}"
+        summary = f"{total - invalidated:,} of {entries(total)} migrated to {result.written}"
         return Headline("DONE", "clean", summary)
     return Headline(result.verdict.upper(), result.verdict, _scan_summary(result))
 
 
 def facts(result: Result) -> list[str]:
     """What was examined, for the line under the headline."""
+    size = f"block size {result.block_size}"
     if isinstance(result, CheckResult):
-        where = f"{result.subject} ({result.source})" if result.source else result.subject
-        return [where, f"blocks of {result.block_size}", counted(result.requests, "request")]
-    parts = [f"{result.target} ({_KINDS[result.kind]})"]
+        name, source = result.subject, result.source
+        where = f"{name} ({source})" if source else scheme_label(name)
+        return [where, size, counted(result.requests, "test request")]
+    kind = _READ_ONLY_KINDS.get(result.kind)
+    parts = [f"{result.target} ({kind})" if kind else result.target]
     if result.from_scheme:
-        parts += [result.from_scheme, f"blocks of {result.block_size}"]
+        parts += [f"keys of {scheme_label(result.from_scheme)}", size]
     if result.requests:
         parts.append(counted(result.requests, "request"))
     if result.namespaces:
@@ -93,8 +102,13 @@ def facts(result: Result) -> list[str]:
 def cause_facts(alike: Sequence[Finding]) -> list[str]:
     """For the heading of findings with one cause: its fields or scheme, its impact and its size."""
     first, stored = alike[0], sum(finding.entries for finding in alike)
-    where = ", ".join(first.fields) or first.scheme
+    where = ", ".join(first.fields) or scheme_label(first.scheme or "")
     return list(filter(None, (where, first.impact, entries(stored) if stored else None)))
+
+
+def explain_command(findings: Sequence[Finding]) -> str:
+    rules = {finding.rule for finding in findings}
+    return f"kvaudit explain {rules.pop() if len(rules) == 1 else 'RULE'}"
 
 
 def steps(result: Result, repeated: Sequence[str] | None) -> list[Step]:
@@ -156,33 +170,49 @@ def _scan_summary(result: ScanResult) -> str:
     present = (f for f in result.findings if f.entries or f.scheme == result.from_scheme)
     hurts_pages = any(finding.impact not in (None, "misrouting") for finding in present)
     if unsafe and result.kind == "events" and not hurts_pages:
-        return f"{unsafe:,} of {total} have or follow a hash that two blocks share"
+        return f"{unsafe:,} of {total} have or follow a shared event hash"
     if unsafe:
         return f"{unsafe:,} of {total} must not be served"
     if result.verdict == "inconclusive":
         return "the evidence does not show that this cache is clean"
     if dropped := sum(f.entries for f in result.findings if f.rule == "field-dropped"):
-        return f"{min(dropped, stored['total']):,} of {total} have a key that lacks a field"
+        affected = min(dropped, stored["total"])
+        return f"{affected:,} of {total} have a key that leaves out a request field"
     if result.findings:
-        return f"none of {total} is known to be affected yet"
+        return f"the faults below are not known to affect any of {total} yet"
     if result.recomputed:
-        return f"{result.recomputed.right:,} of {total} were recomputed, and are right"
-    return f"no namespace in the evidence shares any of {total}"
+        return f"{result.recomputed.right:,} of {total} were recomputed, and match the model"
+    return f"no two namespaces in the evidence share any of {total}"
 
 
 def _plan(result: ScanResult) -> str:
     keep, rekey, invalidate = (f"{result.actions[action]:,}" for action in ACTIONS)
+    new = scheme_label(result.to_scheme or "")
     if result.written:
         fate = "quarantined" if result.in_place else "left behind"
-        return f"Under {result.to_scheme}: {keep} kept, {rekey} rekeyed, {invalidate} {fate}."
-    return (
-        f"Migrating to {result.to_scheme} keeps {keep}, rekeys {rekey}, invalidates {invalidate}."
+        return f"Migrated to {new}: {keep} kept, {rekey} rekeyed, {invalidate} {fate}."
+    kept = entries(result.actions["keep"])
+    effect = f"keeps {kept}, rekeys {rekey} and invalidates {invalidate}."
+    if _upgrade_ends_collisions(result):
+        return f"Use {new}, which does not have these collisions. Migrating to it {effect}"
+    return f"Migrating to {new} {effect}"
+
+
+def _upgrade_ends_collisions(result: ScanResult) -> bool:
+    """Not if a field is lost before the hash, or if a scheme besides the old one has a fault."""
+    if len(result.schemes) != 2:
+        return False
+    old, new = result.schemes
+    remains = any(
+        each.rule == "field-dropped" or (each.severity == "high" and each.scheme != old.scheme)
+        for each in result.findings
     )
+    return bool(old.colliding) and not new.colliding and not remains
 
 
 def _removal(result: ScanResult) -> str:
     kept = entries(result.actions["keep"])
-    where = f"{result.written} holds the other {kept}; {result.target} is as it was. "
+    where = f"{result.written} holds the other {kept}, and {result.target} is unchanged. "
     return (where if result.written and not result.in_place else "") + (
         "A running engine still has its own copy in memory: restart it, or reset its prefix cache."
     )
@@ -198,10 +228,11 @@ def _scan_steps(result: ScanResult, repeated: Sequence[str] | None) -> Iterator[
 
 def _migrate_purpose(result: ScanResult) -> str:
     if result.kind in _READ_ONLY_KINDS:
-        return "For the plan, entry by entry:"
+        return "To write the plan for each entry to a file:"
+    stop = "Stop every engine that writes to this cache."
     if result.needs_trust:
-        return "Stop every writer. Then, if the evidence holds every request since it was empty:"
-    return "Stop every writer. Then:"
+        return f"{stop} Then, if the evidence has every request since the cache was empty, run:"
+    return f"{stop} Then run:"
 
 
 def _migrate_command(result: ScanResult, repeated: Sequence[str]) -> list[str] | None:
@@ -242,8 +273,9 @@ def same_keys(result: CheckResult) -> str | None:
     """For an installed engine: which built-in schemes give its keys."""
     if result.equals is None:
         return None
-    same = listing(result.equals, most=len(result.equals)) if result.equals else None
-    return f"Its keys are those of {same or 'no built-in scheme'}."
+    if not result.equals:
+        return "Its keys match no built-in scheme."
+    return f"Its keys match {listing(map(scheme_label, result.equals), len(result.equals))}."
 
 
 def probed_properties(result: CheckResult) -> list[Property]:
@@ -278,10 +310,9 @@ def _check_summary(result: CheckResult) -> str:
 
 
 def _check_steps(result: CheckResult) -> Iterator[Step]:
-    if rules := {finding.rule for finding in result.findings}:
+    if result.findings:
         yield from _hash_step(result)
-        rule = rules.pop() if len(rules) == 1 else "RULE"
-        yield Step("For the risk and the remedy:", f"kvaudit explain {rule}")
+        yield Step("For the risk and how to fix it:", explain_command(result.findings))
 
 
 def _hash_step(result: CheckResult) -> Iterator[Step]:
@@ -297,5 +328,5 @@ def _hash_step(result: CheckResult) -> Iterator[Step]:
         sizes = {example.block_size for example in examples}
         size = str(sizes.pop()) if len(sizes) == 1 else "N"
         command = ["kvaudit", "hash", name, "--requests", "-", "--block-size", size]
-        whole = " (the suffix is part of each)" if any(suffixes) else ""
+        whole = " (each ends with the suffix)" if any(suffixes) else ""
         yield Step(f"To see a pair's keys{whole}, paste its two lines into:", shlex.join(command))

@@ -55,7 +55,7 @@ def test_another_subject_does_not_take_the_projects_waivers(kvaudit, project):
         ("[scna]\nonly = 'x'", "Did you mean scan?"),
         ("[scan]\nlock = 'x'", "[scan] there is no option lock"),
         ("[migrate]\ntrust-log = true", "--trust-log belongs on the command line"),
-        ("skip-bad-lines = 'no'", "true or false"),
+        ("skip-bad-lines = 'no'", "must be true or false"),
         ("only = ['a', 'b']", "one string or number"),
         ("block-size = 'big'", "--block-size"),
         ("scan = 1", "write [scan]"),

@@ -40,7 +40,9 @@ def test_a_pair_is_never_wrapped_cut_or_reordered(width):
 
 
 def test_a_pair_says_which_keys_to_compare():
-    assert "With blocks of 32, their keys[1] are equal, and must differ" in words(checked(HIGH))
+    assert "With block size 32, keys[1] of these two requests are equal, but must differ" in words(
+        checked(HIGH)
+    )
 
 
 @pytest.mark.parametrize("width", [40, 80, 200])
@@ -65,7 +67,8 @@ def test_marks_differ_without_colour_and_only_failures_get_a_legend():
 
 
 def test_an_installed_engine_is_compared_with_the_built_in_schemes():
-    assert "those of vllm-0.19 and vllm-0.29" in words(checked(equals=("vllm-0.19", "vllm-0.29")))
+    both = "match vllm-0.19 (vLLM 0.19 to 0.28) and vllm-0.29 (vLLM 0.29 to 0.30)."
+    assert both in words(checked(equals=("vllm-0.19", "vllm-0.29")))
     assert "no built-in scheme" in words(checked(equals=()))
     assert "Its keys" not in words(checked())
 

@@ -68,8 +68,8 @@ def test_the_pictures_say_in_words_what_they_show(kvaudit):
     labels = {svg.get("aria-label") for svg in parsed(page).iter("svg")}
     assert labels >= {
         "17 sound, 4 shared, 12 tainted",
-        "vllm-0.29: shared keys",
-        "vllm-0.31: own keys",
+        "vllm-0.29 (vLLM 0.29 to 0.30): shared keys",
+        "vllm-0.31 (vLLM 0.31 to 0.36): separate keys",
         "sound: 5 keep, 12 rekey; shared: 4 invalidate; tainted: 12 invalidate",
     }
     assert "1 block, shared adapter acme salt #1" in " ".join(sections(page)["spread"].split())
@@ -81,14 +81,16 @@ def test_the_next_command_is_that_of_the_text_report(kvaudit):
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_a_finding_comes_with_its_rule_as_explained(rule):
-    shown, guide = (
-        sections(page_of(scanned(Finding(rule, "a", "It is so."))))["findings"],
-        GUIDES[rule],
+def test_a_finding_comes_with_the_advice_for_its_reader(rule):
+    guide, finding = GUIDES[rule], Finding(rule, "a", "It is so.")
+    for_operator, for_author = (
+        sections(page_of(make(finding)))["findings"] for make in (scanned, checked)
     )
-    for text in ("It is so.", guide.meaning, guide.risk, guide.remedy):
-        assert text.replace("`", "") in shown
-    assert guide.after in shown
+    for shown, advice in (for_operator, guide.remedy), (for_author, guide.fix or guide.remedy):
+        for text in ("It is so.", guide.meaning, guide.risk, advice):
+            assert text.replace("`", "") in shown
+    assert guide.after in for_author
+    assert (guide.after in for_operator) == (guide.fix is None)
 
 
 def test_a_check_shows_its_pair_and_what_was_waived():

@@ -45,7 +45,7 @@ def test_what_is_tolerated_waived_or_untested_is_skipped():
     root = junit(checked(MEDIUM, waived=(HIGH,), untested=("media",), table=table), "high")
     assert {c.get("name"): [e.get("message") for e in c] for c in root.iter("testcase")} == {
         "conclusive": [],
-        "weak-key: tokens": ["Under --fail-on high: Keys have 64 bits."],
+        "weak-key: tokens": ["Below --fail-on high: Keys have 64 bits."],
         "namespace-collision: lora_id, salt": ["Waived: An adapter id meets an equal salt."],
         "salt: hashed": [],
         "salt: exact": ["Not tested"],

@@ -12,8 +12,8 @@ from kvaudit.report.rules import GUIDES
 from tests.report.sarif_logs import places, validator
 
 COMPARISON = re.compile(
-    r"With blocks of (\d+), (?:their|the first's) keys\[(\d+)\]"
-    r"(?: and the second's keys\[(\d+)\])? (are equal|differ),"
+    r"With block size (\d+), keys\[(\d+)\] of (?:these two requests|"
+    r"the first request and keys\[(\d+)\] of the second) (are equal|differ),"
 )
 
 HASHER = """\

@@ -28,7 +28,14 @@ def test_explain_prints_a_whole_guide_in_80_columns(kvaudit, name):
     run, guide = kvaudit("explain", name), GUIDES[name]
     assert run.code == 0
     assert max(map(len, run.out.splitlines())) <= 80
-    for part in (guide.meaning, guide.risk, guide.remedy, guide.before, guide.after):
+    for part in (
+        guide.meaning,
+        guide.risk,
+        guide.remedy,
+        guide.fix or "",
+        guide.before,
+        guide.after,
+    ):
         assert " ".join(part.split()) in run.words
 
 
