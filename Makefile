@@ -23,10 +23,10 @@ demo: $(READY)
 	$(BIN)/kvaudit scan build/demo/vllm --requests $(VLLM_FIXTURE)/requests.jsonl
 
 test: $(READY)
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist worksteal
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -n auto -m slow
+	$(BIN)/pytest -q -n auto --dist worksteal -m slow
 
 test-browser: $(READY)
 	$(BIN)/pytest -q -m browser

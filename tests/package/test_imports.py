@@ -1,6 +1,7 @@
 """Imports point one way, and heavy ones wait."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +18,6 @@ LAYERS = [
     *("integrations", "cli"),
 ]
 ON_CORE_ALONE = {"files", "schemes", "audit", "recompute"}
-NOT_YET_GIVEN_THEIR_ENGINES = {"evidence", "stores", "probes"}
 STORE = CAPTURES / "vllm-0.30-store"
 
 
@@ -38,7 +38,6 @@ def test_every_package_has_a_layer():
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_package_imports_only_those_below_it(layer):
     below = ["core"] if layer in ON_CORE_ALONE else LAYERS[: LAYERS.index(layer)]
-    below += ["engines"] * (layer in NOT_YET_GIVEN_THEIR_ENGINES)
     modules = [*SOURCE.glob(f"{layer}.py"), *SOURCE.glob(f"{layer}/**/*.py")]
     upward = [
         (str(path.relative_to(SOURCE)), name)
@@ -48,6 +47,23 @@ def test_a_package_imports_only_those_below_it(layer):
     ]
     assert modules
     assert upward == []
+
+
+def test_no_modules_import_each_other():
+    """The top package is left out: it imports each name on first use."""
+    files = {
+        ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): path
+        for path in SOURCE.rglob("*.py")
+    }
+    del files["kvaudit"]
+    graph = {
+        module: {name if name in files else name.rpartition(".")[0] for name in imported_by(path)}
+        for module, path in files.items()
+    }
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index("kvaudit.pipeline.judge") < order.index("kvaudit.api")
 
 
 @pytest.mark.parametrize(
