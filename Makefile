@@ -44,14 +44,14 @@ gate: $(READY)
 	$(BIN)/kvaudit check trtllm-v2-scope --lock fixtures/locks/version-1.lock
 
 engines: $(READY)
-	$(BIN)/python -m tests.engines.install
+	$(BIN)/python -m tests.engines.real.install
 
 test-engines: engines
 	$(BIN)/pytest -q -rs -m engines
 
 test-upgrade: $(READY)
-	$(BIN)/python -m tests.engines.install vllm-$(NEWEST_VLLM)
-	$(BIN)/pytest -q -m engines -k $(NEWEST_VLLM) tests/engines/test_vllm_upgrade.py
+	$(BIN)/python -m tests.engines.real.install vllm-$(NEWEST_VLLM)
+	$(BIN)/pytest -q -m engines -k $(NEWEST_VLLM) tests/engines/real/test_vllm_upgrade.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
