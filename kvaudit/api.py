@@ -9,16 +9,22 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar, get_type_hints
 
-from kvaudit.core.results import ScanResult
+from kvaudit.core.results import CheckResult, ScanResult
 from kvaudit.migration.quarantine import PurgeResult, RollbackResult, purge, rollback
 from kvaudit.pipeline.apply import apply_changes, open_applier
-from kvaudit.pipeline.check import check
+from kvaudit.pipeline.check import check_keys
 from kvaudit.pipeline.detect import detect
 from kvaudit.pipeline.judge import judge
 from kvaudit.pipeline.open import open_inputs, start
-from kvaudit.pipeline.options import InvalidateOptions, MigrateOptions, ScanOptions, VerifyOptions
+from kvaudit.pipeline.options import (
+    CheckOptions,
+    InvalidateOptions,
+    MigrateOptions,
+    ScanOptions,
+    VerifyOptions,
+)
 from kvaudit.pipeline.plan import changes_of, plan_migration, refuse_if_unsafe, write_entries
 from kvaudit.pipeline.recompute import check_model_options, recompute
 from kvaudit.pipeline.select import intent_of, read_selectors, select
@@ -39,19 +45,21 @@ __all__ = [
 
 P = ParamSpec("P")
 Options = TypeVar("Options")
+Result = TypeVar("Result")
 
 
 def _takes(
     options: Callable[P, Options],
-) -> Callable[[Callable[[Options], ScanResult]], Callable[P, ScanResult]]:
+) -> Callable[[Callable[[Options], Result]], Callable[P, Result]]:
     """Makes a function of an options object into one that takes that object's fields."""
 
-    def decorate(command: Callable[[Options], ScanResult]) -> Callable[P, ScanResult]:
+    def decorate(command: Callable[[Options], Result]) -> Callable[P, Result]:
         @functools.wraps(command)
-        def call(*arguments: P.args, **keywords: P.kwargs) -> ScanResult:
+        def call(*arguments: P.args, **keywords: P.kwargs) -> Result:
             return command(options(*arguments, **keywords))
 
-        signature = inspect.signature(options).replace(return_annotation=ScanResult)
+        returned = get_type_hints(command)["return"]
+        signature = inspect.signature(options).replace(return_annotation=returned)
         call.__signature__ = signature  # type: ignore[attr-defined]
         return call
 
@@ -128,3 +136,12 @@ def invalidate(options: InvalidateOptions) -> ScanResult:
         write_entries(audit, planned, options)
         result = summarise("invalidate", audit, planned, options)
         return apply_changes(applier, changes_of(audit, planned), result, audit.target.nested)
+
+
+@_takes(CheckOptions)
+def check(options: CheckOptions) -> CheckResult:
+    """Probes one of: a scheme, a `hasher` that takes `fields`, or an `installed` engine.
+
+    Raises InputError if the subject crashes, hangs, returns nothing or refuses a plain request.
+    """
+    return check_keys(options)

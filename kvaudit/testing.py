@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from kvaudit.api import check
 from kvaudit.core.errors import InputError
 from kvaudit.core.results import CheckResult
-from kvaudit.pipeline.check import KeyFunction
 from kvaudit.pipeline.options import PathLike
 from kvaudit.probes.examiner import NOT_RESTARTED
+from kvaudit.probes.hasher import KeyFunction
 from kvaudit.report import text
 from kvaudit.report.common import Run
 

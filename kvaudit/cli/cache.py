@@ -1,6 +1,5 @@
 """The commands on a cache: scan, verify, migrate, invalidate, rollback and purge."""
 
-import dataclasses
 import os
 import shlex
 import signal
@@ -18,6 +17,7 @@ from kvaudit.cli.options import (
     ReportFile,
     ReportFormat,
     Threshold,
+    keywords,
     with_options,
     words_to_repeat,
 )
@@ -50,7 +50,7 @@ def scan_command(
     raise typer.Exit(result.exit_code(fail_on.value))
 
 
-@with_options(VerifyOptions, target="A snapshot or an engine's store folder.")
+@with_options(VerifyOptions, argument="A snapshot or an engine's store folder.")
 def verify_command(
     options: VerifyOptions,
     format: ReportFormat = Format.text,
@@ -143,7 +143,7 @@ def purge_command(target: ChangedCache) -> None:
 
 def _keywords(options: ScanOptions, format: Format, output: Path | None) -> dict[str, Any]:
     """The arguments for the command's function in `kvaudit.api`, once its outputs are checked."""
-    given = {f.name: getattr(options, f.name) for f in dataclasses.fields(options)}
+    given = keywords(options)
     files, folders = {"--entries": options.entries}, {"--out": given.get("out")}
     check_outputs(output, options.inputs, files, folders, cache=Path(options.target))
     return given | {"pictures": format is Format.html}

@@ -6,16 +6,17 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any, get_args, get_type_hints
+from typing import Annotated, Any
 
 import typer
 
 from kvaudit.core.errors import InputError
-from kvaudit.pipeline.options import Flag, MigrateOptions, ScanOptions
+from kvaudit.pipeline.options import CheckOptions, Flag, MigrateOptions, ScanOptions
 
 CommandFunction = Callable[..., None]
+Options = ScanOptions | CheckOptions
 
-_PATH_METAVARS = ("FILE", "DIR", "CONFIG_JSON")
+_PATH_METAVARS = ("TARGET", "FILE", "DIR", "CONFIG_JSON")
 _LAST_PANELS = ("Output", "Speed")
 _NOT_REPEATED = ("out", "in_place", "dry_run", "trust_log", "entries", "reveal")
 """Options of `migrate` that a suggested command does not take over from this one."""
@@ -68,26 +69,25 @@ def option_of_scan(name: str) -> Any:
 
 
 def with_options(
-    declared: type[ScanOptions],
-    target: str = "A snapshot, an engine's store folder, a listing of its names, or an event file.",
+    declared: type[Options],
+    argument: str = "A snapshot, an engine's store folder, a listing of one, or an event file.",
 ) -> Callable[[CommandFunction], CommandFunction]:
-    """Gives a command the argument TARGET, with `target` as its help, and the declared flags.
+    """Gives a command the flags of `declared`, and its first field as an argument with this help.
 
     The command gets them as its first parameter, in one instance of `declared`.
     """
+    first = dataclasses.fields(declared)[0]
 
     def decorate(command: CommandFunction) -> CommandFunction:
         @functools.wraps(command)
         def run(**given: Any) -> None:
             values = {f.name: _parsed(f, given.pop(f.name)) for f in _flag_fields(declared)}
-            command(declared(given.pop("target"), **values), **given)
+            command(declared(given.pop(first.name), **values), **given)
 
-        types = get_type_hints(declared)
-        argument = Annotated[Path, typer.Argument(metavar="TARGET", help=target)]
         _, *own = inspect.signature(command).parameters.values()
         parameters = [
-            inspect.Parameter("target", inspect.Parameter.KEYWORD_ONLY, annotation=argument),
-            *(_parameter(field, types[field.name]) for field in _flag_fields(declared)),
+            _parameter(first, typer.Argument(metavar=first.name.upper(), help=argument)),
+            *(_parameter(field, _option_for(field)) for field in _flag_fields(declared)),
             *(each.replace(kind=each.KEYWORD_ONLY) for each in own),
         ]
         # Typer shows the panels in the order of their first options.
@@ -97,6 +97,11 @@ def with_options(
         return run
 
     return decorate
+
+
+def keywords(options: Options) -> dict[str, Any]:
+    """The arguments for the command's function in `kvaudit.api`."""
+    return {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
 
 
 def words_to_repeat(options: ScanOptions) -> list[str]:
@@ -126,7 +131,7 @@ def assignments(flag: str, shape: str, given: Sequence[str] | None) -> dict[str,
     return found
 
 
-def _flag_fields(declared: type[ScanOptions]) -> Iterator[dataclasses.Field[Any]]:
+def _flag_fields(declared: type[Options]) -> Iterator[dataclasses.Field[Any]]:
     return (field for field in dataclasses.fields(declared) if "flag" in field.metadata)
 
 
@@ -140,14 +145,15 @@ def _option_for(field: dataclasses.Field[Any]) -> Any:
     return option(flag.panel, *flag.names, help=help, metavar=flag.metavar)
 
 
-def _parameter(field: dataclasses.Field[Any], hint: Any) -> inspect.Parameter:
-    kind: Any = next((each for each in (bool, int, float) if each in (hint, *get_args(hint))), str)
-    if field.metadata["flag"].metavar in _PATH_METAVARS:
+def _parameter(field: dataclasses.Field[Any], declaration: Any) -> inspect.Parameter:
+    accepted = str(field.type).split(" | ")  # as text: evaluating it would import NumPy
+    kind: Any = next((each for each in (bool, int, float) if each.__name__ in accepted), str)
+    if declaration.metavar in _PATH_METAVARS:
         kind = Path
     default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
     if _is_repeatable(field):
         kind, default = list[kind], None
-    annotation = Annotated[kind, _option_for(field)]
+    annotation = Annotated[kind, declaration]
     return inspect.Parameter(
         field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
     )

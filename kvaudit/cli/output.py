@@ -102,10 +102,6 @@ def _what_was_done(result: Result) -> str:
     return done
 
 
-if TYPE_CHECKING:
-    pass
-
-
 @contextmanager
 def progress_bars() -> Iterator[None]:
     """Shows each stage of the work on standard error, if that is a terminal."""

@@ -11,17 +11,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvaudit.core.errors import InputError
 from kvaudit.core.findings import Finding, worst_first
 from kvaudit.core.results import CheckResult
 from kvaudit.core.scheme import Scheme
 from kvaudit.engines.catalog import get_scheme
 from kvaudit.pipeline.installed import installed_subject
-from kvaudit.pipeline.options import PathLike
+from kvaudit.pipeline.options import CheckOptions, names
 from kvaudit.probes import scheme_hasher
 from kvaudit.probes.examiner import Examiner
 from kvaudit.probes.fields import Fields
-from kvaudit.probes.hasher import KeyFunction as KeyFunction
 from kvaudit.probes.hasher import find_python, hasher_subject
 from kvaudit.probes.kit import ProbeKit
 from kvaudit.probes.lock import LockFile
@@ -35,8 +33,6 @@ from kvaudit.probes.subject import (
 )
 from kvaudit.schemes.table import BuiltIn
 
-BLOCK_SIZES = range(4, 1025)
-
 
 class _Opened(NamedTuple):
     """A subject, and what the report says about it besides the outcome of the probes."""
@@ -47,75 +43,36 @@ class _Opened(NamedTuple):
     equals: tuple[str, ...] | None = None
 
 
-def check(
-    scheme: str | Scheme | None = None,
-    *,
-    hasher: str | KeyFunction | None = None,
-    fields: str | Iterable[str] | None = None,
-    installed: str | None = None,
-    python: str | None = None,
-    seed: str | None = None,
-    timeout: float | None = None,
-    block_size: int = 16,
-    lock: PathLike | None = None,
-    update_lock: bool = False,
-    waive: str | Iterable[str] = (),
-) -> CheckResult:
-    """Probes one of: a scheme, a `hasher` that takes `fields`, or an `installed` engine.
-
-    Raises InputError if the subject crashes, hangs, returns nothing or refuses a plain request.
-    """
-    is_scheme = scheme is not None
-    for is_wrong, message in (
-        ([scheme, hasher, installed].count(None) != 2, "give one of SCHEME, --hasher, --installed"),
-        ((hasher is None) != (fields is None), "--hasher and --fields go together"),
-        (is_scheme and python is not None, "--python is for --hasher and --installed"),
-        (is_scheme and seed is not None, "give a scheme's seed as SCHEME:seed=VALUE"),
-        (not (timeout is None or 0 < timeout < 1e6), "--timeout is a positive number of seconds"),
-        (block_size not in BLOCK_SIZES, "--block-size must be between 4 and 1024"),
-        (update_lock and lock is None, "--update-lock needs --lock FILE"),
-    ):
-        if is_wrong:
-            raise InputError(message)
-    waivers = [Waiver.parse(text) for text in ([waive] if isinstance(waive, str) else waive)]
-    lock_file = None if lock is None else LockFile(Path(lock), update=update_lock)
-
-    with _open(
-        scheme, hasher, fields, installed, python=python, seed=seed, timeout=timeout
-    ) as opened:
+def check_keys(options: CheckOptions) -> CheckResult:
+    waivers = [Waiver.parse(text) for text in names(options.waive)]
+    lock = options.lock
+    lock_file = None if lock is None else LockFile(Path(lock), update=options.update_lock)
+    with _open(options) as opened:
         subject = opened.subject
-        kit = ProbeKit(subject.fields, block_size, subject.reach, subject.literals)
+        kit = ProbeKit(subject.fields, options.block_size, subject.reach, subject.literals)
         board = Examiner(subject, kit).run()
         notes = lock_file.compare_or_update(subject, kit, board) if lock_file else []
-    return _result(opened, block_size, board, waivers, notes)
+    return _result(opened, options.block_size, board, waivers, notes)
 
 
 @contextmanager
-def _open(
-    scheme: str | Scheme | None,
-    hasher: str | KeyFunction | None,
-    fields: str | Iterable[str] | None,
-    installed: str | None,
-    *,
-    python: str | None,
-    seed: str | None,
-    timeout: float | None,
-) -> Iterator[_Opened]:
+def _open(options: CheckOptions) -> Iterator[_Opened]:
+    scheme, python, seed, timeout = options.scheme, options.python, options.seed, options.timeout
     if scheme is not None:
         chosen = get_scheme(scheme) if isinstance(scheme, str) else scheme
         notes = [f"{chosen.warning}."] if chosen.warning else []
         yield _Opened(_scheme_subject(chosen), notes, chosen.untested)
-    elif installed is not None:
+    elif options.installed is not None:
         engine = installed_subject(
-            installed, python=find_python(python), seed=seed, timeout=timeout
+            options.installed, python=find_python(python), seed=seed, timeout=timeout
         )
         with engine as (subject, equals):
             untested = get_scheme(equals[0]).untested if equals else ()
             yield _Opened(subject, untested=untested, equals=equals)
     else:
+        hasher, fields = options.hasher, Fields.parse(options.fields or "")
         assert hasher is not None
-        parsed = Fields.parse(fields or "")
-        with hasher_subject(hasher, parsed, python=python, seed=seed, timeout=timeout) as subject:
+        with hasher_subject(hasher, fields, python=python, seed=seed, timeout=timeout) as subject:
             yield _Opened(subject)
 
 

@@ -1,4 +1,4 @@
-"""The options of each command on a cache, declared once for Python and the command line.
+"""The options of each command, declared once for Python and the command line.
 
 The command line reads this module to print its help, so it imports nothing heavy.
 """
@@ -6,15 +6,20 @@ The command line reads this module to print its help, so it imports nothing heav
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvaudit.core.errors import InputError
+from kvaudit.engines.catalog import ENGINES
 from kvaudit.files.limits import MAX_BLOCK_SIZE
+
+if TYPE_CHECKING:
+    from kvaudit.core.scheme import Scheme
+    from kvaudit.probes.hasher import KeyFunction
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -205,6 +210,55 @@ class InvalidateOptions(WriteOptions):
     @property
     def inputs(self) -> list[Path]:
         return [*super().inputs, *paths(self.salt_files, self.prompts)]
+
+
+_subject, _gate = (partial(_option, panel) for panel in ("What to check", "Release gate"))
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    scheme: str | Scheme | None = None
+    _: KW_ONLY
+    hasher: str | KeyFunction | None = _subject(
+        "--hasher FILE.py:FUNCTION", "Your own key function."
+    )
+    fields: str | Iterable[str] | None = _subject(
+        "--fields LIST", "The request fields that it takes, such as lora_id:int,salt."
+    )
+    installed: str | None = _subject(
+        "--installed ENGINE", f"Run an installed engine's own code: {', '.join(ENGINES)}."
+    )
+    python: str | None = _subject(
+        "--python PATH", "The Python to run the key function or engine in."
+    )
+    seed: str | None = _subject("--seed N", "The PYTHONHASHSEED to run it with. Default: unset.")
+    timeout: float | None = _subject("--timeout SECONDS", "How long to wait for each answer.")
+    block_size: int = _subject("--block-size N", "Tokens in a block.", 16)
+    lock: PathLike | None = _gate("--lock FILE", "Fail if the keys differ from this lock file.")
+    update_lock: bool = _gate("--update-lock", "Write the current keys to the lock file.", False)
+    waive: str | Iterable[str] = _gate("--waive RULE[:FIELD]", "Accept a finding.", ())
+
+    def __post_init__(self) -> None:
+        is_scheme, subjects = self.scheme is not None, (self.scheme, self.hasher, self.installed)
+        mistakes = {
+            "give one of SCHEME, --hasher, --installed": subjects.count(None) != 2,
+            "--hasher and --fields go together": (self.hasher is None) != (self.fields is None),
+            "--python is for --hasher and --installed": is_scheme and self.python is not None,
+            "give a scheme's seed as SCHEME:seed=VALUE": is_scheme and self.seed is not None,
+            "--timeout is a positive number of seconds": not (
+                self.timeout is None or 0 < self.timeout < 1e6
+            ),
+            "--block-size must be between 4 and 1024": self.block_size not in range(4, 1025),
+            "--update-lock needs --lock FILE": self.update_lock and self.lock is None,
+        }
+        for message, is_made in mistakes.items():
+            if is_made:
+                raise InputError(message)
+
+
+def names(given: str | Iterable[str]) -> list[str]:
+    """The values of a repeatable option, each once. Python callers may give just one."""
+    return [given] if isinstance(given, str) else list(dict.fromkeys(given))
 
 
 def paths(*given: Paths | None) -> list[Path]:
