@@ -96,8 +96,8 @@ def loading(package: str, supported: str) -> Iterator[str]:
         if importing or isinstance(error, (ImportError, OSError, RuntimeError)):
             raise SystemExit(f"release {release} does not run here ({cause:.300})") from None
         raise SystemExit(
-            f"the key code of release {release} is not recognised ({cause:.300}). "
-            f"Releases {supported} are; for another, wrap its key function and pass --hasher"
+            f"the key code of release {release} is not recognised ({cause:.300}). kvaudit supports "
+            f"releases {supported}. For any other, wrap its key function and pass --hasher"
         ) from None
 
 
@@ -112,4 +112,4 @@ def self_test(
         keys = block_keys({"tokens": list(range(1, 10)), **fields}, block_size)
         blocks = 8 // block_size + short_blocks
         if len(keys) != blocks:
-            raise LookupError(f"{blocks} blocks got {len(keys)} keys")
+            raise LookupError(f"the engine returned {len(keys)} keys for {blocks} blocks")

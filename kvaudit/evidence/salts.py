@@ -38,7 +38,7 @@ def read_salts(path: Path, salt_ids: SaltIds | None = None) -> list[ByTenant]:
         except PARSE_ERRORS as error:
             raise bad_input(location, error) from None
     if not tenants:
-        raise refused(source.label, "holds no salt. Give one a line")
+        raise refused(source.label, "holds no salt. Write one salt on each line")
     return tenants
 
 

@@ -88,7 +88,9 @@ def _interned(fields: tuple[tuple[str, Value], ...]) -> Scope:
 
 
 def conflict(spellings: Iterable[str]) -> Malformed:
-    return Malformed(f"{' and '.join(spellings)} name one field but have different values")
+    return Malformed(
+        f"{' and '.join(spellings)} are names for the same field, but have different values"
+    )
 
 
 def parse_tokens(raw: object) -> tuple[list[int], dict[int, bytes]]:

@@ -30,7 +30,10 @@ def check_output(path: Path, inputs: Iterable[Path], cache: Path | None = None) 
         # A folder of logs or a Hugging Face snapshot may hold links to files elsewhere.
         links = _links_in(source) if given != cache and resolved.exists() else ()
         if any(is_within(path, each) for each in chain([source], links)):
-            raise InputError(f"{path} would be written over or into the input {given}")
+            raise InputError(
+                f"{path} would overwrite the input {given}, or be written inside it. Name another "
+                "path"
+            )
 
 
 def check_distinct(outputs: Mapping[str, str | os.PathLike[str] | None]) -> None:

@@ -66,7 +66,7 @@ class Source:
                 open(path, "rb").close()
                 self.size = status.st_size
             elif not (stat.S_ISFIFO(status.st_mode) or os.path.samefile(path, os.devnull)):
-                raise refused(path, "is a device or a socket, and a file or a pipe is needed")
+                raise refused(path, "is a device or a socket. Give a file or a pipe")
         except OSError as error:
             raise unreadable(path, error) from None
 
@@ -147,7 +147,11 @@ def _expand(given: str, seen: set[object]) -> Iterator[str]:
             os.path.join(path, n) for n in reversed(names) if not _IGNORED_NAMES.fullmatch(n)
         )
         if path != given and not (is_folder or stat.S_ISREG(status.st_mode)):
-            raise refused(path, "is a pipe, a device or a socket, in a folder of logs")
+            raise refused(
+                path,
+                "is a pipe, a device or a socket. A folder of logs must hold only files and "
+                "folders",
+            )
         if is_new and not is_folder:
             yield path
     if is_empty:

@@ -135,7 +135,9 @@ def _locked(folder: str, destination: Path) -> Iterator[StagingFolder]:
             held = False
         except OSError as error:
             if error.errno in (errno.ENOTDIR, errno.ELOOP):
-                raise InputError(f"{folder}: is in the way; move or remove it") from None
+                raise InputError(
+                    f"{folder}: is in the way of kvaudit's temporary folder; move or remove it"
+                ) from None
             raise
         if not held:
             raise _in_use(destination)
@@ -147,7 +149,7 @@ def _still_there(stage: StagingFolder) -> bool:
 
 
 def _already_exists(destination: Path) -> InputError:
-    return InputError(f"{destination}: already exists; name a folder that does not")
+    return InputError(f"{destination}: already exists; name a new folder")
 
 
 def _in_use(destination: Path) -> OperationFailed:

@@ -31,7 +31,9 @@ def check_name(name: str, folder: Path) -> None:
 
 def not_a_folder(root: Path) -> OperationFailed:
     """It names no folder but the root, since a name can hold a salt."""
-    return OperationFailed(f"{root}: a link or a file is where a folder belongs")
+    return OperationFailed(
+        f"{root}: kvaudit needs a subfolder at a path where there is a link or a file. Move it away"
+    )
 
 
 class File(NamedTuple):

@@ -23,10 +23,14 @@ from kvaudit.migration.unfinished import refuse_if_half_migrated
 
 _NOTHING_CHANGED = "Nothing was changed"
 _RESUMED = Notice("resumed", "This finished an interrupted run.")
-_AUDITED_AGAIN = Notice("resumed", f"{_RESUMED.text} The counts are of a second audit.")
-_ALREADY_DONE = Notice("already-done", "It was done already, so nothing changed.")
+_AUDITED_AGAIN = Notice(
+    "resumed", f"{_RESUMED.text} The counts come from a new audit, made afterwards."
+)
+_ALREADY_DONE = Notice("already-done", "An earlier run already did this, so nothing changed.")
 _NOTHING_TO_CHANGE = Notice("nothing-to-change", "There was nothing to change.")
-_NO_ENTRIES_FILE = Notice("no-entries-file", "--entries was not written, as no audit was made.")
+_NO_ENTRIES_FILE = Notice(
+    "no-entries-file", "--entries was not written, because this run did not audit the cache."
+)
 
 
 class Applier(Protocol):
@@ -100,7 +104,10 @@ class NewFolder:
     def apply(self, changes: Changes, result: ScanResult) -> ScanResult:
         result = _with_notices(result, *self.preflight(changes))
         if interference := publish_changes(changes, self.out, self.only).interference:
-            result = _with_notices(result, _other_writer(interference, "None of them was carried."))
+            result = _with_notices(
+                result,
+                _other_writer(interference, "These changes were not copied to the new folder."),
+            )
         return replace(result, written=str(self.out))
 
 
@@ -168,7 +175,9 @@ class InPlace:
         except KvauditError as error:
             if not (self.earlier and self.earlier.was_interrupted):
                 raise
-            again = "Its evidence may have changed since, so it was run again"
+            again = (
+                "The evidence may have changed since that run, so the command ran again, and failed"
+            )
             raise type(error)(f"{_RESUMED.text} {again}: {error}") from None
 
     def _finish_earlier_run(self) -> _EarlierRun | None:
@@ -206,12 +215,12 @@ class InPlace:
 def _in_place_notices(interference: Interference) -> list[Notice]:
     if not interference.wrote_files:
         return [_other_writer(interference, "Stop every writer.")] if interference else []
-    advice = "None was rekeyed, and what remains is not audited. Stop every writer, and scan again."
+    advice = "These files were not rekeyed or audited. Stop every writer, and scan again."
     return [_other_writer(interference, advice, is_doubt=True)]
 
 
 def _other_writer(interference: Interference, advice: str, *, is_doubt: bool = False) -> Notice:
-    text = f"Files that something else changed during the run: {interference}. {advice}"
+    text = f"Files that another process changed during the run: {interference}. {advice}"
     return Notice("other-writer", text, is_doubt)
 
 

@@ -30,7 +30,9 @@ from kvaudit.migration.journal import (
 from kvaudit.migration.other_writers import Interference, changed_in_use, compare
 from kvaudit.migration.preflight import Footprint
 
-NO_DATA_LOST = "Nothing is lost: once that is mended, repeat the command, or run `kvaudit rollback`"
+NO_DATA_LOST = (
+    "No data was lost. Fix the error and run the same command again, or run `kvaudit rollback`"
+)
 
 
 _Step = Callable[[str, Item], None]
@@ -132,8 +134,8 @@ class Transaction:
         displaced = self._displaced()
         if displaced and self._manifest:
             raise OperationFailed(
-                f"{root}: something else has written under a name of the snapshot's own. Move "
-                "what it wrote away, and run `kvaudit rollback`"
+                f"{root}: another process has written a file under one of the snapshot's names. "
+                "Move that file away, and run `kvaudit rollback`"
             )
         mover.remove_empty_folders(keep_old=True)
         before = ((item.name, item.stamp) for _, item in self._items() if item.name)
@@ -216,8 +218,9 @@ class Transaction:
     def _require_times(self) -> None:
         if not self._journal.has_times:
             raise InputError(
-                f"{self._run.root}: its files' times have changed since the run, as in a copy, so "
-                "none can be told from a replaced one. Use the original, or copy that with `cp -a`"
+                f"{self._run.root}: its files' modification times have changed since the run, as "
+                "happens in a copy, so kvaudit cannot tell which files were replaced. Use the "
+                "original folder, or copy it with `cp -a`"
             )
 
     def _on_manifest(self, step: _Step) -> None:

@@ -79,7 +79,9 @@ def runs_of(root: Path) -> list[Run]:
     control = root / CONTROL
     try:
         if not stat.S_ISDIR(os.lstat(control).st_mode):
-            raise InputError(f"{control}: is not the folder that kvaudit keeps there; move it")
+            raise InputError(
+                f"{control}: is not a folder, and kvaudit needs this name for its journals; move it"
+            )
         with os.scandir(control) as listing:
             names = [(item.name, item.is_dir(follow_symlinks=False)) for item in listing]
     except (FileNotFoundError, NotADirectoryError):
@@ -91,7 +93,10 @@ def runs_of(root: Path) -> list[Run]:
             if not is_folder or runs[-1].name != f"{CONTROL}/{name}":
                 raise InputError(f"{control / name}: is not a run that kvaudit wrote; move it")
     if len({run.number for run in runs}) < len(runs):
-        raise InputError(f"{control}: two runs have one number, as if two copies had been merged")
+        raise InputError(
+            f"{control}: two runs have the same number. Two copies of the cache may have been "
+            "merged"
+        )
     return sorted(runs, key=lambda run: run.number)
 
 

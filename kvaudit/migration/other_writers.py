@@ -78,7 +78,9 @@ class Interference(NamedTuple):
 
 
 def changed_in_use(root: Path) -> OperationFailed:
-    return OperationFailed(f"{root}: changed while in use; stop what writes to it")
+    return OperationFailed(
+        f"{root}: changed while in use; stop the process that writes to it, and try again"
+    )
 
 
 def compare(

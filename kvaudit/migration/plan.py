@@ -32,14 +32,16 @@ class Plan:
         return np.not_equal(self.action, Action.INVALIDATE)
 
 
-UNCHAINED = "the old keys leave out the prefix, so no page can be placed"
-PARTIAL = "only events claim them, and events do not show every field"
-FIELD_DROPPED = "a request that lost a field may have written them"
+UNCHAINED = (
+    "the old keys leave out the prefix, so kvaudit cannot tell which prompt a page belongs to"
+)
+PARTIAL = "only events explain them, and events do not show every field"
+FIELD_DROPPED = "a request may have written them with one of its fields dropped"
 UNHASHABLE = "the new scheme cannot give them a key"
 UNPROVEN = "the model has not checked them"
-CONTESTED = "two blocks claim their new key"
+CONTESTED = "two different blocks would get their new key"
 UNNAMED = "their new name cannot be known"
-ORPHANED = "their parent is not carried"
+ORPHANED = "the block before them is not migrated"
 DUPLICATE = "another entry gets the same new name"
 
 

@@ -98,7 +98,8 @@ class _Folders:
             with suppress(FileNotFoundError):
                 if os.lstat(os.path.join(self._root, name)).st_uid != user:
                     raise OperationFailed(
-                        f"{self._root}: has another user's files in a sticky folder; run as root"
+                        f"{self._root}: has another user's files in a sticky folder, so you cannot "
+                        "rename them; run as root"
                     )
 
     def _add(self, name: str, origin: str) -> None:
@@ -124,7 +125,8 @@ class _Folders:
             raise not_a_folder(self._root)
         if status.st_dev != self._device:
             raise OperationFailed(
-                f"{self._root}: spans filesystems; run once on each, or use --out"
+                f"{self._root}: spans filesystems, and files cannot be renamed across them; run "
+                "once on each, or use --out"
             )
         if not os.access(path, os.W_OK | os.X_OK, effective_ids=True):
             where = "a folder in it is" if name else "it is"
@@ -142,8 +144,9 @@ def _check_new_names(changes: Changes) -> None:
         taken.difference_update(name for name, new, _ in changes.moves() if new != name)
     if taken:
         raise OperationFailed(
-            f"{changes.root}: new names that are taken, by something that is not an entry or was "
-            f"added since the audit: {len(taken):,}. `--dry-run --entries FILE` lists the new names"
+            f"{changes.root}: new names that are taken by other files: {len(taken):,}. Those files "
+            "are not cache entries, or were added after the audit. `--dry-run --entries FILE` "
+            "lists the new names"
         )
 
 

@@ -41,7 +41,10 @@ def check_destination(source: Path, destination: Path) -> None:
     if is_within(destination, source):
         raise InputError(f"{destination}: is inside {source}; name a folder outside it")
     if is_within(source, stage_path(destination)):
-        raise InputError(f"{source}: is where {destination} would be prepared; name another folder")
+        raise InputError(
+            f"{source}: kvaudit needs this path for the temporary copy of {destination}; name "
+            "another output folder"
+        )
 
 
 def publish_changes(changes: Changes, destination: Path, only: str | None = None) -> Published:

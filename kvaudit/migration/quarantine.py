@@ -47,7 +47,10 @@ def rollback(target: str | os.PathLike[str]) -> RollbackResult:
     with locked(root, exclusive=True) as descriptor, reporting_disk_errors(root, NO_DATA_LOST):
         runs = [run for run in runs_of(root) if run.phase is not Phase.DISPLACED]
         if any(run.phase is Phase.PURGING for run in runs):
-            raise InputError(f"{root}: is past the point of no return; repeat `kvaudit purge`")
+            raise InputError(
+                f"{root}: cannot be rolled back, because a purge has begun. Run `kvaudit purge` "
+                "again to finish it"
+            )
         if not runs:
             delete_obsolete_runs(root)
             raise InputError(f"{root}: has no in-place run to roll back, or it has been purged")
@@ -65,7 +68,7 @@ def purge(target: str | os.PathLike[str]) -> PurgeResult:
     root = Path(target)
     with (
         locked(root, exclusive=True),
-        reporting_disk_errors(root, "Once that is mended, purge again"),
+        reporting_disk_errors(root, "Fix the error and run `kvaudit purge` again"),
     ):
         runs = runs_of(root)
         if any(run.phase.is_midway for run in runs):
@@ -112,9 +115,9 @@ def _has_quarantine(folder: Path) -> bool:
 
 def _notes(counts: RollbackCounts) -> Iterator[str]:
     if counts.interference:
-        yield f"Files that something else has changed since the audit: {counts.interference}."
+        yield f"Files that another process has changed since the audit: {counts.interference}."
     if counts.displaced:
         yield (
-            "Files that stay in the quarantine, as others have their names now: "
+            "Files that stay in the quarantine, because newer files now have their names: "
             f"{counts.displaced:,}. `kvaudit purge` deletes them."
         )

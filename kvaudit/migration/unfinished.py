@@ -35,7 +35,7 @@ def in_place_run_notices(root: Path, nested: Iterable[str] = ()) -> tuple[Notice
         if any(phase.is_midway for phase in phases):
             notices.append(_half_migrated(label))
         elif phases - {Phase.PREPARING, Phase.RESTORED}:
-            text = f"{label} holds a quarantine, until `kvaudit purge` empties it."
+            text = f"{label} holds a quarantine from an in-place run. `kvaudit purge` deletes it."
             notices.append(Notice("quarantine", text))
     return tuple(notices)
 
@@ -57,7 +57,7 @@ def blaming_unfinished_run(notices: Iterable[Notice]) -> Iterator[None]:
         yield
     except KvauditError as error:
         if doubt := _first_doubt(notices):
-            raise NotEnoughEvidence(f"{doubt}\nAs it stands: {error}") from None
+            raise NotEnoughEvidence(f"{doubt}\nThe error was: {error}") from None
         raise
 
 

@@ -21,7 +21,9 @@ from kvaudit.probes.scoreboard import Scoreboard
 from kvaudit.probes.stability import Baseline
 from kvaudit.probes.subject import Answer, Subject, is_extreme
 
-NOT_RESTARTED = "A fresh process: it can import only a function at the top of a module."
+NOT_RESTARTED = (
+    "Keys in a fresh process. That needs a function defined at the top level of a module."
+)
 
 
 class Examiner:
@@ -57,7 +59,7 @@ class Examiner:
         if answer.refusal:
             raise InputError(f"{name} refuses a plain request: {answer.refusal}")
         if wrong_count := self._wrong_count(request, answer, size):
-            raise InputError(f"{name} {wrong_count}. It must return one key a block")
+            raise InputError(f"{name} {wrong_count}. It must return one key for each block")
         return answer.keys
 
     def _is_repeatable(self) -> bool:
@@ -69,19 +71,24 @@ class Examiner:
         if self._subject.program is None:
             board.untested["restart"] = NOT_RESTARTED
         if unrepeatable:
-            board.doubts["unrepeatable"] = "Keys never repeat, so nothing else could be probed."
+            board.doubts["unrepeatable"] = (
+                "The same request gets different keys on each call, so nothing else could be "
+                "probed."
+            )
         return not unrepeatable
 
     def _presence(self, probe: MustDiffer) -> None:
         (name,) = probe.fields
         answers = self._ask(probe.requests, probe.block_size, probe.fields)
         if refusal := next((a.refusal for a in answers if a.refusal), None):
-            self.board.doubts[name] = f"An ordinary {name} was refused: {refusal}."
+            self.board.doubts[name] = f"The key function refused an ordinary {name}: {refusal}."
         elif all(answer == answers[1] for answer in answers[1:]):
             probe = replace(probe, difference=f"that differ in {name}, which the key leaves out,")
             self._record_collisions(probe, answers)
             self._unhashed.add(name)
-            self.board.untested[name] = f"Anything finer about {name}, until it is hashed."
+            self.board.untested[name] = (
+                f"The other probes of {name}, because the key leaves it out."
+            )
             return
         self._record_collisions(probe, answers)
 
@@ -140,7 +147,7 @@ class Examiner:
         random_keys = self._random_keys({})
         paired = [a.keys for a in self._must_differ(strength.paired_edits(kit))]
         if not random_keys:
-            self.board.doubts["strength"] = "Ordinary token ids were refused."
+            self.board.doubts["strength"] = "The key function refused ordinary token ids."
             return
         # Requests with fields may be hashed by other code.
         scoped = self._random_keys(kit.fields.samples(kit.fields.kinds)) if kit.fields.kinds else []
@@ -224,9 +231,12 @@ def _edits(example: Example) -> int:
 
 
 def _never_probed(kit: ProbeKit) -> dict[str, str]:
-    limits = {"inner": "A hash of 17 to 127 bits inside a longer one, unless it is a common one."}
+    limits = {
+        "inner": "Whether a longer key is built from a short hash (17 to 127 bits), unless that "
+        "hash is a common one."
+    }
     if kit.fields.kinds.get("salt") == "int":
-        limits["salt id"] = "The step from a salt string to its integer id."
+        limits["salt id"] = "How a salt string becomes an integer id."
     if "mm" not in kit.fields.kinds:
-        limits["digests"] = "Media, and so made-up media digests that spell ordinary tokens."
+        limits["digests"] = "Media, including forged media digests that equal ordinary tokens."
     return limits

@@ -68,7 +68,7 @@ class Lock:
         text = TextInput(path).whole()
         if conflicts := _lines(rb"(?m)^<{7}", text):
             place = Location(str(path), conflicts[0])
-            raise InputError(f"{place}: a merge conflict. Resolve it, or pass --update-lock")
+            raise InputError(f"{place}: has a merge conflict. Resolve it, or pass --update-lock")
         try:
             refuse_deep(text)
             header = msgspec.json.decode(text, type=_Header)
@@ -113,8 +113,9 @@ class Lock:
             yield Finding(
                 "key-drift",
                 subject.name,
-                f"The keys of {kind} requests differ from {path}, so their stored pages go cold. "
-                "If that is meant, say so in the release notes and pass --update-lock.",
+                f"The keys of {kind} requests differ from {path}, so their stored pages become "
+                "cache misses. If that is intended, say so in the release notes and pass "
+                "--update-lock.",
                 tuple(
                     Location(str(path), line)
                     for case, line in zip(self.cases, self.lines, strict=False)
@@ -132,7 +133,7 @@ class LockFile:
         if update:
             check_output(path, [])
             if path.exists() and path.stat().st_size and not Lock.is_lock_file(path):
-                raise InputError(f"{path} is not a lock file, and is left as it is")
+                raise InputError(f"{path} is not a lock file, so kvaudit will not overwrite it")
 
     def compare_or_update(self, subject: Subject, kit: ProbeKit, board: Scoreboard) -> list[str]:
         """Records drift on the board, and returns notes."""
@@ -143,7 +144,10 @@ class LockFile:
             unlocked = [name for name in subject.fields.kinds if name not in self._locked.fields]
             return [f"{path} has no case for {name}: --update-lock adds one." for name in unlocked]
         if any(rule == "unstable-key" for rule, _ in board.failed):
-            board.doubts["lock"] = f"{path} was not written, since the keys do not repeat."
+            board.doubts["lock"] = (
+                f"{path} was not written, because the same request does not always get the same "
+                "keys."
+            )
             return ["Pin the keys with a seed, or make them stable, before locking them."]
         write_output(path, [Lock.of(subject, kit).dumps().encode()], private=False)
         return [f"Wrote {path}."]

@@ -70,7 +70,7 @@ DIGEST_TEXTS = [f"{number:064x}" for number in _random_numbers()]
 MEDIA_NAMES = ["image", "Image", "/a/x.png", "/b/x.png", "/a/x.jpg", "/a/x.png?v=2"]
 
 TEXTS: dict[str, list[str | None]] = {
-    "is absent or spells absence": [
+    "is absent or a placeholder such as None": [
         *(None, "None", "none", "null", "nil", "default", "base", "0", "-1", "-", "_", " ", "\0")
     ],
     "differs only in case": ["acme", "Acme", "ACME", "é", "É"],

@@ -98,7 +98,7 @@ def _beside_tokens(kit: ProbeKit, slot: Slot) -> MustDiffer:
     splits = [("12", 0, 3), ("1", 0, 23), ("23", last, 1), ("3", last, 12)]
     splits += [(str(number), 0, token) for number, token in product(range(4), range(40, 44))]
     scopes = ({"tokens": kit.prompt(2, [(at, token)])} | slot(text) for text, at, token in splits)
-    difference = f"in which a change of {slot.field} makes up for a change of one token"
+    difference = f"in which a change of {slot.field} cancels out a change of one token"
     return kit.probe("framed", [slot.field, "tokens"], difference, scopes)
 
 
@@ -183,7 +183,7 @@ def chain_probes(kit: ProbeKit, first_key: str) -> Iterator[MustDiffer]:
     for slot in slots(kit):
         if slot.field != "mm" and slot(first_key):
             scopes = [{"tokens": kit.prompt(3)}, {"tokens": rest} | slot(first_key)]
-            difference = f"of which one has the other's first key as its {slot.field}"
+            difference = f"where one has the other's first key as its {slot.field}"
             yield kit.probe("tagged", [slot.field], difference, scopes)
 
 
@@ -203,7 +203,9 @@ def sameness_probes(kit: ProbeKit) -> Iterator[MustMatch]:
             fields.completed(fields.samples(some)) for some in (*combinations(names, 2), names)
         ]
         pairs = [pair(scope, dict(reversed(scope.items()))) for scope in sorted(scopes, key=len)]
-        fault = "The same fields in another order get other keys, so equal requests miss."
+        fault = (
+            "The same fields in another order get different keys, so equal requests miss the cache."
+        )
         yield MustMatch("canonical", names, "order-sensitive", fault, pairs)
 
     if "tags" in names:
@@ -213,14 +215,16 @@ def sameness_probes(kit: ProbeKit) -> Iterator[MustMatch]:
             for count in (2, 3)
             for order in permutations(tags[:count])
         ]
-        fault = "The same tags in another order get other keys, so equal requests miss."
+        fault = (
+            "The same tags in another order get different keys, so equal requests miss the cache."
+        )
         yield MustMatch("canonical", ("tags",), "order-sensitive", fault, pairs)
 
     if name := fields.load_order:
         pairs = [pair({name: fields.sample(name)}, {name: fields.sample(name, 1)})]
         fault = (
-            "One adapter under another id gets other keys. Ids follow load order, so replicas "
-            "and restarts miss each other's pages."
+            "The same adapter gets different keys under another id. Ids depend on load order, so "
+            "replicas and restarted servers cannot reuse each other's pages."
         )
         yield MustMatch("canonical", (name,), "order-sensitive", fault, pairs)
 
@@ -231,7 +235,10 @@ def sameness_probes(kit: ProbeKit) -> Iterator[MustMatch]:
         for length in (size, size + kit.tail, 2 * size + kit.tail)
         for more in (1, size, 3 * size)
     ]
-    fault = "A block's key changes with the tokens after it, so a longer prompt misses its prefix."
+    fault = (
+        "A block's key depends on the tokens after it, so a longer prompt cannot reuse its cached "
+        "prefix."
+    )
     yield MustMatch("stable", TOKENS, "unstable-key", fault, pairs)
 
     if "mm" in names:
@@ -239,5 +246,6 @@ def sameness_probes(kit: ProbeKit) -> Iterator[MustMatch]:
         late = fields.sample("mm", 1)[0] | {"offset": 2 * size}
         pairs = [pair({}, {"mm": [late]}), pair({"mm": [early]}, {"mm": [early, late]})]
         pairs = [(start | {"tokens": kit.prompt(1)}, whole) for start, whole in pairs]
+        # If shrinking drops the media, SARIF's fingerprint hashes these words. Do not edit them.
         fault = "A block's key changes with media after it, so a longer prompt misses its prefix."
         yield MustMatch("stable", ("mm",), "unstable-key", fault, pairs)

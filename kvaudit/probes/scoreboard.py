@@ -33,7 +33,9 @@ class Scoreboard:
         found = dict(self._findings)
         for cause, (shown, *others) in self.failed.items():
             if others:
-                covers = f" This pair fails {shown}; others fail {', '.join(others)}."
+                covers = (
+                    f" This pair fails the {shown} property; other pairs fail {', '.join(others)}."
+                )
                 found[cause] = replace(found[cause], message=found[cause].message + covers)
         return found
 

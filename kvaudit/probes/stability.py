@@ -110,7 +110,8 @@ class Baseline:
             yield Finding(
                 rule,
                 self._subject.name,
-                f"The keys of {kind} requests change {when}, so stored pages are lost.",
+                f"The keys of {kind} requests change {when}, so their stored pages become cache "
+                "misses.",
                 fields=fields_of(cases),
                 example=Example((request, request), self._size, (block, block), equal=False),
             )

@@ -130,7 +130,9 @@ class Process:
         try:
             return [json.loads(line) for line in received.splitlines()]
         except ValueError:
-            raise InputError(f"--python {self._program.python}: is not a Python") from None
+            raise InputError(
+                f"--python {self._program.python}: is not a Python interpreter"
+            ) from None
 
     def close(self) -> None:
         if self._child.returncode is None:

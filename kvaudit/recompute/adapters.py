@@ -56,7 +56,7 @@ class Adapters:
             }
             report: Any = peft.set_peft_model_state_dict(self._model, weights, name)
             if report.unexpected_keys or not weights:
-                raise ValueError("its weights are not for this model's modules")
+                raise ValueError("its weights do not match this model's modules")
         except Unsupported:
             raise
         except Exception as error:  # each library on the way has errors of its own
@@ -69,7 +69,7 @@ def _config(path: Path) -> Any:
     settings = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
     is_plain = (settings.get("peft_type", "LORA"), settings.get("bias", "none")) == ("LORA", "none")
     if not is_plain or any(map(settings.get, _BEYOND_LORA)):
-        raise Unsupported("their adapter is more than a LoRA")
+        raise Unsupported("their adapter is not a plain LoRA")
     return peft.LoraConfig(**{key: settings[key] for key in _INFERENCE_SETTINGS if key in settings})
 
 

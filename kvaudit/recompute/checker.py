@@ -23,15 +23,18 @@ _GUESSES = 256
 _LAYOUT_GUESSES = 32
 
 _GONE = Unchecked("they were removed while the check ran")
-_ODD_SIZE = Unchecked("their size is not that of the others", is_doubt=True)
+_ODD_SIZE = Unchecked("their size differs from that of the other pages", is_doubt=True)
 _OTHER_LAYOUT = Unchecked(
     "they seem to be in another layout than the rest, and an engine reads only one", is_doubt=True
 )
 _WINDOW = Unchecked(
-    "they differ, but an engine need not keep what has left a sliding window", is_doubt=True
+    "they differ from the model's KV, but an engine may drop tokens outside this model's sliding "
+    "window",
+    is_doubt=True,
 )
 _EXPERTS = Unchecked(
-    "they differ, but rounding alone can send a token to other experts", is_doubt=True
+    "they differ from the model's KV, but in a mixture of experts rounding alone can cause that",
+    is_doubt=True,
 )
 
 

@@ -136,7 +136,7 @@ class LayoutSearch:
     def __init__(self, candidates: Sequence[PageLayout]) -> None:
         self._scores = {layout: _Score() for layout in candidates}
         self._size_has_matched = False
-        self.obstacle = "their size is not that of this model's KV in 16 or 32 bits"
+        self.obstacle = "their size does not match this model's KV in 16 or 32 bits"
         """Why no page could be compared, if none was."""
 
     @property
@@ -162,8 +162,8 @@ class LayoutSearch:
             raise Unsupported(self.obstacle)
         if self.has_no_match:
             raise Unsupported(
-                "no known layout makes them this model's KV: they are another model's, or in "
-                "another layout"
+                "they match this model's KV in no known layout (they are from another model, or in "
+                "an unknown layout)"
             )
         return self._ranked()
 

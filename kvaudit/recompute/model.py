@@ -134,7 +134,7 @@ def _rounding(model: Any, dtype: torch.dtype) -> Iterator[None]:
 def _require_plain_kv(whole: Any, config: Any) -> None:
     rope = _setting(config, "rope_parameters") or _setting(config, "rope_scaling") or {}
     obstacles = {
-        "the model caches a latent (MLA), which engines store in forms of their own": _setting(
+        "the model caches a latent (MLA), which each engine stores in its own format": _setting(
             config, "kv_lora_rank"
         ),
         "the model is a hybrid, with layers that keep a state in place of KV": (
@@ -144,9 +144,8 @@ def _require_plain_kv(whole: Any, config: Any) -> None:
         "the model is quantised, so its KV depends on the engine's kernels": _setting(
             whole, "quantization_config"
         ),
-        "the model's RoPE changes with the length of the prompt, in each engine's own way": (
-            rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope")
-        ),
+        "the model's RoPE depends on the length of the prompt, and engines compute that "
+        "differently": (rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope")),
     }
     for reason, applies in obstacles.items():
         if applies:
@@ -197,8 +196,8 @@ def _loading(name: str) -> Iterator[None]:
             yield
     except Exception as error:  # each library on the way has errors of its own
         raise InputError(
-            f"--model {name}: cannot be loaded from safetensors, without code of its own: "
-            f"{first_line(error)}"
+            f"--model {name}: cannot be loaded. kvaudit reads only safetensors, and never runs a "
+            f"model's own code: {first_line(error)}"
         ) from None
 
 

@@ -76,7 +76,9 @@ def _check_fit(cache: CacheState, snapshot: Snapshot, path: Path) -> None:
         )
     if snapshot.page_shape is None:
         if any(snapshot.lines()):
-            raise InputError(f"{path}: no page to restore; it is an index alone, or damaged")
+            raise InputError(
+                f"{path}: no page to restore; the snapshot has only an index, or is damaged"
+            )
         return
     pool = cache.pool.tensor
     dtype, _ = DTYPES.get(str(pool.dtype).removeprefix("torch."), (pool.dtype, 0))
@@ -101,7 +103,7 @@ def _checked_parent(
     try:
         parent = above or cache.tree.root(cache.keyer.root(line.scope))
         if cache.keyer.child(line.scope, parent, tokens) != line.key:
-            raise ValueError("the key is not what the line hashes to")
+            raise ValueError("the key does not match the hash of the line's tokens and scope")
     except ValueError as error:
         raise InputError(f"{path / INDEX}:{line.number}: {error}") from None
     return parent

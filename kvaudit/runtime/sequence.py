@@ -83,7 +83,7 @@ class KVCache:
         self._require("active")
         history = self.history_length if history_length is None else history_length
         if not self.history_length <= history <= capacity:
-            raise ValueError("the history can neither shrink nor exceed the capacity")
+            raise ValueError("history_length must not shrink, or exceed the capacity")
         needed = -(-capacity // self._block_size)
         added = self._allocator.allocate(max(needed - len(self._pages), 0))
         if added is None:

@@ -140,7 +140,9 @@ class Keyer:
 
     def __init__(self, scheme: Scheme, block_size: int) -> None:
         if not scheme.chained or scheme.reach:
-            raise ValueError(f"a key of {scheme} does not stand for a prefix, so it fits no tree")
+            raise ValueError(
+                f"the keys of {scheme} do not cover the prefix, so a prefix tree cannot use them"
+            )
         self.scheme = scheme
         self.block_size = block_size
 

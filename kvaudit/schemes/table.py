@@ -54,7 +54,7 @@ class Option:
             return f"{self.name} must be {self.help}"
         since = self.since.get(value, self.since.get("*"))
         if release and since and value != self.default and not release.reaches(since):
-            return f"{self.name}={value} came with release {since}"
+            return f"{self.name}={value} needs release {since} or later"
         return None
 
     def values_to_try(self) -> list[str | None]:

@@ -77,6 +77,6 @@ def _read_range(file: int, start: int, length: int | None) -> bytes:
     data = b""
     while len(data) < left:
         if not (more := os.read(file, left - len(data))):
-            raise OSError(errno.EIO, "it is shorter than its size says")
+            raise OSError(errno.EIO, "the file is shorter than its listed size")
         data += more
     return data

@@ -20,7 +20,9 @@ from kvaudit.stores.backend import Backend, Unreadable
 from kvaudit.stores.target import Destination, Upgrade
 
 TEMPORARY = "Leftover temporary files, which no engine reads"
-PARTIAL_PAGES = "they hold part of a page: a side pool, or a pipeline or context rank's"
+PARTIAL_PAGES = (
+    "they hold only part of a page (a side pool, or one pipeline or context rank's share)"
+)
 HEAD_BYTES = 512
 """Enough of a file to tell the size of its header."""
 

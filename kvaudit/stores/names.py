@@ -24,8 +24,8 @@ WIDEST_KEY = 32
 _MODELS_SHOWN = 4
 _VOTES = 1000
 
-STRAY = "Names that fit no known form, and are left as they are"
-EXCLUDED = "Names that --only leaves out, and are not audited"
+STRAY = "Names in no known format, which are left untouched"
+EXCLUDED = "Names that --only leaves out, which are not audited"
 METADATA = "Metadata"
 
 _CHOOSE = "Choose one store's names with --only TEXT, and run once for each store."
@@ -119,9 +119,9 @@ class NameSorter:
                 yield f"{kind}: {self.others[kind]:,}. This is {self.layout.title}. {_CHOOSE}"
         if self.others[STRAY] > len(self._form) > 0:
             yield (
-                f"More names fit no known form ({self.others[STRAY]:,}) than are entries "
-                f"({len(self._form):,}), and they may be pages too. If they are not, choose the "
-                "store's names with --only TEXT."
+                f"More names are in no known format ({self.others[STRAY]:,}) than are entries "
+                f"({len(self._form):,}), and they may be unaudited pages. If they are not, choose "
+                "the store's names with --only TEXT."
             )
 
 
@@ -177,9 +177,9 @@ def _several_models(layout: Layout, store: Store) -> Iterator[str]:
     if len(models) > 1:
         shown = ", ".join(models[:_MODELS_SHOWN]) + ", ..." * (len(models) > _MODELS_SHOWN)
         yield (
-            f"The names are of {len(models):,} models ({shown}), and no key shows which model "
-            "a request went to. Run once for each model, with its own requests and with "
-            "--only TEXT, where TEXT is in that model's names alone."
+            f"The names belong to {len(models):,} models ({shown}), and a key does not show which "
+            "model a request went to. Run once for each model, with its own requests and with "
+            "--only TEXT, where TEXT appears only in that model's names."
         )
 
 

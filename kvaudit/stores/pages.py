@@ -51,7 +51,7 @@ class _Shards(PageSource):
         snapshot, (layers, heads, size) = self._snapshot, geometry
         dtype = {DTYPES[name][0]: name for name in ELEMENT_BYTES}.get(snapshot.dtype or "")
         if snapshot.layout == "opaque":
-            raise Unsupported("the snapshot's layout is opaque")
+            raise Unsupported("the snapshot's layout is opaque, so its pages cannot be decoded")
         if dtype is None:
             raise Unsupported(f"no tolerance has been measured for {snapshot.dtype} pages")
         extents = {"H": heads, "N": block_size, "D": size}

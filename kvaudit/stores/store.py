@@ -67,7 +67,7 @@ class StoreTarget(NamedTarget):
         target = self._with_damage(unreadable, zeros, depth, has_data="data" in found)
         text = (
             f"Files read to their end: {len(found) - found.count(None):,}. The engine keeps no "
-            "checksum, so a wrong byte in one of the right size shows only with --model."
+            "checksum, so only --model can find wrong bytes in a file of the right size."
         )
         return target.noting(Notice("no-checksum", text)) if depth is Depth.BYTES else target
 

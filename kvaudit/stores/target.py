@@ -138,7 +138,9 @@ class Target:
 
     def destination(self, upgrade: Upgrade) -> Destination:
         if upgrade.like:
-            raise InputError(f"--like is for vLLM's filesystem store, which {self.path} is not")
+            raise InputError(
+                f"--like is for vLLM's filesystem store only, and {self.path} is not one"
+            )
         return Destination(lambda form, suffix: form.under(upgrade.new, suffix))
 
     def changes(self, renaming: Renaming, destination: Destination) -> Changes | None:
@@ -156,8 +158,8 @@ class Target:
         if has_data or depth is Depth.BYTES or not zeros.any():
             return replace(self, entries=self.entries.also_damaged(damaged | zeros))
         text = (
-            "Every page holds only zeros, so this was taken for a test cache of placeholders. "
-            "If an engine wrote it, its writes are broken: empty the cache."
+            "Every page holds only zeros, so kvaudit assumes that this is a test cache of "
+            "placeholders. If an engine wrote it, its writes are broken: empty the cache."
         )
         noted = self.noting(Notice("only-zeros", text))
         return replace(noted, entries=self.entries.also_damaged(damaged))
@@ -168,4 +170,7 @@ class Target:
 
 
 def read_only(path: Path) -> InputError:
-    return InputError(f"{path} is read-only: --dry-run --entries FILE gives its plan")
+    return InputError(
+        f"{path} is read-only: kvaudit cannot change it. Pass --dry-run --entries FILE to get the "
+        "plan"
+    )

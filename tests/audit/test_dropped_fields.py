@@ -213,7 +213,7 @@ def test_mapping_model_to_the_adapter_leaves_the_base_model_alone(store, name):
     write_store(store, "vllm-0.29", sent)
     log = [request({}, 1, 2, **{name: "sql"}), request({"salt": "sql"}, 1, **{name: "chat"})]
     options = {"fields": {"lora_name": name}}
-    assert "the base model too" in audit(store, log, **options).result.doubts[0]
+    assert "even the base model" in audit(store, log, **options).result.doubts[0]
     result = audit(store, log, adapter_paths={"sql": "/adapters/sql"}, **options).result
     assert (result.entries["shared"], result.doubts) == (1, ())
 

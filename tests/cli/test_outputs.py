@@ -54,13 +54,13 @@ def flags(keywords):
 @pytest.mark.parametrize("file", [*INPUTS, "pyproject.toml"])
 def test_a_command_overwrites_no_input(kvaudit, flag, file):
     run = kvaudit(*MIGRATE, *flags(INPUTS.get(file, {})), flag, file)
-    assert (run.code, "would be written over" in run.err) == (2, True)
+    assert (run.code, "would overwrite" in run.err) == (2, True)
 
 
 @pytest.mark.parametrize("file", INPUTS)
 def test_a_function_overwrites_no_input(file):
     options = {"requests": "logs", "to_scheme": "vllm@0.31", "dry_run": True} | INPUTS[file]
-    with pytest.raises(api.InputError, match="would be written over"):
+    with pytest.raises(api.InputError, match="would overwrite"):
         api.migrate(STORE, entries=file, **options)
 
 
@@ -69,12 +69,12 @@ def test_a_function_overwrites_no_input(file):
 )
 def test_check_overwrites_no_input(kvaudit, output):
     run = kvaudit("check", "--hasher", "keys.py:keys", "--fields", "salt", *output)
-    assert (run.code, "would be written over" in run.err) == (2, True)
+    assert (run.code, "would overwrite" in run.err) == (2, True)
 
 
 def test_record_overwrites_no_project_file(kvaudit):
     run = kvaudit("record", "ipc://absent", "--duration", "0.01", "-o", "pyproject.toml")
-    assert (run.code, "would be written over" in run.err) == (2, True)
+    assert (run.code, "would overwrite" in run.err) == (2, True)
 
 
 def test_a_log_on_standard_input_is_an_input():

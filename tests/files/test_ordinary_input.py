@@ -177,7 +177,7 @@ def test_events_whose_numbers_became_text_are_not_taken_for_a_log(kvaudit, file)
         r": (\d+)", r': "\1"', json.dumps(json.loads((EVENTS / "lora.v2_sha256.json").read_text()))
     )
     run = kvaudit("scan", file(text.encode()))
-    assert (run.code, "holds no KV event of a known form" in run.err) == (2, True)
+    assert (run.code, "holds no KV event in a known format" in run.err) == (2, True)
 
 
 @pytest.mark.parametrize("form", [*SOME, *ARRANGED, "upper-hex"])

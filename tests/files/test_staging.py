@@ -128,6 +128,6 @@ def test_a_link_at_the_hidden_name_is_not_cleared(publish, tmp_path):
 
 def test_a_source_at_the_hidden_name_is_not_cleared(tmp_path):
     source = fill(stage_path(tmp_path / "out") / "store", RESULT)
-    with pytest.raises(InputError, match="would be prepared"):
+    with pytest.raises(InputError, match="for the temporary copy"):
         publish_changes(changes_to(source), tmp_path / "out")
     assert contents(source) == RESULT

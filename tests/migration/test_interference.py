@@ -124,7 +124,7 @@ def test_a_file_added_to_another_store_is_no_concern(kvaudit, cache, monkeypatch
     command = caches.salted_store(cache)
     during(monkeypatch, "rename", lambda: fill(cache, {"another-model": FOREIGN}))
     run = kvaudit(*command, "--in-place", "--only", "tiny-llm")
-    assert (run.code, "something else" in run.words) == (0, False)
+    assert (run.code, "another process" in run.words) == (0, False)
 
 
 def test_a_new_name_that_is_taken_meanwhile_is_not_overwritten(kvaudit, cache, monkeypatch):
@@ -157,7 +157,7 @@ def test_a_manifest_is_never_set_over_another_writers_index(kvaudit, cache):
         kvaudit(*command)
     fill(cache, {"index.jsonl": FOREIGN})
     for run in (kvaudit(*command), kvaudit("rollback", cache)):
-        assert (run.code, "Move what it wrote away" in run.err) == (4, True)
+        assert (run.code, "Move that file away" in run.err) == (4, True)
         assert "manifest.json" not in visible(cache)
     (cache / "index.jsonl").unlink()
     assert (kvaudit("rollback", cache).code, picture(cache)) == (0, before)
@@ -188,7 +188,7 @@ def test_a_rollback_after_an_engine_has_run_overwrites_nothing(kvaudit, cache):
     assert {name: data for name, data in contents(cache).items() if name[0] != "."} == expected
     assert before[dropped] in contents(cache).values()
     assert "1 added, 1 replaced, 2 evicted" in run.out
-    assert "others have their names now: 1" in run.out
+    assert "newer files now have their names: 1" in run.out
     assert (kvaudit("purge", cache).code, contents(cache)) == (0, expected)
 
 

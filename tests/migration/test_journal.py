@@ -88,11 +88,11 @@ def test_no_name_leads_out_of_the_cache(edited, name):
 @pytest.mark.parametrize(
     ("part", "cause", "code"),
     [
-        (".kvaudit", "is not the folder that kvaudit keeps", 2),
+        (".kvaudit", "is not a folder, and kvaudit needs", 2),
         (".kvaudit/*", "is not a run that kvaudit wrote", 2),
         (".kvaudit/*/journal", "journal: cannot be read", 2),
-        (".kvaudit/*/0", "a link or a file is where a folder belongs", 4),
-        ("*_r0", "a link or a file is where a folder belongs", 4),
+        (".kvaudit/*/0", "where there is a link or a file", 4),
+        ("*_r0", "where there is a link or a file", 4),
     ],
 )
 def test_no_link_leads_out_of_the_cache(edited, part, cause, code):

@@ -94,7 +94,7 @@ def test_a_new_name_that_is_taken(refused, cache, where):
 def test_a_link_where_a_new_folder_belongs(refused, cache):
     command = caches.store_in_new_folders(cache)
     (cache / plan_of(command)[0].new_files[0].name).parent.symlink_to("nowhere")
-    refused("a link or a file is where a folder belongs", *command, "--in-place")
+    refused("where there is a link or a file", *command, "--in-place")
 
 
 def test_a_new_name_that_is_too_long(cache):

@@ -99,7 +99,7 @@ class Trial:
         if self.in_place or not out.exists():
             result = apply_plan(self.cache, out, self.changes, self._result)
             assert not result.doubts
-            assert not any("something else" in note for note in result.notes)
+            assert not any("another process" in note for note in result.notes)
 
     def roll_back(self):
         try:

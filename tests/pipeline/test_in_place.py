@@ -51,7 +51,7 @@ def test_in_place_gives_what_out_gives_and_rolls_back_exactly(
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(log.read_bytes())))
     again = kvaudit(*command, "-", "--in-place")
     assert (again.code, phases(store)) == (0, ["done"])
-    assert "done already" in again.words
+    assert "already did this" in again.words
 
     run = kvaudit("rollback", store)
     assert (run.code, state(store)) == (0, before)
@@ -198,7 +198,7 @@ def test_half_a_cache_can_be_copied_or_moved(kvaudit, cache, tmp_path, make, car
         kvaudit(*command, "--in-place")
     carry(cache, other)
     run = kvaudit(command[0], other, *command[2:], "--in-place")
-    assert (run.code, "something else" in run.words) == (0, False)
+    assert (run.code, "another process" in run.words) == (0, False)
     assert {k: v for k, v in contents(other).items() if k[0] != "."} == contents(tmp_path / "out")
     for copy in filter(os.path.exists, (cache, other)):
         assert (kvaudit("rollback", copy).code, contents(copy)) == (0, before)
@@ -239,7 +239,7 @@ def test_only_a_purge_says_that_anything_is_gone(kvaudit, cache):
         assert not any(word in run.words.lower() for run in runs)
     after, run = visible(cache), kvaudit("purge", cache)
     assert f"Erased {len(original) - len(after)} quarantined files" in run.out
-    assert "point of no return" in run.out
+    assert "a purge has begun" in run.out
     assert picture(cache) == after
     assert kvaudit("rollback", cache).code == 2
     assert kvaudit("purge", cache) == (0, f"{cache} has no quarantine.\n", "")

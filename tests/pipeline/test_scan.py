@@ -66,7 +66,7 @@ def test_salts_and_tokens_stay_out_unless_revealed(kvaudit, tmp_path, form):
         ([*AUDIT, "--block-size", "32"], "says 16"),
         ([*AUDIT, "--min-coverage", "95"], "between 0 and 1"),
         ([*AUDIT, "--adapter-path", "acme"], "NAME=PATH"),
-        ([*AUDIT, "-o", LOG], "would be written over"),
+        ([*AUDIT, "-o", LOG], "would overwrite"),
     ],
 )
 def test_bad_input_gets_one_line(kvaudit, arguments, cause):

@@ -264,4 +264,7 @@ def test_nobody_is_told_of_an_upgrade_to_the_scheme_in_use(kvaudit, capture, opt
 
 def test_no_migration_is_suggested_for_files_that_a_restart_kills(kvaudit):
     run = kvaudit("scan", *store_and_log("lmcache-0.5.6-disk"))
-    assert ("dead after a restart" in run.words, "kvaudit migrate" in run.words) == (True, False)
+    assert ("never reads its .pt" in run.words, "kvaudit migrate" in run.words) == (
+        True,
+        False,
+    )

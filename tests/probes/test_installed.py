@@ -80,7 +80,7 @@ def test_what_the_engine_refuses_is_no_crash(vllm):
     [
         ("v1/request.py", "cache_salt", "tenant", "is not recognised (TypeError"),
         ("v1/core/kv_cache_utils.py", "get_request", "make", "is not recognised (AttributeError"),
-        ("v1/core/kv_cache_utils.py", "// size", "// 4", "4 blocks got 2 keys"),
+        ("v1/core/kv_cache_utils.py", "// size", "// 4", "2 keys for 4 blocks"),
         ("config.py", "class", "raise ValueError('no GPU')\nclass", "does not run here"),
     ],
 )

@@ -154,7 +154,7 @@ def test_each_generation_is_called_so_that_it_gives_the_vectors(install, files, 
 @pytest.mark.parametrize(
     ("row", "expected", "untested"),
     [
-        ("lora", ["namespace-collision salt"], "salt string to its integer id"),
+        ("lora", ["namespace-collision salt"], "salt string becomes an integer id"),
         ("native scope-u32", [], "_derive_reuse_salt"),
         ("strsalt", [], "_derive_reuse_salt"),
         ("v1", ["weak-key tokens"], "binding does not take one"),

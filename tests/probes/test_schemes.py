@@ -65,7 +65,7 @@ def test_a_swap_fails_one_cell_whichever_probe_meets_it():
 
 def test_a_finding_that_covers_two_cells_names_both():
     (both,) = (found for found in check("sglang-0.5.20").findings if "lora_id" in found.fields)
-    assert "fails tagged; others fail framed" in both.message
+    assert "fails the tagged property; other pairs fail framed" in both.message
 
 
 def test_a_refusal_does_not_point_into_our_source():
@@ -83,7 +83,7 @@ def test_drift_is_located_in_a_reformatted_lock(tmp_path):
 
 def test_a_merge_conflict_in_a_lock_is_named(tmp_path):
     (tmp_path / "lock").write_text(LOCK.read_text().replace("\n", "\n<<<<<<< HEAD\n", 1))
-    with pytest.raises(InputError, match="lock:2: a merge conflict"):
+    with pytest.raises(InputError, match="lock:2: has a merge conflict"):
         check("trtllm-v2-scope", lock=tmp_path / "lock")
 
 

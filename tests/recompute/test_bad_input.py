@@ -87,7 +87,7 @@ def test_a_model_s_own_code_is_never_run(kvaudit, tmp_path, cache, model, copy):
     (folder / "own.py").write_text(f"open({str(sign)!r}, 'w').close()\n")
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     edit(folder / "config.json", model_type="own", auto_map=classes)
-    assert "without code of its own" in refusal(kvaudit("verify", cache, "--model", folder))
+    assert "never runs a model's own code" in refusal(kvaudit("verify", cache, "--model", folder))
     assert not sign.exists()
 
 
@@ -111,7 +111,7 @@ def test_a_pickled_model_is_refused(kvaudit, cache, model, copy, is_named):
     folder = pickle_instead(copy(model) / "model.safetensors", name)
     if is_named:
         edit(folder / "config.json", transformers_weights=name)
-    assert "from safetensors" in refusal(kvaudit("verify", cache, "--model", folder))
+    assert "reads only safetensors" in refusal(kvaudit("verify", cache, "--model", folder))
 
 
 def test_a_pickled_adapter_is_refused(kvaudit, cache, model, adapters, copy):
@@ -132,7 +132,7 @@ def test_an_adapter_that_is_more_than_a_lora_is_not_checked(kvaudit, cache, mode
     folder = copy(adapters["a"])
     edit(folder / "adapter_config.json", modules_to_save=["embed_tokens"])
     run = kvaudit("verify", cache, "--model", model, "--adapter-path", f"a={folder}")
-    assert (run.code, "more than a LoRA" in run.words) == (3, True)
+    assert (run.code, "not a plain LoRA" in run.words) == (3, True)
 
 
 def test_a_path_in_the_evidence_is_never_opened(kvaudit, tmp_path, engine, model, adapters):

@@ -85,7 +85,7 @@ def test_a_finished_run_is_not_taken_for_one_with_a_model(kvaudit, cache, with_m
     checked = kvaudit(*arguments, *with_model).json
     assert checked["actions"]["invalidate"] == 2
     again = kvaudit(*arguments, *with_model).json
-    assert (again["recomputed"], "done already" in again["notes"][-1]) == (
+    assert (again["recomputed"], "already did this" in again["notes"][-1]) == (
         checked["recomputed"],
         True,
     )

@@ -104,11 +104,11 @@ def test_a_short_last_block_is_compared_as_far_as_it_is_filled(
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"seed": 1}, "they are another model's"),
+        ({"seed": 1}, "they are from another model"),
         ({"num_hidden_layers": 3}, "a page has shape"),
         ({"vocab_size": 8}, "not in the model's vocabulary"),
         ({"max_position_embeddings": 8}, "beyond the model's longest context"),
-        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE changes with the length"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE depends on the length"),
     ],
 )
 def test_a_model_that_does_not_fit_is_inconclusive(kvaudit, tmp_path, engine, changes, reason):

@@ -131,13 +131,13 @@ def test_a_changed_page_is_refused(snapshot):
 
 def test_a_line_that_does_not_hash_to_its_key_is_refused(snapshot):
     edit_index(snapshot, lambda lines: [*lines[:2], {**lines[2], "tokens": [5]}])
-    assert_refused(new_cache(), snapshot, "hashes to")
+    assert_refused(new_cache(), snapshot, "does not match the hash")
 
 
 def test_an_index_alone_is_refused(snapshot):
     manifest = snapshot / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"shards": []}))
-    assert_refused(new_cache(), snapshot, "index alone")
+    assert_refused(new_cache(), snapshot, "only an index")
 
 
 def test_a_cache_in_use_is_left_alone(snapshot):

@@ -38,7 +38,7 @@ def test_a_listing_gives_the_statuses_and_plan_of_its_folder(kvaudit, tmp_path, 
     assert (listing.code, lines) == (folder.code, expected)
     for field in ("from", "to", "block_size", "entries", "actions", "findings"):
         assert listing.json[field] == folder.json[field]
-    assert "no known form" not in listing.out
+    assert "no known format" not in listing.out
 
 
 @pytest.mark.parametrize("capture", ["vllm-0.30-store", "sglang-0.5.19-file", "lmcache-0.4.3-l2"])
@@ -51,7 +51,7 @@ def test_a_prefix_stays_in_the_plan(kvaudit, tmp_path, capture, prefix):
         prefix + name: line["new_name"] and prefix + line["new_name"]
         for name, line in expected.items()
     }
-    assert "no known form" not in run.out
+    assert "no known format" not in run.out
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_prefix_stays_in_the_plan(kvaudit, tmp_path, capture, prefix):
 def test_other_ways_to_write_it(kvaudit, tmp_path, encode):
     run, lines = plan(kvaudit, tmp_path, listed(tmp_path, encode(find(STORE))), *EVIDENCE)
     assert lines == plan(kvaudit, tmp_path, STORE, *EVIDENCE)[1]
-    assert (run.json["entries"]["total"], "no known form" in run.out) == (33, False)
+    assert (run.json["entries"]["total"], "no known format" in run.out) == (33, False)
 
 
 def test_standard_input(kvaudit, monkeypatch):
@@ -78,7 +78,7 @@ def test_standard_input(kvaudit, monkeypatch):
 
 def test_stray_lines_are_counted_once(kvaudit, tmp_path):
     listing = listed(tmp_path, find(STORE).encode() + b"notes\nnotes\nnot utf-8 \xff\n")
-    assert "left as they are: 2." in kvaudit("scan", listing, *EVIDENCE).words
+    assert "left untouched: 2." in kvaudit("scan", listing, *EVIDENCE).words
 
 
 def test_only_selects_lines(kvaudit, tmp_path):

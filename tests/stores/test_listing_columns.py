@@ -27,7 +27,7 @@ def read(tmp_path):
         path = tmp_path / "listing"
         path.write_bytes(lines if isinstance(lines, bytes) else "\n".join(lines).encode())
         found = listing.read_listing(path, layouts())
-        assert "no known form" not in str(found.notices)
+        assert "no known format" not in str(found.notices)
         return sorted(map(found.entries.name_as_given, range(len(found.entries))))
 
     return read

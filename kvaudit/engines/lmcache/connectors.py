@@ -23,7 +23,7 @@ def require_algo(algo: str, function: object) -> None:
     """Fails if LMCache fell back to `builtin`. LMCache itself only logs that."""
     if function is hash and algo != "builtin":
         raise SystemExit(
-            f"it fell back to builtin, since it could not get algo {algo!r} from vLLM"
+            f"LMCache fell back to builtin, because it could not get algo {algo!r} from vLLM"
             + ("" if _has_vllm() else ", which is not installed there")
         )
 

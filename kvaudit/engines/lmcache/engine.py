@@ -20,8 +20,8 @@ ENGINE = Engine(
     guesses=keys.GUESSES,
     unconfirmed=(
         "Releases 0.3.8 and 0.4.0 were not examined.",
-        "Without a seed, algo=builtin is taken to run with no vLLM beside it. With vLLM and no "
-        "PYTHONHASHSEED its root is random: write seed=random.",
+        "Without a seed, kvaudit assumes that algo=builtin runs with no vLLM installed. With vLLM "
+        "and no PYTHONHASHSEED, its root hash is random: write seed=random.",
         "Blocks from the first media input on get no key. vLLM's xxhash algorithms, and the "
         "integer ones of vLLM up to 0.10.1, are not covered.",
     ),
@@ -37,8 +37,8 @@ MP_ENGINE = Engine(
     generations=mp_keys.GENERATIONS,
     guesses=mp_keys.GUESSES,
     unconfirmed=(
-        "Up to 0.4.5 the root of blake3 is random if the server can import a vLLM older than 0.29 "
-        "and PYTHONHASHSEED is unset. Give it as root.",
+        "Up to 0.4.5 the root hash of blake3 is random if the server can import a vLLM older than "
+        "0.29 and PYTHONHASHSEED is unset. If you know the hash, pass root=HEX.",
         "Blocks from the first media input on get no key.",
     ),
     layouts=(L2Layout(),),

@@ -34,7 +34,7 @@ SEED = Option(
 )
 ROOT = Option(
     "root",
-    "the root itself, as 16 or 64 hex digits",
+    "the root hash, as 16 or 64 hex digits",
     pattern=r"[0-9a-f]{16}|[0-9a-f]{64}",
     per_process=True,
     replaces="seed",
@@ -127,13 +127,13 @@ class Builtin(ChunkHash):
         else:
             self.root = PROCESS_ROOT[:8]
             self.unstable = (
-                "without a number in PYTHONHASHSEED, algo=builtin has another root in every "
-                "process; give root=HEX in place of seed if you know the root"
+                "unless PYTHONHASHSEED is a number, algo=builtin has a different root hash in "
+                "every process; give root=HEX in place of seed if you know the root"
             )
         if None in extras and none != cpython.NONE:
             self.unstable = (
                 "before Python 3.12 the hash of None differs between processes, and algo=builtin "
-                "hashes it in every chunk; no option can pin that"
+                "hashes None in every chunk, so kvaudit cannot compute these keys"
             )
 
     def chain(self, key: bytes, tokens: Tokens, chunk_size: int) -> list[bytes]:

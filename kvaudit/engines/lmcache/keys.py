@@ -97,7 +97,7 @@ GENERATIONS = (
     _row(
         "lmcache-0.3.4",
         partial(Tagged, partial(_triple, extra=None)),
-        "Tags are spelled beside the hash, and every key changes.",
+        "The name holds the tags beside the hash. Every key changes.",
         "0.3.4 to 0.3.15",
         since="0.3.4",
     ),

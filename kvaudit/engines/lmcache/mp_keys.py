@@ -90,14 +90,14 @@ GENERATIONS = (
     ),
     _row(
         "lmcache-mp-0.4.4",
-        summary="The salt is spelled beside the hash. Unsalted names stay.",
+        summary="The name holds the salt beside the hash. Unsalted names do not change.",
         releases="0.4.4 to 0.4.6",
         since="0.4.4",
         options=(*_OPTIONS, _connector(("vllm", "saltless"))),
     ),
     _row(
         "lmcache-mp-0.4.7",
-        summary="The same keys, in names that gain an object group. Adapters still share them.",
+        summary="The keys stay, and names gain an object group. Adapters still share keys.",
         releases="0.4.7 to 0.5.7",
         since="0.4.7",
         options=(

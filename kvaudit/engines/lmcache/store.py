@@ -41,25 +41,25 @@ _DTYPES = {1: "half", 2: "half", 3: "bfloat16", 4: "float"}
 _TORCH_DTYPES = {"half": "float16", "float": "float32"}
 
 _DEAD_AFTER_RESTART = (
-    "LMCache's local disk keeps its index in memory, so its .pt files are dead after a restart, "
-    "migrated or not. Restart the engine and delete them."
+    "LMCache's local disk keeps its index in memory, so it never reads its .pt files after a "
+    "restart, migrated or not. Restart the engine and delete them."
 )
 _SEVERAL_FOLDERS = (
-    "With several fs connector directories, LMCache looks for a key in number abs(hash) mod their "
-    "count. Files are renamed where they lie, so most would then be missed."
+    "With several fs connector directories, LMCache picks a file's directory from its hash. "
+    "kvaudit does not move files between directories, so most renamed files would be cache misses."
 )
 _NO_FMT = "Names up to LMCache 0.3.12 start with a format, such as vllm, that later names lack."
 _DASH_IN_MODEL = (
-    "Up to 0.3.9 LMCache spells / in a model's name as -, and later as -SEP-, so the new names "
-    "cannot be known, unless the folder holds a later file of the same model."
+    "Up to 0.3.9 LMCache writes a / in a model's name as -, and later as -SEP-. So the new names "
+    "cannot be known, unless the folder has a file of the same model from a later release."
 )
 _DASH_IN_TAG = (
-    "Up to 0.3.9 LMCache spells / in a tag as -, and later as -SEP-, so the new name of a file "
+    "Up to 0.3.9 LMCache writes a / in a tag as -, and later as -SEP-. So the new name of a file "
     "with - in its tags cannot be known."
 )
 _NO_DTYPE = (
-    "From 0.3.10 LMCache's names hold the dtype. Older names lack it, and no header gives one "
-    "for all of their files."
+    "From 0.3.10 LMCache's names hold the dtype. These older names lack it, and kvaudit could not "
+    "read it from a header for all of their files."
 )
 
 

@@ -15,7 +15,8 @@ ENGINE = Engine(
     one_manager=True,
     unconfirmed=(
         "Without lora_id, the id is derived from lora_name and lora_path. That holds for adapters "
-        "given at start-up. One loaded at run time has a random id, which the log must give.",
+        "given at start-up. An adapter loaded later has a random id, so the log must have its "
+        "lora_id.",
         "Blocks from the first media input on get no key, and elastic expert parallelism is not "
         "covered.",
         "The event schemes do not cover 1.0.1's reserved salts, or its tokens from 1,000,000 up.",

@@ -38,8 +38,8 @@ Seed = Callable[[Scope], bytes]
 class UnknownAdapterId(MissingField):
     def __str__(self) -> str:
         return (
-            "the record names an adapter but has no lora_id, which is part of the key, and no "
-            f"{self.field} to derive it from"
+            "the record names an adapter, and the adapter's id is part of the key, but the record "
+            f"has no lora_id, and no {self.field} to derive it from"
         )
 
 
@@ -151,7 +151,9 @@ class Events(Pages):
 
     def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
         if parent is not None:
-            raise ValueError(f"{self.name} cannot go on from a parent's hash")
+            raise ValueError(
+                f"{self.name} needs the whole prompt, and cannot continue from a parent's hash"
+            )
         keys = super().keys(request, block_size)
         if seed := self._wrapper(request.scope):
             return [sha256(seed + key[:8]).digest()[:8] for key in keys]
@@ -222,7 +224,7 @@ GENERATIONS = (
     _event(
         "sglang-0.5.23-events",
         partial(Events, _salt, _adapter),
-        "An adapter's pages are hashed again with its id. The base model's leave out the extra "
+        "An adapter's keys are hashed again with its id. The base model's keys leave out the extra "
         "key.",
         "0.5.23 to 1.0.1",
         since="0.5.23",

@@ -62,20 +62,21 @@ _NAMES_DIFFER = (
     "across that release."
 )
 _ARCHIVES_END = (
-    "{} SGLang 0.5.1, where files changed from torch archives to raw bytes. Neither side can read "
-    "the other's."
+    "{} SGLang 0.5.1, where files changed from torch archives to raw bytes. Older and newer "
+    "releases cannot read each other's files."
 )
 _LAYOUT_CHANGES = (
-    "{} SGLang 0.5.14, where the default page layout changed from layer_first to page_first. "
-    "Names and sizes stay the same, so pages from the other side would be read in the wrong "
-    "order. Run the new release with the old one's --hicache-mem-layout, and pass --same-layout."
+    "{} SGLang 0.5.14, where the default page layout changed from layer_first to page_first. Names "
+    "and sizes stay the same, so the new release would load these pages with their values in the "
+    "wrong order. Run the new release with the old one's --hicache-mem-layout, and pass "
+    "--same-layout."
 )
 _DTYPE_NEEDED = (
     "SGLang 1.0.1 looks up only names that hold the KV dtype, and some sound pages have none in "
-    "their name. Add the dtype that the old release ran with, as torch spells it: for example "
-    "--to sglang@1.0.1:dtype=bfloat16."
+    "their name. Add the dtype that the old release ran with, using torch's name for it: for "
+    "example --to sglang@1.0.1:dtype=bfloat16."
 )
-_DTYPE_UNREAD = "SGLang 1.0.1 wrote names that hold a KV dtype, and no older release finds them."
+_DTYPE_UNREAD = "These names hold a KV dtype, so only SGLang 1.0.1 and later can find them."
 _OTHER_DTYPE = "Names that already hold {} keep it. An engine that runs with {} will not find them."
 
 

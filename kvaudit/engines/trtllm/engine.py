@@ -15,11 +15,12 @@ ENGINE = Engine(
     newest_release="1.3.0rc25",
     generations=GENERATIONS,
     caveats=(
-        Caveat("1.0", "1.3.0", "releases before 1.3.0's candidates were not examined"),
+        Caveat("1.0", "1.3.0", "releases before the 1.3.0 release candidates were not examined"),
         Caveat(
             "1.3.0rc15",
             "1.3.0rc25",
-            "the id of a string salt changed among these candidates, so check salt_id",
+            "these release candidates differ in how a string salt becomes an id, so check the "
+            "salt_id option",
         ),
         Caveat(
             "1.3.0rc26",
@@ -29,8 +30,8 @@ ENGINE = Engine(
     ),
     unconfirmed=(
         "Releases are inferred from the dates of upstream's merges; 1.2 was not examined.",
-        "String salts took the blake3 rule until June 2026, and V2 takes sha256 since July. "
-        "Which candidate brought each change is not known.",
+        "String salts became ids with blake3 until June 2026, and V2 uses sha256 since July. Which "
+        "release candidate brought each change is not known.",
     ),
     layouts=(TrtllmConnectorLayout(), MooncakeLayout()),
     event_readers=(TrtllmJsonReader, TrtllmZmqReader),

@@ -89,7 +89,9 @@ class ShortTreeKeys(TrtllmScheme):
 
     def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
         if parent is not None:
-            raise ValueError(f"{self.name} cannot go on from a parent's hash")
+            raise ValueError(
+                f"{self.name} needs the whole prompt, and cannot continue from a parent's hash"
+            )
         return [key[:8] for key in self._tree.keys(request, block_size)]
 
 
@@ -186,15 +188,15 @@ _SALT_ID = Option("salt_id", "how a string salt becomes an integer", "sha256", t
 _storage = partial(Generation, options=(_SALT_ID,))
 _event = partial(Generation, options=(_SALT_ID,), kind="event")
 
-_RETYPED = "Read in upstream's source. No upstream code was run to confirm the keys."
+_RETYPED = "Taken from reading upstream's source. No upstream code was run to confirm the keys."
 
 # Detection reads this from the end, so the likeliest come last.
 GENERATIONS = (
     _storage(
         "untagged",
         partial(Tree, roots.untagged_seed, 8),
-        "No engine shipped this. It is kvaudit's own teaching scheme: trtllm-v2-scope without "
-        "the byte that says which fields are set, and with the values in the order spelled.",
+        "No engine shipped this. It is kvaudit's own teaching scheme: trtllm-v2-scope without the "
+        "byte that says which fields are set, and with the values in the request's order.",
         "none",
         upgrade="trtllm-v2-scope",
         joins=True,
@@ -236,7 +238,7 @@ GENERATIONS = (
         "1.0 to June 2026",
         since="1.0",
         line="v1",
-        unconfirmed="No vector has media or extra token ids, and the latter are not covered.",
+        unconfirmed="No test vector has media. Extra token ids are not covered.",
     ),
     Generation(
         "trtllm-v1-strsalt",
@@ -268,7 +270,7 @@ GENERATIONS = (
     _event(
         "trtllm-v2-event-v1",
         V1OfTree,
-        "The V2 manager announcing V1 hashes (hash_algo v1_block_key).",
+        "The V2 manager, with V1 hashes in its events (hash_algo v1_block_key).",
         "1.3.0 candidates on",
     ),
     _storage(
@@ -285,8 +287,8 @@ GENERATIONS = (
         "The root hashes adapter and salt. Only salted keys change.",
         "probably none",
         line="v2",
-        unconfirmed="A salted seed matches upstream's tests; that it is hashed once more to give "
-        "the root is inferred.",
+        unconfirmed="The salted seed matches upstream's tests. That the root is a second hash of "
+        "the seed is inferred, and was not tested.",
     ),
     _storage(
         "trtllm-v2-tagged",

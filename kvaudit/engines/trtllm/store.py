@@ -80,15 +80,15 @@ class MooncakeLayout(Layout):
     def notes(self, store: Store) -> Iterator[str]:
         if len(sizes := _block_sizes(store)) > 1:
             yield (
-                f"The names show {len(sizes)} block sizes, and one run explains only one. "
-                f"Run once for each, as with --only /t{sizes[0]}b."
+                f"The names have {len(sizes)} block sizes, and kvaudit audits one at a time. Run "
+                f"once for each, for example with --only /t{sizes[0]}b."
             )
 
     def destination(self, store: Store, upgrade: Upgrade) -> Destination:
         if upgrade.new.name not in _SCHEMES:
             raise InputError(
-                f"--to {upgrade.new.name}: {self.title} has keys of its own. "
-                f"Pass --to {_SCHEMES[-1]}"
+                f"--to {upgrade.new.name}: {self.title} does not use that scheme. Pass --to "
+                f"{_SCHEMES[-1]}"
             )
         return super().destination(store, upgrade)
 

@@ -74,7 +74,9 @@ def replay(path: str | Path, engine: LiveEngine, adapter_paths: Mapping[str | in
     events = EventFile(TextInput(path))
     file = events.label
     if events.encoding != "msgpack":
-        raise InputError(f"{file}: not a recording of vLLM's events, nor their msgpack batches")
+        raise InputError(
+            f"{file}: not a recording of vLLM's events, or a file of vLLM's msgpack batches"
+        )
     history, paths = History(engine.scheme, engine.block_size), _AdapterPaths(file, adapter_paths)
     remarks, senders = ReadingNotes(file), set()
     for batch in batches(events, remarks):
@@ -85,7 +87,9 @@ def replay(path: str | Path, engine: LiveEngine, adapter_paths: Mapping[str | in
         if any(batch.events):
             senders.add((batch.source, batch.rank or 0))
         if len(senders) > 1:
-            raise InputError(f"{file}:{batch.line}: holds several engines' events. Record one")
+            raise InputError(
+                f"{file}:{batch.line}: holds several engines' events. Record only this engine"
+            )
         for event in batch.events:
             history.apply(event, paths.of(event))
     for event in map(as_published, engine.pool.kv_event_queue):
@@ -94,8 +98,9 @@ def replay(path: str | Path, engine: LiveEngine, adapter_paths: Mapping[str | in
     # Where a removal is missing, another namespace may have stored the same hash since.
     if stale := len(history.live.keys() - set(map(short, engine.live()))):
         raise NotEnoughEvidence(
-            f"{file}: leaves {stale:,} hashes live that the pool does not have, so it lacks events "
-            "or is another engine's. If the recorder is behind, wait and try again"
+            f"{file}: its events leave {stale:,} hashes live that the engine's pool does not have. "
+            "So the file lacks events, or is from another engine. If the recorder is behind, wait "
+            "and try again"
         )
     return history
 
@@ -118,7 +123,7 @@ class _AdapterPaths:
         if name not in self._given:
             raise InputError(
                 f"{self._file}: no event shows the path of adapter {name!r} (id {number}). Give it "
-                "in adapter_paths, as the requests spelled it"
+                "in adapter_paths, exactly as the requests gave it"
             )
         if self._ids.setdefault(name, number) != number:
             raise InputError(
@@ -175,8 +180,9 @@ def snapshot(
         history = _history(engine, events, adapter_paths or {})
     if not history.complete:
         raise NotEnoughEvidence(
-            f"{events or 'vLLM'}: events are missing since the pool was last empty, so any block "
-            "may be another namespace's. Call llm.reset_prefix_cache() and serve again"
+            f"{events or 'vLLM'}: events are missing since the pool was last empty, so kvaudit "
+            "cannot tell which namespace wrote each block. Call llm.reset_prefix_cache() and serve "
+            "again"
         )
     lines, left_out = choose_lines(live, history)
     result = Export(Path(path), str(history.scheme), len(lines), dict(left_out))
@@ -200,7 +206,10 @@ def _history(
     if events is not None:
         return replay(events, engine, adapter_paths)
     if adapter_paths:
-        raise InputError("adapter_paths goes with events: a watched engine shows its own paths")
+        raise InputError(
+            "adapter_paths goes with events only. After watch(llm), the engine supplies the paths "
+            "itself"
+        )
     if watcher := watcher_of(engine):
         return watcher.history()
     raise refusal(

@@ -27,10 +27,15 @@ _SHORT_BYTES = 8
 class LeftOut(Enum):
     """Why a live block gets no line."""
 
-    NO_EVENT = "no event describes it, or a block before it"
-    UNEXPLAINED = "its event, or that of a block before it, does not hash to its key"
-    AMBIGUOUS = "several namespaces stored its hash, and the events do not say whose page is left"
-    POISONED = "it may rest on another namespace's page, which the index can no longer show"
+    NO_EVENT = "no event describes the block, or a block before it"
+    UNEXPLAINED = "the block's event, or that of a block before it, does not hash to its key"
+    AMBIGUOUS = (
+        "several namespaces stored the block's hash, and the events do not say whose page is left"
+    )
+    POISONED = (
+        "the block may have been computed from another namespace's page, which the snapshot could "
+        "not show"
+    )
 
 
 class Written(msgspec.Struct, frozen=True, gc=False):

@@ -34,7 +34,9 @@ class ExampleConnector(BuiltIn):
 
     def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
         if parent is not None:
-            raise ValueError(f"{self.name} cannot go on from a parent's hash")
+            raise ValueError(
+                f"{self.name} needs the whole prompt, and cannot continue from a parent's hash"
+            )
         if request.digests:
             raise ValueError("vLLM has no digest tokens; it takes media as mm")
         if request.tokens.max(initial=0) >= 2**63:
@@ -172,7 +174,7 @@ _V0_31 = replace(_V0_29, adapter=("lora_name", "lora_path"), item=_tagged, last_
 _SEED = Option("seed", "the engine's PYTHONHASHSEED", pattern=r"[0-9]+|random", guesses=("0",))
 _ROOT = Option(
     "root",
-    "the root that a process drew, as 32 or 64 hex digits",
+    "the random root hash of the engine's process, as 32 or 64 hex digits",
     pattern=r"([0-9a-f]{32}){1,2}",
     per_process=True,
     replaces="seed",

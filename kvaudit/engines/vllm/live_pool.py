@@ -36,7 +36,9 @@ def known_internals() -> Iterator[None]:
     try:
         yield
     except AttributeError as error:
-        raise refusal(f"it is not built as the published releases are ({error})") from None
+        raise refusal(
+            f"its internals differ from those of the published releases ({error})"
+        ) from None
 
 
 class LiveEngine:
@@ -182,7 +184,9 @@ class Pages:
         pages = self._torch.stack(layers, 1).flatten(4, 5).cpu()
         self._engine.require_idle()
         if any(self._engine.key_of(row) != self._keys[row] for row in rows):
-            raise refusal("its pool changed during the copy. Serve nothing meanwhile")
+            raise refusal(
+                "its pool changed during the copy. Send it no requests while the snapshot is taken"
+            )
         return pages
 
     def _layer(self, name: str, module: Any, spec: Any) -> tuple[Any, Arrangement]:
@@ -201,7 +205,9 @@ class Pages:
                 f"{spec.num_kv_heads} heads with keys and values of size {spec.head_size}"
             )
         if backend == "CPU_ATTN" and not self._stores_plainly(module, _BACKENDS[backend]):
-            raise refusal("this CPU's attention kernel packs its pages in an order of its own")
+            raise refusal(
+                "this CPU's attention kernel stores its pages in a layout that kvaudit cannot read"
+            )
         return cache.unflatten(0, (len(self), parts)), _BACKENDS[backend]
 
     def _stores_plainly(self, module: Any, arrange: Arrangement) -> bool:

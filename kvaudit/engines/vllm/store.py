@@ -144,8 +144,8 @@ class StoreConfig:
                 continue
             values = "" if isinstance(ours, list) else f" ({theirs}, not {ours})"
             raise InputError(
-                f"--like {other.path}: its {what} differs from {self.path}{values}, so it "
-                "cannot use those pages. If the folder holds several models, pass --only"
+                f"--like {other.path}: its {what} differs from {self.path}{values}, so the new "
+                "release cannot use these pages. If the folder holds several models, pass --only"
             )
         return cautions
 
@@ -242,11 +242,14 @@ class VllmLayout(Layout):
                 slots=_count(group["tokens_per_block"]),
             )
         except (LookupError, TypeError, ValueError):
-            return f"{config.path} does not describe their group"
+            return f"{config.path} does not describe their KV cache group"
 
     def destination(self, store: Store, upgrade: Upgrade) -> Destination:
         if upgrade.new.name == EXAMPLE_SCHEME:
-            raise InputError(f"--to {EXAMPLE_SCHEME} is the example connector's, not this store's")
+            raise InputError(
+                f"--to {EXAMPLE_SCHEME}: that scheme is for vLLM's example connector, not for this "
+                "store"
+            )
         configs = _configs(store)
         if upgrade.like is None:
             moves = any(

@@ -36,11 +36,11 @@ _BETWEEN_OBJECTS = b"[], \t\r\n" + codecs.BOM_UTF8
 class Gap(Enum):
     """Why events may be missing."""
 
-    JOINED_LATE = "Messages sent before the stream was joined"
-    SKIPPED = "Messages missing from the numbering"
-    UNPARSED = "Events that fit no known form and were left out"
+    JOINED_LATE = "Messages sent before the recording began"
+    SKIPPED = "Messages missing from the sequence numbers"
+    UNPARSED = "Events in an unknown format, which were left out"
     LOST_PARENT = "Blocks whose parent no event describes"
-    NEVER_STORED = "Removals of a hash that was not seen stored"
+    NEVER_STORED = "Removals of a hash that no earlier event stored"
 
 
 class Note(Enum):
@@ -49,7 +49,7 @@ class Note(Enum):
     RESTART = "Engine restarts, each of which empties its pool"
     OFFLOADED = "Blocks announced by an offload tier, which do not count as live"
     UNDESCRIBED = "Blocks announced without tokens of their own"
-    PARTLY_SHOWN = "Blocks that hash something which events do not show in full"
+    PARTLY_SHOWN = "Blocks whose hash covers a field that events do not show in full"
 
 
 class ReadingNotes:

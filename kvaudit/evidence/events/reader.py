@@ -224,8 +224,8 @@ def read_events(
     fitting = survey.senders(dialects)
     if not fitting:
         raise InputError(
-            f"{file.label}: no one engine can have sent all of these events. Put each "
-            "engine's in a file of its own"
+            f"{file.label}: no single engine can have sent all of these events. Put each engine's "
+            "events in a separate file"
         )
     order = sorted(fitting, key=lambda e: (e != engine, -dialects[e].likelihood(survey.traits)))
     # A recording may still be growing, so read no further than was surveyed.
@@ -257,4 +257,4 @@ def _first_objects(file: EventFile) -> list[bytes]:
 def _require_events(count: int, remarks: ReadingNotes) -> None:
     if not count:
         why = "".join(f" {gap}" for gap in remarks.gaps)
-        raise InputError(f"{remarks.file}: holds no KV event of a known form.{why}")
+        raise InputError(f"{remarks.file}: holds no KV event in a known format.{why}")

@@ -42,7 +42,7 @@ class Poller:
     def warnings(self) -> list[str]:
         if not self.tally.failed_polls:
             return []
-        return [f"{self._url}: the last poll that failed: {self._last_failure}"]
+        return [f"{self._url}: some polls failed. The last error: {self._last_failure}"]
 
     def _poll(self, write: Write) -> None:
         try:

@@ -29,12 +29,13 @@ _LIKELY_CAUSES: dict[Transport, tuple[str, ...]] = {
     "zmq": (
         "the engine was started without --kv-events-config (TensorRT-LLM: kv_events_config), or "
         "has served no new prompt",
-        "both sides listen, or neither: --bind is for vLLM or SGLang with no * in its tcp endpoint",
+        "both the engine and kvaudit listen, or neither does: pass --bind only if the tcp endpoint "
+        "of vLLM or SGLang has no *",
         "--topic is not the start of the engine's topic",
     ),
     "http": (
         "the engine's event_buffer_max_size is 0, or it has served no new prompt",
-        "another client polls it: each event is handed out once",
+        "another client polls the engine, which hands out each event only once",
     ),
 }
 
@@ -50,7 +51,9 @@ class RecordingFile:
         try:
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         except FileExistsError:
-            raise InputError(f"{path} exists, and a recording never replaces a file") from None
+            raise InputError(
+                f"{path} exists, and a recording never replaces a file. Name a new one"
+            ) from None
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(f"{path}: there is no folder {path.parent}") from None
         except OSError as error:
@@ -171,7 +174,9 @@ def record(
     tally = _total(sources)
     warnings = [warning for source in sources for warning in source.warnings()]
     if tally.unknown:
-        warnings.append(f"messages of an unknown shape, which were not kept: {tally.unknown:,}")
+        warnings.append(
+            f"messages in an unknown format, which were not recorded: {tally.unknown:,}"
+        )
     if not tally.batches:
         lines = [f"no events came, so {output} was not written", *warnings, "Likely causes:"]
         lines += (f"  - {cause}" for cause in _LIKELY_CAUSES[transport])

@@ -81,7 +81,7 @@ def socket_address(text: str, place: str, *, bind: bool) -> str:
         raise InputError(f"{place} must be tcp://HOST:PORT or ipc://PATH")
     if match["host"] == "*" and not bind:
         raise InputError(
-            f"{place}: an engine with * in its address listens, so give its host, as in "
+            f"{place}: * is the address that the engine listens on. Give its host instead, as in "
             f"tcp://localhost:{match['port']}"
         )
     return text

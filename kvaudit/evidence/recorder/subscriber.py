@@ -59,7 +59,10 @@ def new_socket(context: zmq.Context[Socket], kind: int) -> Socket:
 def attach(socket: Socket, address: str, *, bind: bool = False) -> None:
     # ZeroMQ would delete whatever is there, be it the engine's own socket.
     if bind and address.startswith("ipc://") and os.path.lexists(address.removeprefix("ipc://")):
-        raise InputError(f"cannot bind {address}: it exists; omit --bind, or remove it if stale")
+        raise InputError(
+            f"cannot bind {address}: it exists. Omit --bind, or remove the file if no process uses "
+            "it"
+        )
     socket.setsockopt(zmq.IPV6, address.startswith("tcp://["))
     try:
         (socket.bind if bind else socket.connect)(address)
@@ -268,15 +271,16 @@ class Subscriber:
             problem = "no publisher connected" if self._bind else "no publisher answered"
             found.append(f"{self._address}: {problem}")
         elif not self.tally.batches:
-            found.append(f"{self._address}: a publisher was there, and no batch came")
+            found.append(f"{self._address}: connected to a publisher, but it sent no events")
         if self._interrupted:
             found.append(f"{self._address}: stopped before the last batches were written")
         if self._replay and self._replay.silent:
             found.append(f"{self._replay.address}: the replay socket did not answer")
         if self._replay and self._contradicted:
             found.append(
-                f"{self._replay.address} replays other batches than {self._address} sends: "
-                "give each --replay in the order of the endpoints, and record again"
+                f"{self._replay.address} is not the replay socket of {self._address}: their "
+                "batches differ. Give each --replay in the order of the endpoints, and record "
+                "again"
             )
         return found
 

@@ -17,7 +17,7 @@ from kvaudit.evidence.requests.unread_fields import names_an_owner
 MOST_MODELS = 4
 MOST_NAMES = 64
 _NAMES_SHOWN = 8
-_UNTRUSTED = "so this log cannot be trusted, with --trust-log or without."
+_UNTRUSTED = "so the log counts as incomplete, even with --trust-log."
 
 
 @dataclass
@@ -79,8 +79,8 @@ class TextTally:
         if self.by_release:
             yield (
                 f"Requests whose tokens depend on the vLLM release: {self.by_release.count:,} (the "
-                f"first: {self.by_release.first}). Each claims its keys under every release that "
-                "may have served it, so entries may count as shared that were not. To narrow this, "
+                f"first: {self.by_release.first}). kvaudit tried every release that may have "
+                "served them, so it may report entries as shared that were not. To narrow this, "
                 f"{NAME_THE_RELEASE}. To settle it, log token ids."
             )
 
@@ -96,9 +96,9 @@ class TextTally:
             )
         if self.dated:
             yield (
-                f"Requests whose template wrote the date: {self.dated:,}. On another day the "
-                f"engine hashed other tokens, {_UNTRUSTED} Pass --chat-template with the date "
-                "written in, or log token ids."
+                f"Requests whose template wrote the date: {self.dated:,}. If they were served on "
+                f"another day, the engine hashed other tokens, {_UNTRUSTED} Pass --chat-template "
+                "with the date written in, or log token ids."
             )
 
 
@@ -170,14 +170,14 @@ class Tally:
             first = next(each.first_skipped for each in self.files.values() if each.skipped)
             yield (
                 f"Bad lines skipped: {self.skipped:,}. The first: {first}. Any of them may have "
-                "written an entry, so this log cannot be trusted, with --trust-log or without."
+                f"written an entry, {_UNTRUSTED}"
             )
         yield from self.text.doubts()
         if self.adapter_from_model:
             yield (
-                f"--field lora_name={self.adapter_from_model} takes every model for an adapter, "
-                "the base model too, and that can hide its collisions. Pass --adapter-path "
-                "NAME=PATH for each real adapter."
+                f"--field lora_name={self.adapter_from_model} treats every model as an adapter, "
+                "even the base model, and that can hide collisions. Pass --adapter-path NAME=PATH "
+                "for each real adapter."
             )
         misses: dict[str, tuple[Location, NearMiss]] = {}
         for file, tally in self.files.items():
@@ -190,11 +190,9 @@ class Tally:
             if miss.is_in_text:
                 what, remedy = "has text that sets", f"Copy the value into a {meant} field"
             yield (
-                f"{place} has {name}, which is not read and {what} {meant}, so tenants that "
-                f"it keeps apart would pass for one. {remedy}, or pass "
-                f"--field {meant}={NOWHERE} if the log has no such field."
-                + " A * stands for a name that may be a secret."
-                * ("*" in name)
+                f"{place} has {name}, which {what} {meant} but is not read, so different tenants "
+                f"may count as one. {remedy}, or pass --field {meant}={NOWHERE} if the log has no "
+                "such field." + " A * stands for a name that may be a secret." * ("*" in name)
             )
 
     def notes(self) -> Iterator[str]:
@@ -224,9 +222,9 @@ def model_doubts(tallies: Sequence[TextTally]) -> Iterator[str]:
         shown = (f"{name!r} ({place})" for name, place in islice(models.items(), MOST_MODELS))
         yield (
             f"Requests name several models that --adapter-path does not list: {', '.join(shown)}. "
-            "All were taken for the base model, so an adapter among them hides its collisions. "
-            "Pass --adapter-path NAME=PATH for each adapter, or --field lora_name=- if all that "
-            "are left name the base model."
+            "All were taken for the base model, so if one is an adapter, its collisions are "
+            "missed. Pass --adapter-path NAME=PATH for each adapter, or --field lora_name=- if all "
+            "these names mean the base model."
         )
 
 

@@ -69,7 +69,10 @@ class SnapshotFolder:
             raise unreadable(path, error) from None
 
     def changed(self, name: str) -> OperationFailed:
-        return OperationFailed(f"{self.path / name}: changed while in use; stop what writes to it")
+        return OperationFailed(
+            f"{self.path / name}: changed while in use; stop the process that writes to it, and "
+            "try again"
+        )
 
     def _check_unchanged(self, name: str) -> None:
         if file_stamp(os.lstat(self.path / name)) != file_stamp(self._files[name]):

@@ -210,9 +210,9 @@ class Snapshot:
         own = {MANIFEST, INDEX, *(shard.file for shard in self._manifest.shards)}
         others = self._folder.stamps().keys() - own
         if not self.has_pages:
-            yield "The snapshot is an index alone, so no page was read."
+            yield "The snapshot has only an index, so no page was read."
         elif count := np.count_nonzero(~self._index.has_digest):
-            yield f"Pages without a digest, in which a wrong byte cannot be noticed: {count:,}."
+            yield f"Pages without a digest, which cannot be checked for corruption: {count:,}."
         if others:
             yield f"Leftover files, which the manifest does not name: {len(others):,}."
 

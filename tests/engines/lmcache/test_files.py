@@ -108,7 +108,7 @@ def test_stray_names_are_counted_and_are_a_doubt_once_they_are_most(kvaudit, tmp
     for number in range(entries):
         (store / f"tenant-a-{number}.bak").touch()
     run = kvaudit("scan", store, *evidence)
-    assert (run.code, f"left as they are: {entries}." in run.words) == (0, True)
+    assert (run.code, f"left untouched: {entries}." in run.words) == (0, True)
     (store / "tenant-a.bak").touch()
     run = kvaudit("scan", store, *evidence)
     assert (run.code, "--only" in run.words, "tenant-a" in run.words) == (3, True, False)

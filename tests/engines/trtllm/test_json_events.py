@@ -64,9 +64,9 @@ def test_what_does_not_prove_a_second_node(read, events):
 def test_missing_ids_and_unknown_types_are_gaps(read):
     stream = read(event(3, stored(1)), event(4, {"type": "moved"}), event(7, stored(2**64)))
     assert [gap.split(", first")[0] for gap in stream.gaps] == [
-        "Messages sent before the stream was joined: 3",
-        "Messages missing from the numbering: 2",
-        "Events that fit no known form and were left out: 2",
+        "Messages sent before the recording began: 3",
+        "Messages missing from the sequence numbers: 2",
+        "Events in an unknown format, which were left out: 2",
     ]
 
 

@@ -39,7 +39,7 @@ def test_a_hash_in_two_blocks_is_counted_and_recorded_once(read):
     stream = read(vllm([1, 2]), vllm([1, 2]), removed(1, 2), removed(2), removed(9))
     assert (numbers(stream.live), len(stream.records)) == ([1], 2)
     assert (stream.restated == NONE).all()
-    assert stream.gaps[0].startswith("Removals of a hash that was not seen stored: 1, first at")
+    assert stream.gaps[0].startswith("Removals of a hash that no earlier event stored: 1, first at")
     assert stream.gaps[0].endswith("events:5.")
 
 
@@ -85,7 +85,7 @@ def test_a_hint_decides_only_between_engines_that_fit(read):
     assert next(iter(read(old, engine="vllm").senders)) == "vllm"
     assert scopes(read(old, engine="vllm")) == [({}, {"salt"})]
     assert list(read(array(sglang([-1, 2]), 6), engine="sglang").senders) == ["vllm"]
-    with pytest.raises(InputError, match="no one engine"):
+    with pytest.raises(InputError, match="no single engine"):
         read(sglang([-1]), vllm([2**63]))
 
 
@@ -109,8 +109,8 @@ def test_a_recording_shows_losses_and_restarts_for_each_source(read):
     stream = read(recording(*events))
     assert sorted(numbers(stream.live)) == [2, 3, 4]
     assert [gap.split(", first")[0] for gap in stream.gaps + stream.notes] == [
-        "Messages sent before the stream was joined: 5",
-        "Messages missing from the numbering: 3",
+        "Messages sent before the recording began: 5",
+        "Messages missing from the sequence numbers: 3",
         "Engine restarts, each of which empties its pool: 1",
     ]
     assert "cut short" in read(recording(*events[1:2])[:-1]).gaps[0]
@@ -134,5 +134,5 @@ def test_what_fits_no_form_is_a_gap(read, unfit):
     stream = read(vllm([1], later_field=[1]), unfit, vllm([3]))
     assert numbers(stream.live) == [1, 3]
     (gap,) = stream.gaps
-    assert gap.startswith("Events that fit no known form and were left out: 1, first at")
+    assert gap.startswith("Events in an unknown format, which were left out: 1, first at")
     assert gap.endswith("events:2.")

@@ -94,7 +94,7 @@ def test_a_cut_line_hides_no_later_event(file, length):
         read_events(file(b"".join([*LINES[:11], LINES[11][:length], b"\n", *LINES[12:]])))
     )
     assert columns == whole
-    assert any("no known form and were left out: 1" in gap for gap in gaps)
+    assert any("an unknown format, which were left out: 1" in gap for gap in gaps)
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,7 @@ def test_bind_takes_over_no_port_and_no_path(kvaudit, path, tmp_path):
         ("tcp://127.0.0.1", "must be tcp://HOST:PORT"),
         ("tcp://127.0.0.1:70000", "must be tcp://HOST:PORT"),
         ("tcp://me:hunter2@LIVE_HOST", "must be tcp://HOST:PORT"),
-        ("tcp://*:LIVE_PORT", "give its host"),
+        ("tcp://*:LIVE_PORT", "Give its host"),
         ("ipc://FOLDER/" + "long" * 40, "cannot connect"),
         ("http://", "must be http://HOST:PORT"),
         ("http://me:hunter2@127.0.0.1:port", "must be http://HOST:PORT"),

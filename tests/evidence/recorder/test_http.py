@@ -37,7 +37,7 @@ def test_replies_are_kept_as_they_came_and_failures_are_outlived(path):
         wait_for_messages(path, 2)
     assert read(path) == ([Message(0, None, EVENTS), Message(0, None, MORE)], False)
     assert run.result().tally == Tally(batches=2, unknown=1, failed_polls=4)
-    assert f"{server.url}: the last poll that failed: HTTP 404" in run.result().warnings
+    assert f"{server.url}: some polls failed. The last error: HTTP 404" in run.result().warnings
     assert set(server.requests) == {("/kv_cache_events", None)}
 
 
@@ -95,5 +95,5 @@ def test_a_server_that_does_not_speak_tls_is_a_failed_poll(kvaudit, path):
     with Server(EVENTS) as server:
         run = kvaudit("record", server.url.replace("http", "https"), "-o", path, *QUICK)
     assert (run.code, server.requests) == (3, [])
-    assert "the last poll that failed" in run.err
+    assert "some polls failed. The last error" in run.err
     assert "event_buffer_max_size" in run.err

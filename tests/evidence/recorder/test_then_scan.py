@@ -32,7 +32,7 @@ def test_a_lost_batch_is_reported(kvaudit, path):
     record_with_a_loss(path, replay=False)
     run = kvaudit("scan", path)
     assert run.code == 3
-    assert "Messages missing from the numbering: 1," in run.words
+    assert "Messages missing from the sequence numbers: 1," in run.words
 
 
 def test_a_replayed_batch_is_no_loss(kvaudit, path):

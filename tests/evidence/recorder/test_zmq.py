@@ -161,13 +161,13 @@ def test_frames_of_an_unknown_shape_are_counted(engine, path):
         engine.send(OLD[0])
         wait_for_messages(path, 1)
     assert run.result().tally == Tally(batches=1, unknown=3)
-    assert run.result().warnings == ("messages of an unknown shape, which were not kept: 3",)
+    assert run.result().warnings == ("messages in an unknown format, which were not recorded: 3",)
 
 
 def test_another_topic_is_neither_heard_nor_replayed(engine, path):
     with recording([engine.address], path, topic="other", replay=[engine.replay]) as run:
         engine.await_subscriber()
         engine.send(*OLD)
-    with pytest.raises(NotEnoughEvidence, match=r"(?s)a publisher was there.*--topic"):
+    with pytest.raises(NotEnoughEvidence, match=r"(?s)connected to a publisher.*--topic"):
         run.result()
     assert not path.exists()

@@ -110,7 +110,7 @@ def _joined(content: str | list[Json]) -> str:
 def _call(call: Json) -> Json:
     function = call.get("function")
     if not isinstance(function, dict):
-        raise Unrenderable("a tool call that is not a function's")
+        raise Unrenderable("a tool call that is not a function call")
     function = function | {"arguments": _arguments(function.get("arguments"))}
     call = call | {"function": _declared_first(function, "arguments", "name")}
     return _declared_first(call, "id", "function", "type")

@@ -77,8 +77,8 @@ def key_order(pieces: Iterable[Piece], reading: Reading, tally: TextTally) -> Ke
     renderer = Renderer(reading.tokenizer)
     compared = (compare(renderer, read[a], read[b]) for a, b in lines if a in read and b in read)
     note = (
-        f"Only the first {MOST_PAIRS} ways in which requests differ in JSON key order were "
-        f"examined, of {MOST_PAIRS + kinds_left:,}."
+        f"Requests differ in JSON key order in {MOST_PAIRS + kinds_left:,} ways. Only the first "
+        f"{MOST_PAIRS} were examined."
     )
     return KeyOrder(tuple(filter(None, compared)), (note,) if kinds_left else ())
 

@@ -92,9 +92,9 @@ class BodyParser(LineParser):
             tally.leave_out(str(cause), location)
             return []
         if bare.media or bare.digests:
-            raise Malformed("media need the prompt's token ids")
+            raise Malformed("a request with media must give its prompt as token ids")
         if bare.output_length and len(prompts) > 1:
-            raise Malformed("output_tokens cannot follow several prompts")
+            raise Malformed("output_tokens cannot be used with several prompts")
         self._own.requests += len(prompts)
         tally.rendered += len(prompts)
         # A request claims its keys under each release that may have served it.

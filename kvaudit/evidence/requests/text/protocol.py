@@ -202,5 +202,5 @@ def parse(body: Body) -> ChatRequest | CompletionRequest:
     # Not strict, since the server takes "true" for true and "7" for 7.
     request: ChatRequest | CompletionRequest = msgspec.convert(fields, kind, strict=False)
     if request.truncate_prompt_tokens is not None and request.truncate_prompt_tokens < 1:
-        raise Unrenderable("a truncation that the server's settings decide")
+        raise Unrenderable("a truncation length that depends on the server's settings")
     return request

@@ -68,7 +68,10 @@ class Tokenizer:
     def loaded(self) -> Any:
         with IN_USE:
             if self.fingerprint not in _loaded and _load(self.name) != self.fingerprint:
-                raise InputError(f"--tokenizer {self.name}: a worker has another one by that name")
+                raise InputError(
+                    f"--tokenizer {self.name}: a worker has different files under that name. Give "
+                    "every machine the same tokenizer"
+                )
             return _loaded[self.fingerprint]
 
 

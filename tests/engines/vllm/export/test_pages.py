@@ -101,11 +101,11 @@ REFUSALS = {
     "backend ROCM_ATTN is not known": first_layer(attn_backend=Bag(get_name=lambda: "ROCM_ATTN")),
     "not 56 pages of 3 heads": first_layer(kv_cache=torch.zeros(56, 3, 16, 6).bfloat16()),
     "is torch.uint8": first_layer(kv_cache=torch.zeros(56, 3, 16, 8, dtype=torch.uint8)),
-    "packs its pages": first_layer(
+    "layout that kvaudit cannot read": first_layer(
         attn_backend=Bag(get_name=lambda: "CPU_ATTN"),
         impl=Bag(do_kv_cache_update=lambda _, keys, values, cache, slots: cache.fill_(1)),
     ),
-    "not built as the published releases": lambda llm: delattr(llm.scheduler, "kv_cache_manager"),
+    "its internals differ": lambda llm: delattr(llm.scheduler, "kv_cache_manager"),
 }
 
 
