@@ -1,1 +1,1 @@
-"""Copies a running engine's KV events into a recording, without reading them."""
+"""Copies a running engine's KV events into a recording, without parsing them."""

@@ -1,4 +1,4 @@
-"""Polls an HTTP endpoint for events, with `http.client`: it uses no proxy and no redirect."""
+"""Polls an HTTP endpoint for events. `http.client` uses no proxy and follows no redirect."""
 
 from __future__ import annotations
 
@@ -48,8 +48,8 @@ class Poller:
         try:
             status, body = self._post()
         except (OSError, HTTPException) as error:
-            # An HTTPException's text quotes the reply.
-            self._fail(getattr(error, "strerror", None) or "no whole reply")
+            # An HTTPException's text quotes the reply, so it is not shown.
+            self._fail(getattr(error, "strerror", None) or "incomplete reply")
             return
         if status != 200:
             self._refused(status)

@@ -20,7 +20,7 @@ from kvaudit.evidence.recorder.source import Source, Tally, parse_url, socket_ad
 from kvaudit.evidence.recording import Message, Transport, pack_end, pack_header, pack_message
 
 GRACE_SECONDS = 10.0
-"""How long a source may take, after the stop, to write the events that are still in flight."""
+"""How long a source may take, once stopped, to write the events that are still in flight."""
 
 _TICK_SECONDS = 0.05
 _INTERVAL_SECONDS = 0.5
@@ -41,7 +41,7 @@ _LIKELY_CAUSES: dict[Transport, tuple[str, ...]] = {
 
 
 class RecordingFile:
-    """A new file with mode 0600. Nothing is buffered, so a kill cuts one message at most."""
+    """A new file with mode 0600. Writes are unbuffered, so a kill loses one message at most."""
 
     def __init__(self, path: Path, transport: Transport) -> None:
         self._path = path
@@ -85,7 +85,7 @@ class RecordingFile:
             raise self._failed(self._failure)
 
     def _append(self, data: bytes) -> None:
-        """Writes nothing after a failure: it would be read as the rest of the cut message."""
+        """Stops after a failure, because more data would be read as the rest of the cut message."""
         rest = memoryview(data)
         try:
             while rest and not self._failure:
@@ -127,7 +127,7 @@ class RecordResult:
     path: str
     transport: Transport
     tally: Tally
-    """Counts of `batches`, and of those `replayed` and `missing`, among others."""
+    """How many batches were recorded, replayed and missing, among other counts."""
     warnings: tuple[str, ...]
 
 
@@ -189,7 +189,7 @@ def _listed(addresses: str | Sequence[str]) -> Sequence[str]:
 
 
 def _named(addresses: Sequence[str], alone: str, numbered: str) -> list[tuple[str, str]]:
-    """Each address, with a name for errors. The address itself may hold a password."""
+    """Pairs each address with a label for errors, because the address may hold a password."""
     if len(set(addresses)) < len(addresses):
         raise InputError(f"the same {numbered} is given twice")
     if len(addresses) == 1:

@@ -26,7 +26,7 @@ class Tally:
     """Sequence numbers that never arrived, including those before the first batch."""
     restarts: int = 0
     unknown: int = 0
-    """Messages that were not kept, because they have no known shape."""
+    """Messages that were not recorded, because their format is unknown."""
     failed_polls: int = 0
 
     def __add__(self, other: Tally) -> Tally:
@@ -40,10 +40,10 @@ class Source(Protocol):
         """Records until `stop` is set, and then the events that are still in flight."""
 
     def interrupt(self) -> None:
-        """Called from another thread, over and over, when `run` is slow to return."""
+        """Called repeatedly from another thread when `run` is slow to return."""
 
     def warnings(self) -> list[str]:
-        """What went wrong, in sentences that hold no credential."""
+        """What went wrong. The text must never hold a credential."""
 
 
 EVENTS_PATH = "/kv_cache_events"
@@ -97,7 +97,7 @@ def parse_url(text: str, place: str) -> Url:
         host, port = (parts.hostname or "").encode("idna").decode(), parts.port
     except ValueError:
         raise problem from None
-    # A later @ belongs to a password with a / in it, and the user name would be taken for the host.
+    # An @ after the host means a / in the password, so the user name was parsed as the host.
     stray_at = text.count("@") != parts.netloc.count("@")
     if not host or port == 0 or stray_at or not re.fullmatch(r"[!-~]+", text):
         raise problem

@@ -1,7 +1,7 @@
 """Subscribes to an engine's ZeroMQ publisher, and fetches lost batches from its replay socket.
 
-Sequence numbers start again when the engine does. A payload holds its time, so a number that is
-met twice is a duplicate if the payloads are equal, and otherwise belongs to another run.
+Sequence numbers start at 0 again when the engine restarts. A payload includes a timestamp, so a
+repeated number with the same payload is a duplicate, and with another payload shows a restart.
 """
 
 from __future__ import annotations
@@ -26,12 +26,12 @@ Socket = zmq.Socket[bytes]
 END_OF_REPLAY = b"\xff" * 8
 SILENCE_SECONDS = 2.0
 _FETCH_SECONDS = 60.0
-_REST_SECONDS = 5.0  # The pause after no reply, so that each of many gaps does not wait again.
+_BACKOFF_SECONDS = 5.0  # Pause after a timeout, so that many gaps do not each wait for one.
 _QUIET_MILLISECONDS = 50
-_REMEMBERED = 1 << 16
+_MOST_DIGESTS = 1 << 16
 
 Fetch = Callable[[int], Mapping[int, bytes]]
-"""The payloads that the engine still keeps, from a sequence number on."""
+"""Returns the payloads that the engine still has, from a sequence number on."""
 
 
 class NumberedPayload(NamedTuple):
@@ -49,7 +49,7 @@ def new_socket(context: zmq.Context[Socket], kind: int) -> Socket:
     socket = context.socket(kind)
     socket.setsockopt(zmq.RCVHWM, 0)  # With a limit, a slow recorder would lose batches.
     socket.setsockopt(zmq.LINGER, 0)
-    # We never send, so nothing else would show that the engine's host has gone.
+    # A subscriber never sends, so only keepalives show that the engine's host is down.
     socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
     socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 30)
     socket.setsockopt(zmq.TCP_KEEPALIVE_INTVL, 10)
@@ -57,7 +57,7 @@ def new_socket(context: zmq.Context[Socket], kind: int) -> Socket:
 
 
 def attach(socket: Socket, address: str, *, bind: bool = False) -> None:
-    # ZeroMQ would delete whatever is there, be it the engine's own socket.
+    # Binding deletes any file at that path, even the engine's own socket.
     if bind and address.startswith("ipc://") and os.path.lexists(address.removeprefix("ipc://")):
         raise InputError(
             f"cannot bind {address}: it exists. Omit --bind, or remove the file if no process uses "
@@ -73,7 +73,7 @@ def attach(socket: Socket, address: str, *, bind: bool = False) -> None:
         raise InputError(f"cannot {action} {address}: {cause}{hint}") from None
 
 
-class Ordering:
+class OrderedWriter:
     """Writes batches once each and in order, and fills gaps from the replay socket."""
 
     def __init__(self, write: Write, fetch: Fetch, tally: Tally) -> None:
@@ -82,7 +82,7 @@ class Ordering:
         self._last_live = 0
         self._digests: OrderedDict[int, int] = OrderedDict()
         self.reconnected = False
-        """Set by the caller: the next number may belong to a new run, even if it fits."""
+        """Set by the caller. The engine may have restarted, even if the next number follows on."""
         self.contradicted = False
         """Whether a replayed batch has differed from the live one with its number."""
 
@@ -97,58 +97,58 @@ class Ordering:
         if sequence > self._last + 1 or (self.reconnected and self._last >= 0):
             self._fill_up_to(sequence, payload)
         self.reconnected = False
-        self._keep(sequence, payload)
+        self._write_batch(sequence, payload)
 
     def catch_up(self, still_wanted: Callable[[], bool] = lambda: True) -> None:
-        """Fetches and writes what was published since the last batch, when no live one comes."""
+        """Fetches and writes what was published since the last batch. For use while idle."""
         if self.contradicted:
             return
-        kept = self._fetch(max(self._last, 0))
-        if self.reconnected and self._last >= 0 and not self._continues(kept):
-            kept = self._fetch(0)
-        if not kept or not still_wanted():
+        fetched = self._fetch(max(self._last, 0))
+        if self.reconnected and self._last >= 0 and not self._continues(fetched):
+            fetched = self._fetch(0)
+        if not fetched or not still_wanted():
             return
-        if min(kept) <= self._last and not self._continues(kept):
+        if min(fetched) <= self._last and not self._continues(fetched):
             if not self.reconnected:
-                return  # They are another rank's, or from a restart that we have not seen yet.
+                return  # These batches are another rank's, or follow a restart not seen yet.
             self._restart()
             self._last_live = 0
-        self._keep_replayed(kept, max(kept) + 1)
+        self._write_replayed(fetched, max(fetched) + 1)
 
     def _fill_up_to(self, sequence: int, payload: bytes) -> None:
         # Both batches at the edges of the gap are fetched too: they show which run it is from.
-        kept = self._fetch(max(self._last, 0))
-        if sequence not in kept and not self._continues(kept):
+        fetched = self._fetch(max(self._last, 0))
+        if sequence not in fetched and not self._continues(fetched):
             return
-        if kept.get(sequence, payload) != payload:
+        if fetched.get(sequence, payload) != payload:
             self.contradicted = True
             return
-        if self._last in kept and not self._continues(kept):
+        if self._last in fetched and not self._continues(fetched):
             self._restart()
-            kept = {**self._fetch(0), **kept}
-        self._keep_replayed(kept, sequence)
+            fetched = {**self._fetch(0), **fetched}
+        self._write_replayed(fetched, sequence)
 
-    def _continues(self, kept: Mapping[int, bytes]) -> bool:
-        return self._last in kept and digest(kept[self._last]) == self._digests[self._last]
+    def _continues(self, fetched: Mapping[int, bytes]) -> bool:
+        return self._last in fetched and digest(fetched[self._last]) == self._digests[self._last]
 
     def _restart(self) -> None:
         self._tally.restarts += 1
         self._last = -1
         self._digests.clear()
 
-    def _keep_replayed(self, kept: Mapping[int, bytes], end: int) -> None:
-        for sequence in sorted(kept):
+    def _write_replayed(self, fetched: Mapping[int, bytes], end: int) -> None:
+        for sequence in sorted(fetched):
             if self._last < sequence < end:
-                self._keep(sequence, kept[sequence])
+                self._write_batch(sequence, fetched[sequence])
                 self._tally.replayed += 1
 
-    def _keep(self, sequence: int, payload: bytes) -> None:
+    def _write_batch(self, sequence: int, payload: bytes) -> None:
         self._write(sequence, payload)
         self._tally.batches += 1
         self._tally.missing += sequence - self._last - 1
         self._last = sequence
         self._digests[sequence] = digest(payload)
-        if len(self._digests) > _REMEMBERED:
+        if len(self._digests) > _MOST_DIGESTS:
             self._digests.popitem(last=False)
 
 
@@ -160,14 +160,14 @@ class Replay:
         self.silent = False
         """Whether the last request got no answer."""
         self._context, self._topic, self._tally = context, topic, tally
-        self._resting_until = self._deadline = 0.0
+        self._backoff_until = self._deadline = 0.0
         with new_socket(context, zmq.DEALER) as socket:
             attach(socket, address)  # To refuse a bad address before anything is recorded.
 
     def fetch(self, first: int) -> dict[int, bytes]:
         """The payloads from `first` on, by sequence number, as far as the engine has them."""
         found: dict[int, bytes] = {}
-        if time.monotonic() < self._resting_until:
+        if time.monotonic() < self._backoff_until:
             return found
         self._deadline = time.monotonic() + _FETCH_SECONDS
         # The engine's socket drops replies, its end mark too, when a thousand are waiting.
@@ -181,17 +181,17 @@ class Replay:
             first = hole or numbers[-1] + 1
         self.silent = not (ended or found)
         if self.silent:
-            self._resting_until = time.monotonic() + _REST_SECONDS
+            self._backoff_until = time.monotonic() + _BACKOFF_SECONDS
         return found
 
     def wake(self) -> None:
-        self._resting_until = 0.0
+        self._backoff_until = 0.0
 
     def interrupt(self) -> None:
         self._deadline = 0.0
 
     def _ask(self, first: int, found: dict[int, bytes]) -> bool:
-        """Whether the end mark came. A new socket each time keeps late replies out of the next."""
+        """Returns whether the end mark came. A new socket keeps out replies to earlier requests."""
         with new_socket(self._context, zmq.DEALER) as socket:
             attach(socket, self.address)
             if not socket.poll(_milliseconds(SILENCE_SECONDS), zmq.POLLOUT):
@@ -240,25 +240,25 @@ class Subscriber:
         attach(self._socket, address, bind=bind)
 
     def run(self, write: Write, stop: Event) -> None:
-        ordering = Ordering(write, self._fetch, self.tally)
+        writer = OrderedWriter(write, self._fetch, self.tally)
         behind = True
         while not self._interrupted:
             stopping = stop.is_set()
             waiting = self._socket.poll(0 if stopping else _QUIET_MILLISECONDS)
             if self._has_new_peer():
-                ordering.reconnected = behind = True
+                writer.reconnected = behind = True
             if waiting:
                 if batch := self._receive():
-                    ordering.take(*batch)
+                    writer.take(*batch)
                     behind = False
             elif stopping:
-                ordering.catch_up()  # No later number would reveal a loss at the very end.
+                writer.catch_up()  # No later number would reveal a loss at the very end.
                 break
             elif behind:
                 # A live batch that came meanwhile may be older than the replayed ones.
-                ordering.catch_up(still_wanted=lambda: not self._socket.poll(0))
+                writer.catch_up(still_wanted=lambda: not self._socket.poll(0))
                 behind = False
-        self._contradicted = ordering.contradicted
+        self._contradicted = writer.contradicted
 
     def interrupt(self) -> None:
         self._interrupted = True

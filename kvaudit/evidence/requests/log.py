@@ -1,4 +1,4 @@
-"""One or more files and folders, read as one log."""
+"""Reads one or more files and folders as one request log."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from kvaudit.core.errors import InputError
 from kvaudit.core.request import Request
-from kvaudit.evidence.requests.lines import Reading
+from kvaudit.evidence.requests.lines import ReadOptions
 from kvaudit.evidence.requests.record import FieldMap
 from kvaudit.evidence.requests.tally import FileTally, Tally
 from kvaudit.evidence.requests.text.key_order import KeyOrder, key_order
@@ -38,9 +38,9 @@ class Batch:
     """A few megabytes of a log, not yet parsed, that can be sent to another process."""
 
     piece: Piece
-    reading: Reading
+    options: ReadOptions
     cut: str | None = None
-    """In place of lines: how the file stops short, if bad lines are skipped."""
+    """With --skip-bad-lines, the error of a truncated file. Such a batch has no lines."""
 
     @property
     def size(self) -> int:
@@ -50,16 +50,16 @@ class Batch:
         if self.cut:
             lost = FileTally(skipped=1, first_skipped=self.cut, has_object=True)
             return Parsed([], Tally({self.piece.file: lost}))
-        parser = parser_for(self.piece.file, self.reading)
+        parser = parser_for(self.piece.file, self.options)
         return Parsed(list(parser.requests(self.piece.lines())), parser.tally)
 
 
 class RequestLog:
-    """Can be read as often as needed, and keeps nothing from one reading to the next.
+    """A log that can be read any number of times, and caches nothing between reads.
 
-    `adapter_paths` gives a `lora_path`, by `lora_name`, to the lines that have none. `fields`
-    gives the paths of fields that the log spells in its own way. With `tokenizer`, a line may be
-    an OpenAI request body.
+    `adapter_paths` maps a `lora_name` to the `lora_path` for lines that have none. `fields` gives
+    the paths of fields that the log names differently. With `tokenizer`, a line may be an OpenAI
+    request body.
     """
 
     def __init__(
@@ -72,26 +72,26 @@ class RequestLog:
         tokenizer: Tokenizer | None = None,
     ) -> None:
         self.fields = FieldMap.of(fields)
-        self._reading = Reading(dict(adapter_paths), self.fields, skip_bad_lines, tokenizer)
+        self._options = ReadOptions(dict(adapter_paths), self.fields, skip_bad_lines, tokenizer)
         self._inputs = [TextInput(path) for path in files_in(paths)]
 
     @property
     def size(self) -> int | None:
-        """Bytes of text in all. A pipe's or a compressed file's is known after one reading."""
+        """Total bytes of text. None until every pipe and compressed file has been read once."""
         sizes = [text.size for text in self._inputs if text.size is not None]
         return sum(sizes) if len(sizes) == len(self._inputs) else None
 
     def batches(self) -> Iterator[Batch]:
-        """Add up the tallies of their results, in order, and pass the sum to `require_logs`."""
+        """The caller must add up the parsed batches' tallies in order, and call `require_logs`."""
         for text in self._inputs:
             try:
                 yield from (
-                    Batch(piece, self._reading) for piece in record_pieces(text, _BATCH_BYTES)
+                    Batch(piece, self._options) for piece in record_pieces(text, _BATCH_BYTES)
                 )
             except CutShort as error:
-                if not self._reading.skip_bad_lines:
+                if not self._options.skip_bad_lines:
                     raise
-                yield Batch(Piece(text.label, 1, b""), self._reading, str(error))
+                yield Batch(Piece(text.label, 1, b""), self._options, str(error))
 
     def parsed(self, tally: Tally) -> Iterator[list[Request]]:
         """Each batch's requests, parsed in this process and counted into `tally`."""
@@ -106,37 +106,38 @@ class RequestLog:
             yield from requests
 
     def key_order(self, tally: Tally) -> KeyOrder:
-        """`tally` is that of a whole reading. It says which lines to read again, if any."""
-        return key_order((batch.piece for batch in self.batches()), self._reading, tally.text)
+        """`tally` must come from a full read. It says which lines to read again, if any."""
+        return key_order((batch.piece for batch in self.batches()), self._options, tally.text)
 
     def sample(self, count: int) -> list[Request]:
         """Up to `count` requests from all over the log, in its order; the same ones every time."""
         try:
             return [
                 request
-                for file, line in _spread(self._lines(), count)
-                for request in parser_for(file, self._reading).requests([line])
+                for file, line in _sample_evenly(self._lines(), count)
+                for request in parser_for(file, self._options).requests([line])
             ]
         except InputError:
-            for _ in self.parsed(Tally()):  # The fault to report is the first one.
+            for _ in self.parsed(Tally()):  # Raises the log's first error, not the sample's.
                 pass
             raise
 
     def _lines(self) -> Iterator[tuple[str, tuple[int, bytes]]]:
-        """Parses the first of each file, so that a huge one that is no log is refused at once."""
+        """Parses each file's first line, so that a huge file that is not a log fails at once."""
         file = None
         for piece in (batch.piece for batch in self.batches()):
             for line in piece.lines():
                 if piece.file != file:
                     file = piece.file
-                    list(parser_for(file, self._reading).requests([line]))
+                    list(parser_for(file, self._options).requests([line]))
                 yield piece.file, line
 
 
-def _spread(items: Iterable[T], count: int) -> list[T]:
-    """One item from each of `count` stretches, in one pass over a stream of unknown length.
+def _sample_evenly(items: Iterable[T], count: int) -> list[T]:
+    """Picks one item from each of `count` equal ranges, in one pass over a stream of any length.
 
-    The place within a stretch is drawn, or a log whose tenants take turns would show only one.
+    The position in each range is random. With a fixed step, a log whose tenants take turns could
+    show only one of them.
     """
     if count <= 0:
         return []

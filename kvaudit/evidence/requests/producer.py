@@ -16,19 +16,19 @@ from kvaudit.evidence.requests.record import FieldMap
 from kvaudit.evidence.requests.unread_fields import CLIENT_TEXT
 from kvaudit.files.objects import Steps, descendants, first_byte, members
 
-SIGN = re.compile(rb"model|weight_version|_embeds")
-"""Every line that has one of these fields matches."""
+PRODUCER_PREFILTER = re.compile(rb"model|weight_version|_embeds")
+"""Matches every line that has a producer field, so the other lines need no search."""
 
 _FIELDS = {"model_name": "model", "model_id": "model"} | {name: name for name in Producer._fields}
 _HARDWARE = frozenset({"cpu", "device", "gpu", "hardware", "user_agent"})
-"""These have models of another kind."""
+"""A `model` under these keys is a hardware model, not an LLM."""
 _TAGS = re.compile(r"(?i)\b(?:tags?|labels)\b")
-"""Tags are secrets, and a model's name is printed."""
+"""Tags are not searched, because they are secrets and a model's name gets printed."""
 _LONGEST_NAME = 200
 
 
 def read_producer(line: bytes, fields: FieldMap, matched: set[str]) -> dict[str, list[str]]:
-    """By field: the value at its `--field` path, or else all that the line has under its name."""
+    """For each field, the value at its `--field` path, or else every value under its name."""
     found: dict[str, list[msgspec.Raw]] = defaultdict(list)
     for path, value in descendants(members(line), _may_hold):
         if (field := _FIELDS.get(path[-1].rpartition(".")[2])) and not _TAGS.search(path[-1]):
@@ -52,7 +52,7 @@ def with_producer(
     fields: FieldMap,
     adapter_paths: Mapping[str, str],
 ) -> Request:
-    """The OpenAI API names an adapter in `model`. Only `--adapter-path` says which names are."""
+    """Adds the producer. A `model` counts as an adapter only if `--adapter-path` lists it."""
     scope, models = request.scope, values.get("model", [])
     if adapter_paths and is_named_by_model(scope, fields):
         models = list(dict.fromkeys([str(scope.get("lora_name")), *models]))
@@ -72,7 +72,7 @@ def with_producer(
 
 
 def is_named_by_model(scope: Scope, fields: FieldMap) -> bool:
-    """Whether all that shows an adapter is a `model` field that was mapped to `lora_name`."""
+    """Whether the only sign of an adapter is a `model` field that was mapped to `lora_name`."""
     adapter, path = scope.namespace.adapter, fields.paths.get("lora_name", "")
     is_model = _FIELDS.get(path.rpartition(".")[2]) == "model"
     return is_model and adapter is not None and adapter.path is None and adapter.id is None
@@ -83,11 +83,14 @@ def _may_hold(path: Steps, value: msgspec.Raw) -> bool:
     is_prompt_object = name == "prompt" and first_byte(value) == b"{"  # it may hold embeddings
     if (name in CLIENT_TEXT and not is_prompt_object) or name in _HARDWARE or _TAGS.search(name):
         return False
-    return _FIELDS.get(name.rpartition(".")[2]) == "model" or SIGN.search(value) is not None
+    return (
+        _FIELDS.get(name.rpartition(".")[2]) == "model"
+        or PRODUCER_PREFILTER.search(value) is not None
+    )
 
 
 def _text(field: str, value: msgspec.Raw) -> str | None:
-    """None for an empty value. An object is never quoted, since it may hold a salt."""
+    """The value as text. None if it is empty, or an object, which may hold a salt."""
     if bytes(memoryview(value)[:5]) in (b"null", b'""', b"[]"):
         return None
     if field.endswith("_embeds"):

@@ -1,4 +1,4 @@
-"""One request from a line of a log, with the fields that `--field` maps."""
+"""Parses one line of a log into a request, and applies `--field` mappings."""
 
 from __future__ import annotations
 
@@ -34,11 +34,11 @@ SPELLINGS: Mapping[str, str] = {
     **CANONICAL,
     "mm": "mm",
 }
-"""Every name that is read, and the field that it stands for."""
+"""Maps every accepted field name to its canonical name."""
 
 
 NOWHERE = "-"
-"""As a path: the operator's word that the log has no such field."""
+"""The `--field` path with which the operator says that the log has no such field."""
 _MAPPABLE = {**SPELLINGS, **{name: name for name in Producer._fields}}
 _Route = tuple[str, str]
 """A field, and what is left of its path."""
@@ -75,7 +75,7 @@ _decode_but_prompt = msgspec.json.Decoder(_Unparsed).decode
 def parse_record(
     text: bytes, location: Location, adapter_paths: Mapping[str, str]
 ) -> tuple[Request, tuple[str, ...]]:
-    """The request, and the names that the record has."""
+    """Returns the request, and the names of the fields that the line has."""
     unparsed = _decode_but_prompt(text) if len(text) > _LONG_LINE else _Unparsed()
     prompt = _plain_prompt(unparsed)
     record = _decode(text) if prompt is None else cast("Record", unparsed)
@@ -90,7 +90,7 @@ def parse_record(
 
 
 def _plain_prompt(record: _Unparsed) -> Tokens | None:
-    """Twice as fast as making an object of each token. None unless all are 32-bit integers."""
+    """Parses the prompt with NumPy, at twice the speed. None unless all tokens fit in 32 bits."""
     given = [bytes(record[name]) for name in _PROMPT_FIELDS if name in record]
     if len(given) != 1 or given[0].translate(None, b"0123456789, ") != b"[]":
         return None
@@ -120,7 +120,7 @@ def _tokens(slots: Slots) -> tuple[Tokens, dict[int, bytes]]:
 @dataclass(frozen=True)
 class FieldMap:
     paths: dict[str, str]
-    """By field. List indexes are spelled as steps: `choices.0.token_ids`."""
+    """Each field's path. A list index is a step, as in `choices.0.token_ids`."""
     absent: frozenset[str]
 
     @classmethod
@@ -145,10 +145,11 @@ class FieldMap:
         found = (value for member in members(line) for _, value in _follow(*member, routes))
         return next(found, None)
 
-    def respelled(self, line: bytes, matched: set[str]) -> bytes:
-        """The line with our names alone, in its own order. Adds to `matched` the fields found.
+    def normalised(self, line: bytes, matched: set[str]) -> bytes:
+        """Rewrites the line with only the fields we read, in order. Adds mapped ones to `matched`.
 
-        A mapped value outranks one under our own names, which a gateway may use for other things.
+        A mapped value wins over a field with our own name, which a gateway may use for something
+        else.
         """
         routes = [route for route in self.paths.items() if route[0] in SPELLINGS]
         found: list[tuple[str, msgspec.Raw, bool]] = []
@@ -166,7 +167,7 @@ class FieldMap:
 
 
 def _follow(name: str, value: msgspec.Raw, routes: list[_Route]) -> Iterator[Member]:
-    """A name may hold dots itself, as OpenTelemetry's do."""
+    """Yields the values that the routes lead to. A name may hold dots, as in OpenTelemetry."""
     yield from ((field, value) for field, path in routes if path == name)
     step = f"{name}."
     if onward := [(field, path[len(step) :]) for field, path in routes if path.startswith(step)]:

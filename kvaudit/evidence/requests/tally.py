@@ -1,4 +1,4 @@
-"""What reading a log showed besides its requests. Each batch has a tally, and they add up."""
+"""Counts and warnings from reading a log. Each batch has its own tally, and they are added up."""
 
 from __future__ import annotations
 
@@ -30,43 +30,43 @@ class Count:
 class TextTally:
     rendered: int = 0
     unrendered: dict[str, Count] = field(default_factory=dict)
-    """By cause."""
+    """Requests that could not be rendered, by cause."""
     by_release: Count | None = None
     """Requests to which vLLM's releases give different tokens."""
     ignored_ids: bool = False
-    """Whether forwarded token ids were passed over, which a server's flag can change."""
+    """Whether forwarded token ids were ignored. A server flag can make the engine use them."""
     dated: int = 0
     """Requests in which the template wrote today's date."""
     models: dict[str, Location] = field(default_factory=dict)
     """The first few names that were taken for the base model."""
-    spellings: bytearray = field(default_factory=bytearray)
-    """Rows of `spellings.spellings`."""
+    order_digests: bytearray = field(default_factory=bytearray)
+    """The rows that `parser.order_digests` returns, concatenated."""
 
     def add(self, later: TextTally) -> None:
         self.rendered += later.rendered
         for cause, each in later.unrendered.items():
-            self.leave_out(cause, each.first, each.count)
+            self.count_unrendered(cause, each.first, each.count)
         if later.by_release:
             self.count_by_release(later.by_release.first, later.by_release.count)
         self.ignored_ids |= later.ignored_ids
         self.dated += later.dated
         for name, location in later.models.items():
-            self.take_for_base(name, location)
-        self.spellings += later.spellings
+            self.note_base_model(name, location)
+        self.order_digests += later.order_digests
 
-    def leave_out(self, cause: str, first: Location, count: int = 1) -> None:
+    def count_unrendered(self, cause: str, first: Location, count: int = 1) -> None:
         self.unrendered.setdefault(cause, Count(first)).count += count
 
     def count_by_release(self, first: Location, count: int) -> None:
         self.by_release = self.by_release or Count(first)
         self.by_release.count += count
 
-    def take_for_base(self, name: str, location: Location) -> None:
+    def note_base_model(self, name: str, location: Location) -> None:
         if len(self.models) < MOST_MODELS:
             self.models.setdefault(name, location)
 
     def require_rendered(self) -> None:
-        """For output that has a line for each request, where none may go missing."""
+        """Raises unless every request has known tokens, for output with a line per request."""
         for cause, each in self.unrendered.items():
             raise InputError(f"{each.first}: requests with {cause} cannot be rendered")
         if self.by_release:
@@ -105,7 +105,7 @@ class TextTally:
 class NearMiss(NamedTuple):
     line: int
     field: str
-    is_faint: bool
+    is_weak: bool
     is_in_text: bool
 
 
@@ -115,11 +115,11 @@ class FileTally:
     has_scope: bool = False
     """Whether any line has a scope field, even as null."""
     near_misses: dict[str, NearMiss] = field(default_factory=dict)
-    """By name as shown: its first line."""
+    """The first use of each unread name that resembles a scope field, by printable name."""
     other_names: dict[str, None] = field(default_factory=dict)
     skipped: int = 0
     first_skipped: str = ""
-    """Its place and cause."""
+    """The location and cause of the first skipped line."""
     has_object: bool = False
     """Whether any line that was skipped starts like a record."""
 
@@ -138,7 +138,7 @@ class FileTally:
 class Tally:
     files: dict[str, FileTally] = field(default_factory=dict)
     matched: set[str] = field(default_factory=set)
-    """The fields that a mapping found."""
+    """The `--field` mappings that matched at least one line."""
     text: TextTally = field(default_factory=TextTally)
     adapter_from_model: str | None = None
     """The path of a `model` field whose every value was taken for an adapter's name."""
@@ -159,13 +159,13 @@ class Tally:
         return sum(tally.skipped for tally in self.files.values())
 
     def require_logs(self) -> None:
-        """Bad lines may be skipped. A file that holds nothing like a record may not."""
+        """Raises for a file with no record at all, even if bad lines are skipped."""
         for tally in self.files.values():
             if tally.skipped and not (tally.requests or tally.has_object):
                 raise InputError(f"{tally.first_skipped}. No line of this file is a request")
 
     def doubts(self) -> Iterator[str]:
-        """Why some tenant's requests may have gone unseen."""
+        """Reasons why some tenant's requests may have been missed."""
         if self.skipped:
             first = next(each.first_skipped for each in self.files.values() if each.skipped)
             yield (
@@ -182,7 +182,7 @@ class Tally:
         misses: dict[str, tuple[Location, NearMiss]] = {}
         for file, tally in self.files.items():
             for name, miss in tally.near_misses.items():
-                if not (miss.is_faint and tally.has_scope):
+                if not (miss.is_weak and tally.has_scope):
                     misses.setdefault(name, (Location(file, miss.line), miss))
         for name, (place, miss) in islice(misses.items(), _NAMES_SHOWN):
             meant = miss.field
@@ -197,26 +197,27 @@ class Tally:
 
     def notes(self) -> Iterator[str]:
         yield from self.text.notes()
-        bare = {
+        unscoped = {
             file: tally
             for file, tally in self.files.items()
             if tally.requests and not (tally.has_scope or tally.near_misses)
         }
-        if not bare:
+        if not unscoped:
             return
-        more = f" (nor of {len(bare) - 1:,} more of the files)" * (len(bare) > 1)
-        names = dict.fromkeys(name for tally in bare.values() for name in tally.other_names)
+        more = f" (nor of {len(unscoped) - 1:,} more of the files)" * (len(unscoped) > 1)
+        names = dict.fromkeys(name for tally in unscoped.values() for name in tally.other_names)
         likeliest = sorted(names, key=lambda name: not names_an_owner(name))[:_NAMES_SHOWN]
         others = f" Its other fields: {', '.join(likeliest)}." if likeliest else ""
         yield (
-            f"No line of {next(iter(bare))}{more} has a salt, an adapter or any other scope field, "
-            "so its requests all count as one tenant's. If the log has one under another name, "
-            f"this result means nothing: pass --field salt=NAME or --field lora_name=NAME.{others}"
+            f"No line of {next(iter(unscoped))}{more} has a salt, an adapter or any other scope "
+            "field, so its requests all count as one tenant's. If the log has one under another "
+            "name, this result means nothing: pass --field salt=NAME or --field lora_name=NAME."
+            f"{others}"
         )
 
 
 def model_doubts(tallies: Sequence[TextTally]) -> Iterator[str]:
-    """A log and the prompts to invalidate are judged together: they have one base model."""
+    """Checks the log and the prompts to invalidate together, since they share one base model."""
     models = {name: place for tally in tallies for name, place in tally.models.items()}
     if len(models) > 1:
         shown = (f"{name!r} ({place})" for name, place in islice(models.items(), MOST_MODELS))

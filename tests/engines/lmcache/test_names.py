@@ -157,9 +157,7 @@ def test_tags_that_differ_by_the_spelling_of_a_slash_share_a_file(
 
 
 def test_the_caveats_of_each_backend(kvaudit, tmp_path):
-    assert (
-        "never reads its .pt" in kvaudit("scan", *store_and_log("lmcache-0.5.6-disk")).words
-    )
+    assert "never reads its .pt" in kvaudit("scan", *store_and_log("lmcache-0.5.6-disk")).words
     store, evidence = copy_of("lmcache-0.3.15-fs-sha256_cbor", tmp_path)
     words = kvaudit("migrate", store, *evidence, "--to", "lmcache@0.5.6", "--dry-run").words
     assert "several fs connector directories" in words

@@ -5,13 +5,15 @@ import random
 import pytest
 
 from kvaudit.evidence.recorder.source import Tally
-from kvaudit.evidence.recorder.subscriber import Ordering
+from kvaudit.evidence.recorder.subscriber import OrderedWriter
 
 
 class Recorder:
     def __init__(self):
         self.kept, self.written, self.tally = {}, [], Tally()
-        self.ordering = Ordering(lambda *batch: self.written.append(batch), self.fetch, self.tally)
+        self.ordering = OrderedWriter(
+            lambda *batch: self.written.append(batch), self.fetch, self.tally
+        )
 
     def fetch(self, first):
         return {sequence: payload for sequence, payload in self.kept.items() if sequence >= first}

@@ -1,4 +1,4 @@
-"""Finds the request body in a line of a log, and reads whose request it is."""
+"""Finds the request body in a line of a log, and reads its salt, tags and adapter."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvaudit.evidence.requests.record import SPELLINGS, FieldMap
-from kvaudit.evidence.requests.unread_fields import Stranger, strangers
+from kvaudit.evidence.requests.unread_fields import UnreadField, find_unread
 from kvaudit.files.errors import PARSE_ERRORS, Malformed
 from kvaudit.files.fields import CANONICAL
 from kvaudit.files.objects import members, refuse_deep, refuse_repeats
@@ -26,7 +26,7 @@ _FREE_FORM = _PROMPTS | {
     "structured_outputs",
     "tools",
 }
-"""Their keys are a client's own words: a tool may well have a parameter named salt."""
+"""The client chooses the keys in these fields, so a tool may have a parameter named salt."""
 _TOKEN_IDS = [name for name, field in SPELLINGS.items() if field == "tokens"]
 _TAG = "lmcache.tag."
 _LONGEST_MODEL = 200
@@ -36,25 +36,25 @@ _LONGEST_MODEL = 200
 class Body:
     fields: Json
     path: str
-    """Where the line keeps it. Empty if the line is the body."""
+    """The body's path in the line. Empty if the line is the body."""
     url: str | None
     record: Json
-    """The line in our own spelling. Its tokens are empty unless the line has token ids."""
+    """The line with kvaudit's field names. Its tokens are empty unless the line has token ids."""
     has_ids: bool
     base_model: str | None
     """The name in `model`, if that was not read as an adapter's."""
 
-    def strangers(self, line: bytes) -> Iterator[Stranger]:
-        """Those of the line, less what was read as the body."""
+    def unread_fields(self, line: bytes) -> Iterator[UnreadField]:
+        """The line's unread fields, except those that were read as part of the body."""
         others = {name: value for name, value in self.fields.items() if name not in _FREE_FORM}
         if "tags" in self.record:
             others.pop("kv_transfer_params", None)
         if not self.path:
-            yield from strangers(_encoded(others))
+            yield from find_unread(_encoded(others))
             return
-        yield from (s for s in strangers(line) if not f"{s.path}.".startswith(f"{self.path}."))
+        yield from (s for s in find_unread(line) if not f"{s.path}.".startswith(f"{self.path}."))
         others.pop("cache_salt", None)
-        for each in strangers(_encoded({"body": others})):
+        for each in find_unread(_encoded({"body": others})):
             path, shown = (self.path + name.removeprefix("body") for name in each[:2])
             yield each._replace(path=path, shown=shown)
 
@@ -71,14 +71,14 @@ def looks_like_body(line: bytes) -> bool:
 
 
 def find_body(
-    line: bytes, respelled: bytes, mapping: FieldMap, adapter_paths: Mapping[str, str]
+    line: bytes, normalised: bytes, mapping: FieldMap, adapter_paths: Mapping[str, str]
 ) -> Body | None:
-    """None for a line that has none. `respelled` is the line as `--field` has it."""
+    """None if the line has no body. `normalised` is the line after `--field` mappings."""
     refuse_deep(line)
-    own = [pair for pair in members(respelled) if pair[0] in SPELLINGS]
+    own = [pair for pair in members(normalised) if pair[0] in SPELLINGS]
     refuse_repeats(own, tuple(SPELLINGS))
     record = {name: json.loads(bytes(value)) for name, value in own}
-    # As the server parses it: of two equal keys the last counts, and numbers keep their type.
+    # Parse as the server does: the last duplicate key wins, and numbers keep their type.
     whole = json.loads(line)
     places = {"": whole, "body": whole.get("body")}
     if "tokens" in mapping.paths and isinstance(record.get("tokens"), dict | str):
@@ -104,7 +104,7 @@ def find_body(
 
 
 def _object(value: object) -> Json | None:
-    """Proxies log a body as a string."""
+    """The value as an object. Some proxies log a body as a JSON string."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         refuse_deep(value.encode(errors="replace"))
         with suppress(ValueError):
@@ -129,7 +129,7 @@ def _add_tags(record: Json, fields: Json) -> None:
 
 
 def _add_adapter(record: Json, fields: Json, adapter_paths: Mapping[str, str]) -> str | None:
-    """Returns the name in `model` if that is left to stand for the base model."""
+    """Sets the adapter from `model`. Returns the name if it counts as the base model instead."""
     model = fields.get("model")
     if model is not None and not isinstance(model, str):
         raise Malformed("model: expected `str`")

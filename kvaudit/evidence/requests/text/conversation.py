@@ -1,4 +1,4 @@
-"""Messages and tools as vLLM hands them to a template. Their keys' order reaches the tokens."""
+"""Builds messages and tools as vLLM passes them to a template. Key order affects the tokens."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ _TEXT_KEYS = {
     "refusal": "refusal",
     "thinking": "thinking",
 }
-"""By the type of a content part: where it keeps its text."""
+"""For each type of content part, the key that holds its text."""
 _DECLARED_IN_PARTS = {"type", "name", "closed", "uuid", "prompt_cache_breakpoint", *_TEXT_KEYS}
 _UNSET = (None, "auto")
 _BILLING_HEADER = "x-anthropic-billing-header"
 
 
 def variables(request: ChatRequest) -> Json:
-    """All that the template is given besides the messages."""
+    """The template's variables, apart from the messages."""
     given, effort = request.chat_template_kwargs or {}, request.reasoning_effort
     tools = None if request.tools is None else list(map(_tool, request.tools))
     fields = {
@@ -43,7 +43,7 @@ def variables(request: ChatRequest) -> Json:
 
 
 def _tool(tool: Tool) -> Json:
-    """Unknown keys go, and a missing description or schema becomes null."""
+    """Drops unknown keys. A missing description or schema becomes null."""
     function = msgspec.structs.asdict(tool.function)
     if function["defer_loading"] is None:
         function["defer_loading"] = tool.defer_loading
@@ -56,7 +56,7 @@ def _without_null(fields: Json, *names: str) -> Json:
 
 
 def depends_on_release(given: Message) -> bool:
-    """False only if `message` makes the same of it under any rules."""
+    """False only if `message` gives the same result under every release's rules."""
     return bool(given.refusal) or (given.role == "system" and _BILLING_HEADER in str(given.content))
 
 
@@ -131,7 +131,7 @@ def _declared_first(fields: Json, *names: str) -> Json:
 
 
 def without_developer(messages: list[Json]) -> list[Json]:
-    """For a template that knows no such role. All system messages then become one, the first."""
+    """For a template without a developer role: merges such messages into one system message."""
     if all(each["role"] != "developer" for each in messages):
         return messages
     messages = [

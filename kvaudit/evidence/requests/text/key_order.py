@@ -1,4 +1,4 @@
-"""What the order of JSON keys cost, shown by rendering a request again in another's order."""
+"""Measures cache misses from JSON key order, by rendering a request in another request's order."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from kvaudit.core.request import Location, common_length
 from kvaudit.core.scope import Scope
-from kvaudit.evidence.requests.lines import Reading
+from kvaudit.evidence.requests.lines import ReadOptions
 from kvaudit.evidence.requests.tally import TextTally
 from kvaudit.evidence.requests.text import protocol
 from kvaudit.evidence.requests.text.parser import BodyParser, line_digest
@@ -24,13 +24,13 @@ Path = tuple[str | int, ...]
 
 MOST_PAIRS = 256
 _PATHS_TRIED = 32
-_ROW = np.dtype([("meaning", "<u8"), ("spelling", "<u8"), ("line", "<u8")])
+_ROW = np.dtype([("content", "<u8"), ("order", "<u8"), ("line", "<u8")])
 _SCHEMA_KEY = re.compile(r"[A-Za-z_$][\w$-]{0,63}", re.ASCII)
 _SCHEMA_DATA = ("const", "default", "enum", "example", "examples")
 _MESSAGE_KEYS = ("content", "tool_calls", "function", "arguments")
 
 
-class Spelled(NamedTuple):
+class LoggedChat(NamedTuple):
     request: ChatRequest
     scope: Scope
     location: Location
@@ -40,16 +40,16 @@ class Reordering(NamedTuple):
     scope: Scope
     locations: tuple[Location, Location]
     paths: tuple[str, ...]
-    """Of the objects whose order reached the tokens. Safe to print."""
+    """Paths of the objects whose key order changed the tokens. Safe to print."""
     recomputed: int
     """Tokens that the later request would have shared with the earlier one, in the same order."""
 
 
 class Pairs(NamedTuple):
     lines: list[tuple[int, int]]
-    """The `line_digest` of an earlier request, and of a later one that spells it otherwise."""
-    kinds_left: int
-    """Pairs of spellings that found no room."""
+    """The `line_digest`s of an earlier and a later request that differ only in key order."""
+    over_limit: int
+    """How many pairs of key orders were over the limit."""
 
 
 class KeyOrder(NamedTuple):
@@ -57,44 +57,44 @@ class KeyOrder(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def key_order(pieces: Iterable[Piece], reading: Reading, tally: TextTally) -> KeyOrder:
-    if reading.tokenizer is None or not tally.spellings:
+def key_order(pieces: Iterable[Piece], options: ReadOptions, tally: TextTally) -> KeyOrder:
+    if options.tokenizer is None or not tally.order_digests:
         return KeyOrder()
-    lines, kinds_left = pairs(tally.spellings, MOST_PAIRS)
+    lines, over_limit = pairs(tally.order_digests, MOST_PAIRS)
     wanted = {digest for pair in lines for digest in pair}
-    read: dict[int, Spelled] = {}
+    read: dict[int, LoggedChat] = {}
     for piece in pieces if wanted else ():
-        parser = BodyParser(piece.file, reading, reading.tokenizer)
+        parser = BodyParser(piece.file, options, options.tokenizer)
         for number, line in piece.lines():
             if (digest := line_digest(line)) in wanted:
                 wanted.remove(digest)
                 location = Location(piece.file, number)
                 found = parser.body(line, location)
                 if found and isinstance(request := protocol.parse(found[0]), protocol.ChatRequest):
-                    read[digest] = Spelled(request, found[1].scope, location)
+                    read[digest] = LoggedChat(request, found[1].scope, location)
         if not wanted:
             break
-    renderer = Renderer(reading.tokenizer)
+    renderer = Renderer(options.tokenizer)
     compared = (compare(renderer, read[a], read[b]) for a, b in lines if a in read and b in read)
     note = (
-        f"Requests differ in JSON key order in {MOST_PAIRS + kinds_left:,} ways. Only the first "
+        f"Requests differ in JSON key order in {MOST_PAIRS + over_limit:,} ways. Only the first "
         f"{MOST_PAIRS} were examined."
     )
-    return KeyOrder(tuple(filter(None, compared)), (note,) if kinds_left else ())
+    return KeyOrder(tuple(filter(None, compared)), (note,) if over_limit else ())
 
 
 def pairs(rows: bytes | bytearray, most: int) -> Pairs:
-    """Each pair of spellings has a turn before any has a second."""
+    """Picks up to `most` pairs of lines, one for each pair of key orders before any repeats."""
     table = np.frombuffer(rows, _ROW)
-    _, firsts, group = np.unique(table["meaning"], return_index=True, return_inverse=True)
-    others = np.flatnonzero(table["spelling"] != table["spelling"][firsts][group])
-    _, new = np.unique(table[["meaning", "spelling"]][others], return_index=True)
+    _, firsts, group = np.unique(table["content"], return_index=True, return_inverse=True)
+    others = np.flatnonzero(table["order"] != table["order"][firsts][group])
+    _, new = np.unique(table[["content", "order"]][others], return_index=True)
     later = np.sort(others[new])
     earlier = firsts[group[later]]
 
     turns: Counter[tuple[int, int]] = Counter()
     turn = np.empty(len(later), np.int64)
-    for number, kind in enumerate(zip(*table["spelling"][[earlier, later]], strict=True)):
+    for number, kind in enumerate(zip(*table["order"][[earlier, later]], strict=True)):
         turn[number] = turns[kind]
         turns[kind] += 1
     chosen = np.sort(np.argsort(turn, kind="stable")[:most])
@@ -102,28 +102,28 @@ def pairs(rows: bytes | bytearray, most: int) -> Pairs:
     return Pairs(list(dict.fromkeys(lines)), max(len(turns) - most, 0))
 
 
-def compare(renderer: Renderer, earlier: Spelled, later: Spelled) -> Reordering | None:
-    """None unless the order alone cost tokens."""
+def compare(renderer: Renderer, earlier: LoggedChat, later: LoggedChat) -> Reordering | None:
+    """Returns None unless key order alone shortened the shared prefix."""
     if earlier.scope.namespace != later.scope.namespace:
         return None
     rules = renderer.rules[0]
-    model, chat = renderer.chat(earlier.request, rules), renderer.chat(later.request, rules)
+    reference, chat = renderer.chat(earlier.request, rules), renderer.chat(later.request, rules)
 
-    def text(spared: Path | None = None) -> str:
-        return renderer.text(Chat(*_in_order_of(model, chat, (), spared)))
+    def text(unchanged: Path | None = None) -> str:
+        return renderer.text(Chat(*_in_order_of(reference, chat, (), unchanged)))
 
     try:
-        spelled, aligned = renderer.text(chat), text()
-        if spelled == aligned:
+        as_sent, aligned = renderer.text(chat), text()
+        if as_sent == aligned:
             return None
-        first = renderer.tokens(renderer.text(model), earlier.request, rules)
+        first = renderer.tokens(renderer.text(reference), earlier.request, rules)
         before, after = (
             common_length(first, renderer.tokens(t, later.request, rules))
-            for t in (spelled, aligned)
+            for t in (as_sent, aligned)
         )
         if after <= before:
             return None
-        tried = list(islice(_reordered(model, chat, ()), _PATHS_TRIED))
+        tried = list(islice(_reordered(reference, chat, ()), _PATHS_TRIED))
         paths = [path for path in tried if text(path) != aligned] or tried[:1]
     except Unrenderable:
         return None
@@ -131,35 +131,37 @@ def compare(renderer: Renderer, earlier: Spelled, later: Spelled) -> Reordering 
     return Reordering(later.scope, (earlier.location, later.location), shown, after - before)
 
 
-def _counterparts(model: Any, value: Any) -> list[Any]:
-    """The keys or indexes that both have, in the model's order."""
-    if isinstance(model, dict) and isinstance(value, dict) and model.keys() == value.keys():
-        return list(model)
-    if isinstance(model, list | Chat) and isinstance(value, list | Chat):
-        return list(range(min(len(model), len(value))))
+def _common_steps(reference: Any, value: Any) -> list[Any]:
+    """The keys or indexes that both have, in the reference's order."""
+    if isinstance(reference, dict) and isinstance(value, dict) and reference.keys() == value.keys():
+        return list(reference)
+    if isinstance(reference, list | Chat) and isinstance(value, list | Chat):
+        return list(range(min(len(reference), len(value))))
     return []
 
 
-def _reordered(model: Any, value: Any, path: Path) -> Iterator[Path]:
-    steps = _counterparts(model, value)
+def _reordered(reference: Any, value: Any, path: Path) -> Iterator[Path]:
+    steps = _common_steps(reference, value)
     if steps and isinstance(value, dict) and steps != list(value):
         yield path
     for step in steps:
-        yield from _reordered(model[step], value[step], (*path, step))
+        yield from _reordered(reference[step], value[step], (*path, step))
 
 
-def _in_order_of(model: Any, value: Any, path: Path, spared: Path | None) -> Any:
-    steps = _counterparts(model, value)
+def _in_order_of(reference: Any, value: Any, path: Path, unchanged: Path | None) -> Any:
+    steps = _common_steps(reference, value)
     if not steps:
         return value
-    made = {step: _in_order_of(model[step], value[step], (*path, step), spared) for step in steps}
+    made = {
+        step: _in_order_of(reference[step], value[step], (*path, step), unchanged) for step in steps
+    }
     if not isinstance(value, dict):
         return [*made.values(), *value[len(made) :]]
-    return {key: made[key] for key in value} if path == spared else made
+    return {key: made[key] for key in value} if path == unchanged else made
 
 
 def _shown(path: Path) -> str:
-    """A path in a `Chat`, as the body spells it. It ends where keys become a client's data."""
+    """Formats a path in a `Chat` with the body's names. Stops where keys are the client's data."""
     part, *steps = path
     if Chat._fields[int(part)] == "messages":
         ends = [n for n, step in enumerate(steps) if isinstance(step, str)]

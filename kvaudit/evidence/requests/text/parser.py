@@ -1,8 +1,9 @@
-"""From lines to requests, where a line may be a request body.
+"""Parses lines that may be OpenAI request bodies.
 
-To find requests that differ only in the order of their JSON keys, each leaves a few digests: of its
-tools with its system messages, of each message with tool calls, and of all of it. Digests with one
-meaning and two spellings make a pair.
+To find requests that differ only in JSON key order, the parser hashes a few prefixes of each: the
+tools with the system messages, each message with tool calls, and the whole request. Each prefix
+gets a content digest, which ignores key order, and an order digest. Two requests make a pair if
+they have the same content digest and different order digests.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from xxhash import xxh3_64, xxh3_64_digest
 
 from kvaudit.core.request import Location, Request, Tokens, token_array
 from kvaudit.core.scope import Namespace
-from kvaudit.evidence.requests.lines import LineParser, Reading
+from kvaudit.evidence.requests.lines import LineParser, ReadOptions
 from kvaudit.evidence.requests.record import FieldMap
 from kvaudit.evidence.requests.text import protocol
 from kvaudit.evidence.requests.text.body import Body, find_body, looks_like_body
@@ -33,10 +34,10 @@ _PREAMBLE = ("system", "developer")
 
 
 class BodyParser(LineParser):
-    def __init__(self, file: str, reading: Reading, tokenizer: Tokenizer) -> None:
-        super().__init__(file, reading)
+    def __init__(self, file: str, options: ReadOptions, tokenizer: Tokenizer) -> None:
+        super().__init__(file, options)
         self._renderer = Renderer(tokenizer)
-        self._records = LineParser(file, replace(reading, fields=FieldMap.of({})))
+        self._records = LineParser(file, replace(options, fields=FieldMap.of({})))
 
     def requests(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[Request]:
         for number, line in lines:
@@ -50,66 +51,68 @@ class BodyParser(LineParser):
             if requests is None:
                 yield from super().requests([(number, line)])
                 continue
-            self._own.has_object = True
+            self._file_tally.has_object = True
             yield from requests
 
     def body(self, line: bytes, location: Location) -> tuple[Body, Request] | None:
-        """The line's body, and the request of its record: a scope, and any tokens given as ids."""
+        """The line's body, and a request with its scope and any tokens that it gives as ids."""
         refuse_huge(line)
-        fields, standard = self._reading.fields, line
+        fields, standard = self._options.fields, line
         try:
             members(line)
         except msgspec.DecodeError:
             standard = standardised(line)
         if "tokens" not in fields.paths and not looks_like_body(standard):
             return None
-        respelled = fields.respelled(standard, self.tally.matched) if fields.paths else standard
-        body = find_body(line, respelled, fields, self._reading.adapter_paths)
+        normalised = fields.normalised(standard, self.tally.matched) if fields.paths else standard
+        body = find_body(line, normalised, fields, self._options.adapter_paths)
         if body is None:
             return None
-        bare = self._records._parse_leniently(body.text, location)
-        if standard != line and LOST_CHARACTER in repr(bare.scope.fields):
+        without_text = self._records._parse_leniently(body.text, location)
+        if standard != line and LOST_CHARACTER in repr(without_text.scope.fields):
             raise Malformed("a scope field holds half of a surrogate pair")
-        bare = self._with_producer(bare, standard)
-        if body.base_model:  # several names in bodies are a doubt whether they share keys or not
-            bare = replace(bare, producer=bare.producer._replace(model=None))
-        self._own.has_scope |= not CANONICAL.keys().isdisjoint(body.record)
-        self._weigh(body.strangers(standard), bare.scope, location.line)
-        return body, bare
+        without_text = self._with_producer(without_text, standard)
+        if body.base_model:  # `model_doubts` reports several names, whether or not they share keys
+            without_text = replace(
+                without_text, producer=without_text.producer._replace(model=None)
+            )
+        self._file_tally.has_scope |= not CANONICAL.keys().isdisjoint(body.record)
+        self._note_unread(body.unread_fields(standard), without_text.scope, location.line)
+        return body, without_text
 
     def _requests(
-        self, body: Body, bare: Request, line: bytes, location: Location
+        self, body: Body, without_text: Request, line: bytes, location: Location
     ) -> list[Request]:
         tally = self.tally.text
         if body.base_model:
-            tally.take_for_base(body.base_model, location)
+            tally.note_base_model(body.base_model, location)
         if body.has_ids:
-            self._own.requests += 1
-            return [bare]
+            self._file_tally.requests += 1
+            return [without_text]
         try:
-            prompts = self._prompts(body, bare, line, location)
+            prompts = self._prompts(body, without_text, line, location)
         except protocol.Unrenderable as cause:
-            tally.leave_out(str(cause), location)
+            tally.count_unrendered(str(cause), location)
             return []
-        if bare.media or bare.digests:
+        if without_text.media or without_text.digests:
             raise Malformed("a request with media must give its prompt as token ids")
-        if bare.output_length and len(prompts) > 1:
+        if without_text.output_length and len(prompts) > 1:
             raise Malformed("output_tokens cannot be used with several prompts")
-        self._own.requests += len(prompts)
+        self._file_tally.requests += len(prompts)
         tally.rendered += len(prompts)
-        # A request claims its keys under each release that may have served it.
+        # Keep one request for each distinct rendering, since any release may have served it.
         renderings = [
             list({each.tobytes(): each for each in prompt}.values()) for prompt in prompts
         ]
         if differing := sum(len(each) > 1 for each in renderings):
             tally.count_by_release(location, differing)
         return [
-            replace(bare, tokens=np.concatenate((each, bare.tokens)))
+            replace(without_text, tokens=np.concatenate((each, without_text.tokens)))
             for each in chain.from_iterable(renderings)
         ]
 
     def _prompts(
-        self, body: Body, bare: Request, line: bytes, location: Location
+        self, body: Body, without_text: Request, line: bytes, location: Location
     ) -> list[list[Tokens]]:
         """For each prompt, the tokens that the releases give it."""
         request = protocol.parse(body)
@@ -117,10 +120,10 @@ class BodyParser(LineParser):
             return [
                 self._tokens(prompt, request, self._renderer.rules) for prompt in request.prompts()
             ]
-        return [self._chat_tokens(request, bare, line, location)]
+        return [self._chat_tokens(request, without_text, line, location)]
 
     def _chat_tokens(
-        self, request: protocol.ChatRequest, bare: Request, line: bytes, location: Location
+        self, request: protocol.ChatRequest, without_text: Request, line: bytes, location: Location
     ) -> list[Tokens]:
         renderer, tally = self._renderer, self.tally.text
         found: list[Tokens] = []
@@ -146,10 +149,12 @@ class BodyParser(LineParser):
         if failure and not found:
             raise failure
         if failure:
-            tally.leave_out(f"{failure} under some vLLM releases ({NAME_THE_RELEASE})", location)
+            tally.count_unrendered(
+                f"{failure} under some vLLM releases ({NAME_THE_RELEASE})", location
+            )
         if rendered:
-            tally.dated += any(map(renderer.reads_clock, rendered))
-            tally.spellings += spellings(rendered[0], bare.scope.namespace, line)
+            tally.dated += any(map(renderer.uses_date, rendered))
+            tally.order_digests += order_digests(rendered[0], without_text.scope.namespace, line)
         return found
 
     def _tokens(
@@ -160,39 +165,39 @@ class BodyParser(LineParser):
         return [self._renderer.tokens(prompt, how, rules) for rules in distinct.values()]
 
 
-def parser_for(file: str, reading: Reading) -> LineParser:
-    tokenizer = reading.tokenizer
-    return BodyParser(file, reading, tokenizer) if tokenizer else LineParser(file, reading)
+def parser_for(file: str, options: ReadOptions) -> LineParser:
+    tokenizer = options.tokenizer
+    return BodyParser(file, options, tokenizer) if tokenizer else LineParser(file, options)
 
 
 def line_digest(line: bytes) -> int:
     return int.from_bytes(xxh3_64_digest(line), "little")
 
 
-def spellings(chat: Chat, namespace: Namespace, line: bytes) -> bytes:
+def order_digests(chat: Chat, namespace: Namespace, line: bytes) -> bytes:
     owner = repr((*namespace[:3], sorted(namespace.tags or ()))).encode(errors="replace")
-    meaning, spelling = xxh3_64(owner), xxh3_64(owner)
-    meaning.update(json.dumps(chat.variables, sort_keys=True).encode())
-    has_order = is_due = any(isinstance(v, dict | list) for v in chat.variables.values())
-    spelling.update(json.dumps(chat.variables).encode())
+    content, order = xxh3_64(owner), xxh3_64(owner)
+    content.update(json.dumps(chat.variables, sort_keys=True).encode())
+    has_order = needs_prefix = any(isinstance(v, dict | list) for v in chat.variables.values())
+    order.update(json.dumps(chat.variables).encode())
     prefixes = []
     for message in chat.messages:
-        if is_due and message["role"] not in _PREAMBLE:
-            prefixes.append(meaning.digest() + spelling.digest())
-            is_due = False
-        meaning.update(json.dumps(message, sort_keys=True).encode())
+        if needs_prefix and message["role"] not in _PREAMBLE:
+            prefixes.append(content.digest() + order.digest())
+            needs_prefix = False
+        content.update(json.dumps(message, sort_keys=True).encode())
         if free := _free_form(message):
-            spelling.update(json.dumps(free).encode())
-            has_order = is_due = True
+            order.update(json.dumps(free).encode())
+            has_order = needs_prefix = True
     if not has_order:
         return b""
-    spelling.update(b"whole")
-    prefixes.append(meaning.digest() + spelling.digest())
+    order.update(b"whole")
+    prefixes.append(content.digest() + order.digest())
     digest = xxh3_64_digest(line)
     return b"".join(prefix + digest for prefix in prefixes)
 
 
 def _free_form(message: dict[str, Any]) -> list[Any]:
-    """The objects in it whose keys come in the client's order."""
+    """The objects in a message whose keys keep the client's order."""
     parts = message["content"] if isinstance(message["content"], list) else ()
     return [*message.get("tool_calls", ()), *(part for part in parts if len(part) > 2)]

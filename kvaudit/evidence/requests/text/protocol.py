@@ -16,12 +16,12 @@ from kvaudit.files.errors import Malformed
 Release = tuple[int, ...]
 
 TokenIds = list[Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]]
-_ELSEWHERE = "an endpoint other than completions and chat completions"
-_UNKNOWABLE = {
+_OTHER_ENDPOINT = "an endpoint other than completions and chat completions"
+_UNRENDERABLE = {
     "prompt_embeds": "prompt embeddings",
     "chat_template": "a chat template of their own",
     "suffix": "a suffix",
-    "system": _ELSEWHERE,  # Anthropic's bodies have `messages` too.
+    "system": _OTHER_ENDPOINT,  # Anthropic's bodies have `messages` too.
 }
 NAME_THE_RELEASE = "name the oldest release as vllm@RELEASE with --from, or --engine for LMCache"
 FORWARDED_IDS = (
@@ -36,15 +36,15 @@ class Rules(NamedTuple):
     renders_for_echo: bool
     """With `echo`, the messages are rendered even if token ids were forwarded."""
     follows_namespaces: bool
-    """The test for a template that takes content parts follows `messages` into a namespace."""
+    """vLLM follows `messages` into a Jinja namespace when it detects the content format."""
     renders_for_prompt_text: bool
-    """As for `echo`, with `return_prompt_text`."""
+    """With `return_prompt_text`, the messages are rendered even if token ids were forwarded."""
     refusal_is_content: bool
     """An assistant message without content gets its `refusal` as content."""
     truncation_keeps_added: bool
     """With `truncation_side`, the special tokens that the tokenizer added are kept."""
     ignores_forwarded_ids: bool
-    """The default. A connector or `--enable-prompt-token-ids` turns it off."""
+    """Forwarded token ids are ignored, unless a connector or `--enable-prompt-token-ids` is set."""
 
 
 _SINCE: dict[str, Release] = {
@@ -73,9 +73,9 @@ EVERY_RELEASE = _from((0,))
 
 
 def rules_since(*specs: str | None) -> tuple[Rules, ...]:
-    """Those of the oldest vLLM release that the schemes name, and of every later one.
+    """The rules of the oldest vLLM release that the schemes name, and of every later one.
 
-    A log does not show a server's flags, so each release is there with and without them.
+    A log does not show the server's flags, so each release is listed with and without them.
     """
     named = []
     for spec in filter(None, specs):
@@ -86,7 +86,7 @@ def rules_since(*specs: str | None) -> tuple[Rules, ...]:
 
 
 def rules_of(scheme: Scheme) -> tuple[Rules, ...]:
-    """Those of the releases that the scheme stands for."""
+    """The rules of the releases that the scheme covers."""
     if scheme.engine != "vllm":
         return EVERY_RELEASE
     if scheme.release:
@@ -101,7 +101,10 @@ def rules_of(scheme: Scheme) -> tuple[Rules, ...]:
 
 
 class Unrenderable(Exception):
-    """The engine's tokens cannot be known. The message follows "with", and quotes nothing."""
+    """The engine's tokens cannot be known. The message completes "requests with ...".
+
+    It must not quote the request.
+    """
 
 
 class Function(msgspec.Struct):
@@ -159,7 +162,7 @@ class ChatRequest(Tokenizing, kw_only=True):
     return_prompt_text: Any = None
 
     def forwarded_ids(self, rules: Rules) -> list[int] | None:
-        """A prefill server hands on its tokens, and the decode server then renders nothing."""
+        """The token ids from a prefill server. A decode server uses them instead of rendering."""
         is_rendered = (rules.renders_for_echo and _is_set(self.echo)) or (
             rules.renders_for_prompt_text and _is_set(self.return_prompt_text)
         )
@@ -191,8 +194,8 @@ def parse(body: Body) -> ChatRequest | CompletionRequest:
     fields = body.fields
     url = (body.url or "").partition("?")[0].rstrip("/")
     if url and not url.endswith("completions"):
-        raise Unrenderable(_ELSEWHERE)
-    for name, cause in _UNKNOWABLE.items():
+        raise Unrenderable(_OTHER_ENDPOINT)
+    for name, cause in _UNRENDERABLE.items():
         if fields.get(name) is not None:
             raise Unrenderable(cause)
     is_chat = fields.get("messages") is not None

@@ -1,4 +1,4 @@
-"""From a request body to its tokens, with the tokenizer that `--tokenizer` names."""
+"""Turns a request body into tokens, with the tokenizer that `--tokenizer` names."""
 
 from __future__ import annotations
 
@@ -34,9 +34,9 @@ if TYPE_CHECKING:
 _ALWAYS_PASSED = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
 _CLOCK = "strftime_now"
 IN_USE = Lock()
-"""Truncation is a setting of the loaded tokenizer, and a cluster's workers have threads."""
+"""Truncation changes the shared tokenizer's state, and a cluster's workers use threads."""
 _loaded: dict[str, Any] = {}
-"""By fingerprint: the last one."""
+"""The last tokenizer that was loaded, by its fingerprint."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class Tokenizer:
     fingerprint: str
     """Shows whether another machine has the same files under that name."""
     template: str | None = field(repr=False)
-    """In place of its own."""
+    """From `--chat-template`. Replaces the tokenizer's own template."""
     rules: tuple[Rules, ...]
-    """Those of each vLLM release that may have served the log, oldest first."""
+    """The rules of each vLLM release that may have served the log, oldest first."""
 
     @classmethod
     def of(
@@ -89,7 +89,7 @@ def _read_template(path: Path) -> str:
 
 
 def _load(name: str) -> str:
-    """Returns its fingerprint."""
+    """Loads the tokenizer into `_loaded`, and returns its fingerprint."""
     if not (find_spec("transformers") and find_spec("jinja2")):
         raise missing_extra("--tokenizer", "model")
     if not os.path.isdir(name) and (os.path.exists(name) or name.startswith((".", "/", "~"))):
@@ -102,7 +102,7 @@ def _load(name: str) -> str:
         )
         # From a model's config alone, transformers builds one with no vocabulary.
         is_usable = bool(loaded.encode("a", add_special_tokens=False))
-    except Exception:  # of any type, from several libraries
+    except Exception:  # Several libraries are involved, each with its own errors.
         is_usable = False
     if not is_usable:
         raise InputError(
@@ -117,7 +117,7 @@ def _load(name: str) -> str:
 
 
 class Chat(NamedTuple):
-    """All that a template is given."""
+    """The inputs of a chat template."""
 
     variables: Json
     messages: list[Json]
@@ -130,7 +130,7 @@ class Renderer:
         self._settings = set(signature(self._loaded.apply_chat_template).parameters)
 
     def rules_for(self, request: ChatRequest) -> tuple[Rules, ...]:
-        """Those of each release, or of one if no rule can touch the request."""
+        """The rules of each release, or of only one if the releases agree on this request."""
         _, traits = self._template(conversation.variables(request))
         may_differ = (
             traits.takes_parts != traits.takes_parts_with_namespaces
@@ -165,11 +165,11 @@ class Renderer:
             text: str = self._loaded.apply_chat_template(
                 messages, chat_template=source, tokenize=False, **chat.variables
             )
-        except Exception:  # A template raises what it likes, and may quote the prompt.
+        except Exception:  # A template can raise anything, and its error may quote the prompt.
             raise Unrenderable("messages that the chat template refuses") from None
         return text
 
-    def reads_clock(self, chat: Chat) -> bool:
+    def uses_date(self, chat: Chat) -> bool:
         if _CLOCK not in self._template(chat.variables)[1].variables:
             return False
         try:
@@ -216,7 +216,7 @@ class Renderer:
         return encoded
 
     def _template(self, variables: Json) -> tuple[str, Traits]:
-        from kvaudit.evidence.requests.text.template import traits  # Jinja is in the extra.
+        from kvaudit.evidence.requests.text.template import traits  # Jinja is slow to import.
 
         try:
             source = self._loaded.get_chat_template(self._given.template, variables.get("tools"))

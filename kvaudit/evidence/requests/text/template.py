@@ -1,4 +1,4 @@
-"""What vLLM concludes from a chat template's source."""
+"""Inspects a chat template's source as vLLM does, to learn what input it takes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from kvaudit.core.errors import InputError
 
 _GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation\b")
-"""transformers' own tag, which marks a stretch and changes nothing in it."""
+"""A tag that transformers adds to Jinja. It marks a span and does not change its text."""
 
 
 class Traits(NamedTuple):
@@ -43,7 +43,7 @@ def traits(source: str) -> Traits:
 
 
 def _aliases(tree: nodes.Template, *, namespaces: bool) -> list[str] | None:
-    """The variables that hold `messages`. None if vLLM gives up, on a target that is no name."""
+    """The variables that hold `messages`. None where vLLM gives up: a target is not a name."""
     lists = ["messages"]
     for name in lists:
         for assignment in tree.find_all(nodes.Assign):
@@ -69,7 +69,7 @@ def _in_namespace(target: nodes.Node, value: nodes.Node, name: str) -> set[str]:
 
 
 def _takes_parts(tree: nodes.Template, lists: list[str] | None) -> bool:
-    """Whether it loops over a message's content. vLLM gives up on a target that is a tuple."""
+    """Whether the template loops over a message's content. vLLM gives up on a tuple target."""
     if lists is None:
         return False
     loops = list(tree.find_all(nodes.For))
@@ -105,7 +105,7 @@ def _given_content(tree: nodes.Template, macro: nodes.Macro, messages: list[str]
 
 
 def _reads(node: nodes.Node | None, names: list[str], key: str | None = None) -> bool:
-    """Whether it is one of the variables, or its `key`, through any filters and slices."""
+    """Whether the node reads one of the variables, or its `key`, through filters and slices."""
     match node:
         case nodes.Filter() | nodes.Test() | nodes.Getitem(arg=nodes.Slice()):
             return _reads(node.node, names, key)
