@@ -23,12 +23,8 @@ _NUMBERS = re.compile(rb"\s*\[[\s0-9,]*\]\s*|\s*\[\s*(?:[0-9]+\s*,|\n).*", re.DO
 SaltIds = Sequence[Callable[[bytes], int]]
 
 
-def read_salts(path: Path, salt_ids: SaltIds | None = None) -> list[ByTenant]:
+def read_salts(path: Path, salt_ids: SaltIds) -> list[ByTenant]:
     """A tenant also matches each integer that `salt_ids` make of its salt."""
-    if salt_ids is None:
-        from kvaudit.engines import catalog
-
-        salt_ids = catalog.salt_ids()
     source = TextInput(path)
     tenants = []
     for number, item in _items(source.whole(), source.label):

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from kvaudit.core.findings import Finding, worst_first
 from kvaudit.core.results import CheckResult
 from kvaudit.core.scheme import Scheme
+from kvaudit.engines import scheme_hasher
 from kvaudit.engines.catalog import get_scheme
 from kvaudit.pipeline.installed import installed_subject
 from kvaudit.pipeline.options import CheckOptions, names
-from kvaudit.probes import scheme_hasher
 from kvaudit.probes.examiner import Examiner
 from kvaudit.probes.fields import Fields
 from kvaudit.probes.hasher import find_python, hasher_subject

@@ -21,7 +21,7 @@ from kvaudit.core.findings import Notice
 from kvaudit.core.request import Location
 from kvaudit.core.scope import Scope
 from kvaudit.core.selection import ByAdapter, ByTenant, Selector
-from kvaudit.engines.catalog import candidates
+from kvaudit.engines.catalog import candidates, salt_ids
 from kvaudit.evidence.salts import read_salts
 from kvaudit.migration.plan import plan_removal
 from kvaudit.pipeline.audit import Audit, Explanation
@@ -43,7 +43,7 @@ class _Removal(NamedTuple):
 
 def read_selectors(options: InvalidateOptions) -> list[Selector]:
     words = [options.adapters] if isinstance(options.adapters, str) else options.adapters
-    tenants = [tenant for file in paths(options.salt_files) for tenant in read_salts(file)]
+    tenants = [each for file in paths(options.salt_files) for each in read_salts(file, salt_ids())]
     if not (words or tenants or paths(options.prompts) or options.unknown):
         raise InputError("say what to remove: --adapter, --salt-file, --prompts or --unknown")
     return [*map(ByAdapter, words), *tenants]

@@ -77,13 +77,9 @@ class Listing(NamedTarget):
 
 
 def read_listing(
-    path: Path | TextInput, layouts: Sequence[Layout] = (), only: str | None = None
+    path: Path | TextInput, layouts: Sequence[Layout], only: str | None = None
 ) -> Listing:
     """A pipe can be read only once, so a caller that has looked at it passes its `TextInput`."""
-    if not layouts:  # For the callers that do not pass them yet.
-        from kvaudit.engines import catalog
-
-        layouts = catalog.layouts()
     text, known = path if isinstance(path, TextInput) else TextInput(path), KnownLayouts(layouts)
     backend = ListingBackend(text, known)
 

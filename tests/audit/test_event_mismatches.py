@@ -6,10 +6,10 @@ from copy import deepcopy
 import msgpack
 import pytest
 
-from kvaudit.evidence.events.reader import is_event_file, read_events
 from tests.audit.announcers import write_sglang_store, write_trtllm
 from tests.audit.caches import BLOCK, audit, keys, migrate, request, write_store
 from tests.captures import CAPTURES
+from tests.evidence.events.batches import is_event_file, read_events
 
 SERVED = [request({}, number, number + 20, number + 40) for number in range(1, 9)]
 VLLM = {"lora_name": None, "group_idx": 0, "kv_cache_spec_kind": "full_attention"}

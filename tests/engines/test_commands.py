@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 import typer
-from kvaudit.cli.hash import hash_command
-from kvaudit.cli.schemes import schemes_command
 from typer.testing import CliRunner
 
+from kvaudit.cli.keys import hash_command
+from kvaudit.cli.learn import schemes_command
 from kvaudit.core.errors import InputError
 from kvaudit.engines.catalog import ENGINES, candidates
 

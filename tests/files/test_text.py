@@ -91,7 +91,7 @@ def test_broken_utf_16_is_placed(source, tmp_path):
     for damage in (b"\x00\xdca\x00", b"\x80\xdc", b"a"):
         source("one\ntwo\n".encode("utf-16") + damage)
         with pytest.raises(InputError, match="file:3: not valid UTF"):
-            read_salts(tmp_path / "file")
+            read_salts(tmp_path / "file", [])
 
 
 @pytest.mark.parametrize("data", [b"caf\xe9/a\n\xff\n\xe7\xa7", b".\0./a\0", b"c\0c/a\0"])

@@ -5,6 +5,7 @@ from itertools import chain
 import pytest
 
 from kvaudit.core.errors import InputError
+from kvaudit.engines.catalog import layouts
 from kvaudit.stores.layout import Rank
 from kvaudit.stores.listing import read_listing
 from tests.audit.announcers import write_trtllm
@@ -83,7 +84,7 @@ def write_listing(path, cases):
 def test_a_mooncake_name_shows_its_model_rank_and_block_size(tmp_path):
     name = mooncake("trtllm-mooncake")[0]["first_name"]
     (tmp_path / "names").write_text(f"{name}\n{name[:-32].replace('r1', 'r0')}{name[-32:].upper()}")
-    listing = read_listing(tmp_path / "names")
+    listing = read_listing(tmp_path / "names", layouts())
     layout, forms = listing.layout, listing.site.forms
     assert {layout.model(form) for form in forms} == {"kv/acme/tiny-llm"}
     assert [layout.rank(listing.site, form) for form in forms] == [Rank(1, 2), Rank(0, 2)]

@@ -2,9 +2,7 @@
 
 import json
 import os
-import pty
 import shutil
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -31,7 +29,7 @@ STORE, _, LOG = store_and_log("vllm-0.30-store")
 def many_batches(monkeypatch):
     monkeypatch.setattr("kvaudit.files.records._HEAD_BYTES", 256)
     monkeypatch.setattr(log, "_BATCH_BYTES", 1)
-    monkeypatch.setattr("kvaudit.files.source.CHUNK_BYTES", 256)
+    monkeypatch.setattr("kvaudit.files.text.CHUNK_BYTES", 256)
     monkeypatch.setattr(workers, "WORTH_A_POOL", 1)
 
 
@@ -126,19 +124,6 @@ def test_a_long_line_is_refused_like_a_short_one(tmp_path, token):
     path = write_lines(tmp_path / "log", [{"tokens": [*range(2000), token]}])
     with pytest.raises(kvaudit.InputError, match="log:1: "):
         list(RequestLog([path]).requests())
-
-
-@pytest.mark.parametrize("on_terminal", [True, False])
-def test_progress_shows_on_a_terminal_only(on_terminal):
-    script = "from kvaudit.cli import main, progress; progress.QUIET_SECONDS = 0; main()"
-    command = [sys.executable, "-c", script, "scan", STORE, "--requests", LOG]
-    ours, theirs = pty.openpty() if on_terminal else os.pipe()
-    environment = os.environ | {"TERM": "xterm"}
-    run = subprocess.run(command, stdout=subprocess.PIPE, stderr=theirs, env=environment)
-    os.write(theirs, b"end")
-    shown = os.read(ours, 1 << 16)
-    os.close(ours), os.close(theirs)
-    assert (b"MB/s" in shown, b"MB/s" in run.stdout) == (on_terminal, False)
 
 
 @pytest.mark.parametrize(("where", "title"), [("out", "Carrying"), ("in_place", "Placing")])

@@ -141,7 +141,7 @@ def test_a_salt_may_hold_what_separates_columns(read):
 
 
 def test_columns_and_headings_may_start_anywhere(read, monkeypatch):
-    monkeypatch.setattr("kvaudit.files.source.CHUNK_BYTES", 256)
+    monkeypatch.setattr("kvaudit.files.text.CHUNK_BYTES", 256)
     monkeypatch.setattr(listing, "_PIECE_BYTES", 1)
     names = stored("lmcache-0.5.6-l2")
     plain = [f"{number}-{name}" for number in range(9) for name in names]

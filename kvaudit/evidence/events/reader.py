@@ -174,9 +174,8 @@ class JsonReader(ABC):
 ReaderType = type[BatchReader] | type[JsonReader]
 
 
-def is_event_file(path: str | Path | TextInput, readers: Sequence[ReaderType] = ()) -> bool:
+def is_event_file(path: str | Path | TextInput, readers: Sequence[ReaderType]) -> bool:
     """Looks at the content. A pipe can be read only once, so reuse one `TextInput` for it."""
-    readers = readers or _every_reader()
     if not isinstance(path, TextInput) and os.path.isdir(path):
         return False
     file, json_readers = _open(path, readers)
@@ -190,7 +189,7 @@ def is_event_file(path: str | Path | TextInput, readers: Sequence[ReaderType] = 
 
 def read_events(
     path: str | Path | TextInput,
-    readers: Sequence[ReaderType] = (),
+    readers: Sequence[ReaderType],
     *,
     engine: str | None = None,
     adapter_paths: Mapping[str, str] = MappingProxyType({}),
@@ -200,7 +199,6 @@ def read_events(
     Where a key also covers L tokens past its block (bigrams, lookahead), a record holds the tokens
     that its key adds to its parent's: a first block's record is L tokens longer than the rest.
     """
-    readers = readers or _every_reader()
     file, json_readers = _open(path, readers)
     remarks = ReadingNotes(file.label)
     if file.encoding is None:
@@ -232,13 +230,6 @@ def read_events(
     again = islice(batches(file, ReadingNotes(file.label)), survey.batches)
     senders = {name: fitting[name] for name in order}
     return by_engine[order[0]](BlockHistory(remarks), survey, adapter_paths).read(again, senders)
-
-
-def _every_reader() -> Sequence[ReaderType]:
-    """For the callers that do not pass their readers yet."""
-    from kvaudit.engines.catalog import event_readers
-
-    return event_readers()
 
 
 def _open(
