@@ -64,8 +64,11 @@ class Form:
         return scheme.key_size == self.key_size
 
     def under(self, scheme: Scheme, suffix: str) -> Form:
-        """The form that the same page's name has after a migration to `scheme`."""
-        return Form(scheme.key_size, suffix)
+        """The form that the same page's name has after a migration to `scheme`.
+
+        Override this only if the new release also spells the rest of the name in another way.
+        """
+        return replace(self, key_size=scheme.key_size, suffix=suffix)
 
 
 @dataclass(frozen=True, repr=False, eq=False)

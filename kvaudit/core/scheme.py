@@ -41,7 +41,10 @@ class Scheme(ABC):
     key_size: int
     """Bytes in a key."""
     fields: str
-    """The request fields that the engine accepts, such as `lora_id:int,salt:int`."""
+    """The request fields that the engine accepts, as for `--fields`: `lora_name,lora_id:int,salt`.
+
+    The names are `FIELDS` of `scope.py`, and `mm`. A field is a string unless it is marked `:int`.
+    """
     kind: Kind = "storage"
     release: tuple[int, ...] | None = None
     """The release, if the scheme was chosen as `ENGINE@RELEASE`."""

@@ -52,14 +52,16 @@ def _as_text(engine: Engine) -> Iterator[str]:
     for row in reversed(engine.generations):
         yield from _describe(row)
     options = {option.name: option for row in engine.generations for option in row.options}
-    yield "  Options"
+    if options:
+        yield "  Options"
     for option in options.values():
         since = "".join(
             f"; {'' if value == '*' else f'{value} '}from {release}"
             for value, release in option.since.items()
         )
         yield _wrap(f"{option.name}: {option.help}{since}", 4, hang=2)
-    yield "  Unconfirmed"
+    if engine.unconfirmed:
+        yield "  Unconfirmed"
     for note in engine.unconfirmed:
         yield _wrap(f"- {note}", 4, hang=2)
     yield ""

@@ -68,6 +68,7 @@ class Generation:
 
     name: str
     build: Callable[[Setup], BuiltIn]
+    """The scheme's class, or a `partial` of it with this generation's own arguments."""
     summary: str
     releases: str
     """For people to read."""
@@ -259,9 +260,6 @@ class SchemeTable:
         for first, before, text in self.caveats:
             if release.reaches(first) and not (before and release.reaches(before)):
                 yield text
-
-
-Engine = SchemeTable
 
 
 def _settings(

@@ -23,9 +23,6 @@ class EventHash(Form):
     def allows(self, scheme: Scheme) -> bool:
         return super().allows(scheme) and scheme.name in self.generations
 
-    def under(self, scheme: Scheme, suffix: str) -> EventHash:
-        return EventHash(scheme.key_size, suffix, self.generations)
-
 
 def event_target(path: Path, stream: EventStream, sender: SchemeTable) -> Target:
     """`sender` is the engine that is taken to have sent the stream."""

@@ -109,7 +109,11 @@ class PageKind:
 
 
 class Layout(ABC):
-    """One way to name stored pages. A subclass needs only `title`, `engines` and `parse`."""
+    """One way to name stored pages. A subclass must have `title`, `engines` and `parse`.
+
+    If names show the model, it must have `model` too. Otherwise a folder that holds two models is
+    audited as if one log covered both.
+    """
 
     title: str
     engines: tuple[str, ...]
@@ -124,7 +128,10 @@ class Layout(ABC):
 
     @abstractmethod
     def parse(self, name: str) -> tuple[Form, bytes] | None:
-        """The form and key of an entry's name, such that `form.name(key)` is the name."""
+        """The form and key of an entry's name, such that `form.name(key)` is the name.
+
+        A name may begin with any folders, as in a listing. Keep them in the form.
+        """
 
     def settle(self, entries: Entries) -> Entries:
         """Decides the form of each ambiguous name, by looking at the other names."""

@@ -14,7 +14,7 @@ ROWS = [catalog.get_engine(name) for name in catalog.ENGINES]
 
 
 def test_the_catalog_and_the_installed_programs_need_only_the_standard_library():
-    modules = ["kvaudit.engines.catalog", *(row.installed.module for row in ROWS)]
+    modules = ["kvaudit.engines.catalog", *(row.installed.module for row in ROWS if row.installed)]
     command = [sys.executable, "-S", "-E", "-B", "-c", f"import {', '.join(modules)}"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

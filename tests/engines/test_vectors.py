@@ -15,16 +15,8 @@ from kvaudit.schemes import chains as tuple_chain
 from kvaudit.schemes import cpython
 
 VECTORS = Path(__file__).parents[2] / "fixtures" / "vectors"
-KEYS = (
-    "trtllm",
-    "trtllm-strsalt",
-    "trtllm-mooncake",
-    "vllm",
-    "sglang",
-    "sglang-1.0.1",
-    "lmcache",
-    "lmcache-options",
-)
+OTHER_SHAPES = ("-chat", "-collisions", "-example", "-names", "-salt-ids")
+KEYS = sorted(f.stem for f in VECTORS.glob("*.jsonl") if not f.stem.endswith(OTHER_SHAPES))
 
 
 def cases(*names):

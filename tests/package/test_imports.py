@@ -36,7 +36,7 @@ def test_every_package_has_a_layer():
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-def test_a_package_imports_only_those_below_it(layer):
+def test_a_package_imports_only_the_packages_listed_before_it(layer):
     below = ["core"] if layer in ON_CORE_ALONE else LAYERS[: LAYERS.index(layer)]
     modules = [*SOURCE.glob(f"{layer}.py"), *SOURCE.glob(f"{layer}/**/*.py")]
     upward = [

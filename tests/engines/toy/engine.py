@@ -33,11 +33,10 @@ class ToyScheme(BuiltIn):
 
 @dataclass(frozen=True)
 class Page(Form):
-    def name(self, key):
-        return f"page-{key.hex()}.toy"
+    folders: str = ""
 
-    def under(self, scheme, suffix):
-        return self
+    def name(self, key):
+        return f"{self.folders}page-{key.hex()}.toy"
 
 
 class ToyLayout(Layout):
@@ -45,8 +44,8 @@ class ToyLayout(Layout):
     engines = ("toy",)
 
     def parse(self, name):
-        match = re.fullmatch(r"page-([0-9a-f]{64})\.toy", name)
-        return match and (Page(32), bytes.fromhex(match[1]))
+        match = re.fullmatch(r"(.*/|)page-([0-9a-f]{64})\.toy", name)
+        return match and (Page(32, folders=match[1]), bytes.fromhex(match[2]))
 
 
 class ToyReader(JsonReader):

@@ -8,7 +8,7 @@ import pytest
 
 from kvaudit.engines import catalog
 from tests.engines.toy import toyserve
-from tests.stores.support import having, names_in, plan
+from tests.stores.support import having, plan
 
 ROW = "tests.engines.toy.engine:ENGINE"
 REQUESTS = [
@@ -37,7 +37,7 @@ def keys(release, request):
 
 @pytest.mark.parametrize("target", ["store", "listing", "events"])
 def test_scan(kvaudit, tmp_path, store, target):
-    (tmp_path / "listing").write_text("\n".join(names_in(store[0])))
+    (tmp_path / "listing").write_text("\n".join(map(str, store[0].iterdir())))
     run, lines = plan(kvaudit, tmp_path, tmp_path / target, *store[1:])
     assert (run.code, run.json["from"], run.json["to"]) == (1, "toy-1", "toy-2")
     status = {line["key"]: line["status"] for line in lines.values()}
