@@ -69,6 +69,7 @@ def hash_command(
 ) -> None:
     """Print each request's block keys, as one line of JSON."""
     from kvaudit.engines.catalog import get_scheme
+    from kvaudit.engines.vllm.chat import rules_of
     from kvaudit.evidence.requests import (
         RequestLog,
         Tally,
@@ -76,7 +77,7 @@ def hash_command(
         model_doubts,
         require_matches,
     )
-    from kvaudit.evidence.requests.text.protocol import FORWARDED_IDS, rules_of
+    from kvaudit.evidence.requests.text.protocol import FORWARDED_IDS
     from kvaudit.report.common import printable
 
     chosen = get_scheme(scheme)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvaudit.evidence.events.reader import ReaderType
@@ -42,7 +42,5 @@ class Engine(SchemeTable):
     in_front: InFront | None = None
     salt_ids: tuple[Callable[[bytes], int], ...] = ()
     """The ways in which it turns a salt into the integer that a log may show instead."""
-    chat_rules: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """If its server renders chat requests: the first release that follows each optional rule."""
     tried_last: bool = False
     """Whether another engine is likelier when names or events fit both."""

@@ -26,9 +26,9 @@ from kvaudit.engines.catalog import (
     get_scheme,
     layouts,
 )
+from kvaudit.engines.vllm.chat import rules_since
 from kvaudit.evidence.events.reader import is_event_file, read_events
 from kvaudit.evidence.requests import RequestLog, Tokenizer
-from kvaudit.evidence.requests.text.protocol import rules_since
 from kvaudit.evidence.source import Evidence, LogEvidence
 from kvaudit.files.output import check_output
 from kvaudit.files.text import TextInput

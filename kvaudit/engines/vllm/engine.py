@@ -20,13 +20,4 @@ ENGINE = Engine(
     layouts=(VllmLayout(), VllmConnectorLayout()),
     event_readers=(VllmReader,),
     installed=Installed(f"{__package__}.installed", environment={"VLLM_NO_USAGE_STATS": "1"}),
-    chat_rules={
-        "drops_billing_line": (0, 32),
-        "renders_for_echo": (0, 32),
-        "follows_namespaces": (0, 33),
-        "renders_for_prompt_text": (0, 35),
-        "refusal_is_content": (0, 35),
-        "truncation_keeps_added": (0, 36),
-        "ignores_forwarded_ids": (0, 36),
-    },
 )

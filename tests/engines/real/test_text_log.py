@@ -5,8 +5,8 @@ import json
 import pytest
 
 from kvaudit import get_scheme
+from kvaudit.engines.vllm.chat import rules_of
 from kvaudit.evidence.requests import RequestLog, Tally, Tokenizer
-from kvaudit.evidence.requests.text.protocol import rules_of
 from tests.engines.real.launch import run_python
 from tests.evidence.text_logs import (
     SYSTEM,

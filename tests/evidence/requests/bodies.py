@@ -2,6 +2,9 @@
 
 import json
 
+from kvaudit.engines.vllm.chat import EVERY_RELEASE
+from kvaudit.evidence import requests
+
 TEMPLATE = (
     "{{ bos_token }}{% if tools %}tools: {{ tools | tojson }}\n{% endif %}"
     "{% if documents %}documents: {{ documents | tojson }}\n{% endif %}"
@@ -13,6 +16,10 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 SYSTEM = {"role": "system", "content": "You answer questions about the weather, in one line."}
+
+
+def read_tokenizer(name, template=None):
+    return requests.Tokenizer.of(name, template, EVERY_RELEASE)
 
 
 def write_tokenizer(folder, template=TEMPLATE):

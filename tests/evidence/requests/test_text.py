@@ -8,9 +8,16 @@ import pytest
 
 import kvaudit as api
 from kvaudit.core.errors import InputError, NotEnoughEvidence
-from kvaudit.evidence.requests import RequestLog, Tally, Tokenizer
+from kvaudit.evidence.requests import RequestLog, Tally
 from tests.captures import read_lines, store_and_log
-from tests.evidence.requests.bodies import chat, tool, user, write_log, write_tokenizer
+from tests.evidence.requests.bodies import (
+    chat,
+    read_tokenizer,
+    tool,
+    user,
+    write_log,
+    write_tokenizer,
+)
 
 pytest.importorskip("transformers")
 
@@ -28,7 +35,7 @@ def folder(tmp_path_factory):
 def read(tmp_path, folder):
     def read(*lines, template=None, **options):
         (tmp_path / "template").write_text(template or "")
-        tokenizer = Tokenizer.of(folder, template and tmp_path / "template")
+        tokenizer = read_tokenizer(folder, template and tmp_path / "template")
         log = RequestLog([write_log(tmp_path, *lines)], tokenizer=tokenizer, **options)
         tally = Tally()
         return list(log.requests(tally)), " ".join(tally.doubts())
@@ -248,15 +255,15 @@ def test_a_tokenizer_or_template_that_is_of_no_use_is_refused(read, tmp_path, mo
         (None, tmp_path, "needs --tokenizer"),
     ]:
         with pytest.raises(InputError, match=cause):
-            Tokenizer.of(name, template)
+            read_tokenizer(name, template)
     with pytest.raises(InputError, match="not valid Jinja at its line 2"):
         read(chat(), template="\n{% if %}", skip_bad_lines=True)
-    bare = Tokenizer.of(write_tokenizer(tmp_path / "bare", None))
+    bare = read_tokenizer(write_tokenizer(tmp_path / "bare", None))
     with pytest.raises(InputError, match="--chat-template"):
         list(RequestLog([write_log(tmp_path, chat())], tokenizer=bare).requests())
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(InputError, match="`model` extra"):
-        Tokenizer.of(tmp_path)
+        read_tokenizer(tmp_path)
 
 
 def test_a_tokenizer_s_own_code_is_not_run(tmp_path):
@@ -265,7 +272,7 @@ def test_a_tokenizer_s_own_code_is_not_run(tmp_path):
     config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
     (own / "tokenizer_config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match="never run"):
-        Tokenizer.of(own)
+        read_tokenizer(own)
     assert not (tmp_path / "ran").exists()
 
 
@@ -285,7 +292,7 @@ def test_transformers_waits_for_the_option_and_needs_no_torch(tmp_path, folder):
 
 @pytest.mark.download
 def test_a_published_tokenizer_is_found_by_name(tmp_path):
-    tokenizer = Tokenizer.of("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer = read_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
     body = chat(tools=[tool("city")])
     (request,) = RequestLog([write_log(tmp_path, body)], tokenizer=tokenizer).requests()
     expected = tokenizer.loaded().apply_chat_template(

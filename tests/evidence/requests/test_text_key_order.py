@@ -5,11 +5,19 @@ import json
 import pytest
 
 import kvaudit as api
-from kvaudit.evidence.requests import RequestLog, Tokenizer
+from kvaudit.evidence.requests import RequestLog
 from kvaudit.evidence.requests.text import key_order as rereading
 from kvaudit.pipeline.workers import Workers
 from tests.captures import store_and_log
-from tests.evidence.requests.bodies import calling, chat, tool, user, write_log, write_tokenizer
+from tests.evidence.requests.bodies import (
+    calling,
+    chat,
+    read_tokenizer,
+    tool,
+    user,
+    write_log,
+    write_tokenizer,
+)
 
 pytest.importorskip("transformers")
 
@@ -37,7 +45,7 @@ def text(tmp_path, folder):
     """A character a token."""
 
     def text(body):
-        log = RequestLog([write_log(tmp_path, body, name="one")], tokenizer=Tokenizer.of(folder))
+        log = RequestLog([write_log(tmp_path, body, name="one")], tokenizer=read_tokenizer(folder))
         return "".join(map(chr, next(log.requests()).tokens))
 
     return text

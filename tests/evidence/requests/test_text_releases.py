@@ -5,8 +5,8 @@ import json
 import pytest
 
 import kvaudit as api
+from kvaudit.engines.vllm.chat import rules_of, rules_since
 from kvaudit.evidence.requests import RequestLog, Tokenizer
-from kvaudit.evidence.requests.text.protocol import rules_of, rules_since
 from tests.evidence.requests.bodies import write_log, write_tokenizer
 from tests.stores.support import vectors
 

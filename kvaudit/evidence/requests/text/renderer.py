@@ -19,7 +19,6 @@ from kvaudit.core.request import Tokens, token_array
 from kvaudit.evidence.requests.text import conversation
 from kvaudit.evidence.requests.text.body import Json
 from kvaudit.evidence.requests.text.protocol import (
-    EVERY_RELEASE,
     ChatRequest,
     Rules,
     Tokenizing,
@@ -53,8 +52,8 @@ class Tokenizer:
     def of(
         cls,
         name: str | os.PathLike[str] | None,
-        template: str | os.PathLike[str] | None = None,
-        rules: tuple[Rules, ...] = EVERY_RELEASE,
+        template: str | os.PathLike[str] | None,
+        rules: tuple[Rules, ...],
     ) -> Tokenizer | None:
         if name is None:
             if template is not None:
