@@ -140,8 +140,13 @@ def invalidate(options: InvalidateOptions) -> ScanResult:
 
 @_takes(CheckOptions)
 def check(options: CheckOptions) -> CheckResult:
-    """Probes one of: a scheme, a `hasher` that takes `fields`, or an `installed` engine.
+    """Probes one of: a scheme, a `hasher` of `fields`, an `installed` engine, or a `server`.
 
-    Raises InputError if the subject crashes, hangs, returns nothing or refuses a plain request.
+    Raises InputError if a key function crashes, hangs, returns nothing or refuses a plain request.
+    Raises OperationFailed if a server cannot be reached, refuses the key or fails on every route.
     """
+    if options.server is not None:
+        from kvaudit.pipeline.check_server import check_server  # it loads httpx
+
+        return check_server(options)
     return check_keys(options)

@@ -1,4 +1,4 @@
-"""`kvaudit check` as an assertion, for an engine's own test suite."""
+"""`kvaudit check` as an assertion, for the test suite of an engine or a deployment."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable
 
 from kvaudit.api import check
-from kvaudit.core.errors import InputError
+from kvaudit.core.errors import InputError, KvauditError
 from kvaudit.core.results import CheckResult
 from kvaudit.pipeline.options import PathLike
 from kvaudit.probes.examiner import NOT_RESTARTED
@@ -36,4 +36,39 @@ def assert_keys_sound(
         raise AssertionError(text.dumps(result, Run()))
     if NOT_RESTARTED in result.untested:
         warnings.warn(f"Not tested: {NOT_RESTARTED}", stacklevel=2)
+    return result
+
+
+def assert_server_isolated(
+    url: str,
+    *,
+    model: str | None = None,
+    adapters: str | Iterable[str] = (),
+    routes: str | Iterable[str] = (),
+    replicas: int | None = None,
+    tenant_key_envs: Iterable[str] = (),
+    max_requests: int | None = None,
+    concurrency: int | None = None,
+    timeout: float | None = None,
+    waive: str | Iterable[str] = (),
+) -> CheckResult:
+    """Fails, with the report as its message, unless every route of the server is clean."""
+    __tracebackhide__ = True
+    try:
+        result = check(
+            server=url,
+            model=model,
+            adapters=adapters,
+            routes=routes,
+            replicas=replicas,
+            tenant_key_envs=tenant_key_envs,
+            max_requests=max_requests,
+            concurrency=concurrency,
+            timeout=timeout,
+            waive=waive,
+        )
+    except KvauditError as error:
+        raise AssertionError(str(error)) from None
+    if result.verdict != "clean":
+        raise AssertionError(text.dumps(result, Run()))
     return result

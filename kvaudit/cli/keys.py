@@ -41,6 +41,10 @@ def check_command(
         check_outputs(output, code, {"--lock": options.lock})
     else:
         check_outputs(output, [*code, *paths(options.lock)])
+    if options.server is not None:
+        from kvaudit.pipeline.check_server import announcement
+
+        print("kvaudit:", announcement(options), file=sys.stderr)
     result = check(**keywords(options))
     emit(result, format, output, fail_on.value)
     raise typer.Exit(result.exit_code(fail_on.value))

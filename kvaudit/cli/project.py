@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kvaudit.core.errors import InputError, OperationFailed
+from kvaudit.pipeline.options import KEY_FUNCTION_OPTIONS, SERVER_OPTIONS
 
 PROJECT_FILES = ("kvaudit.toml", "pyproject.toml")
 """Only the first that exists is read."""
@@ -23,9 +24,9 @@ _COMMAND_LINE_ONLY = {
     "reveal": "it prints salts",
     "update-lock": "it would make every check accept changed keys",
 }
-_SUBJECTS = {"scheme", "hasher", "installed"}
+_SUBJECTS = {"scheme", "hasher", "installed", "server"}
 """The ways to say what `check` tests."""
-_SUBJECT_OPTIONS = {*_SUBJECTS, "fields", "python", "seed", "lock", "waive"}
+_SUBJECT_OPTIONS = {*_SUBJECTS, *KEY_FUNCTION_OPTIONS, "waive"}
 
 
 def project_defaults(ctx: Any, given: set[str]) -> dict[str, Any]:
@@ -48,12 +49,22 @@ def project_defaults(ctx: Any, given: set[str]) -> dict[str, Any]:
     options = commands[ctx.info_name]
     chosen = _dashed(common) | _dashed(sections.get(ctx.info_name, {}))
     chosen = {key: value for key, value in chosen.items() if key in options}
-    if given & _SUBJECTS and chosen.keys() & _SUBJECTS:
-        # The command line names another subject, so the file's lock and waivers do not apply.
-        chosen = {key: value for key, value in chosen.items() if key not in _SUBJECT_OPTIONS}
+    if ctx.info_name == "check":
+        unwanted, own = _not_for_this_check(given, chosen), _dashed(sections.get("check", {}))
+        # At the top of the file, `model` and `adapter` are options of the commands on a cache.
+        unwanted |= {"model", "adapters"} - {options[key].name for key in own}
+        chosen = {key: value for key, value in chosen.items() if options[key].name not in unwanted}
     if chosen:
         print(f"kvaudit: {file} sets {', '.join(chosen)}", file=sys.stderr)
     return {options[key].name: _as_typed(file, key, v, options[key]) for key, v in chosen.items()}
+
+
+def _not_for_this_check(given: set[str], in_file: Iterable[str]) -> set[str]:
+    on_command_line, subjects = given & _SUBJECTS, _SUBJECTS.intersection(in_file)
+    is_server = "server" in (on_command_line or subjects)
+    unwanted = set(KEY_FUNCTION_OPTIONS if is_server else SERVER_OPTIONS)
+    # If the command line names another subject, the file's lock and waivers do not apply.
+    return unwanted | _SUBJECT_OPTIONS if on_command_line and subjects else unwanted
 
 
 def _read() -> tuple[str, dict[str, Any]]:

@@ -75,6 +75,8 @@ class Finding:
 
     SARIF's fingerprint uses it in place of the message, so that the message can be reworded.
     """
+    commands: tuple[str, ...] = ()
+    """From `check --server`: shell lines that show the fault again."""
 
     @property
     def severity(self) -> Severity:

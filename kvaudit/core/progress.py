@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Literal, NamedTuple, TypeVar
 
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 class Stage(NamedTuple):
     title: str
-    unit: Literal["bytes", "files", "blocks"]
+    unit: Literal["bytes", "files", "blocks", "pairs"]
     total: int | None = None
 
 
@@ -28,6 +28,12 @@ def tracked(
     """Yields the items, and reports each as done. An item counts as 1, or as `size(item)`."""
     listener = LISTENER.get()
     return items if listener is None else _reporting(items, listener(stage), size)
+
+
+def progress(stage: Stage) -> AbstractContextManager[Callable[[int], None]]:
+    """For work that is not one loop. Its context yields a function that counts what is done."""
+    listener = LISTENER.get()
+    return listener(stage) if listener else nullcontext(lambda _: None)
 
 
 def _reporting(

@@ -16,13 +16,16 @@ Tokens = NDArray[np.unsignedinteger[Any]]
 
 
 class Location(NamedTuple):
-    """A line of a file, counted from 1. In an event stream it is the number of a batch."""
+    """A line of a file, counted from 1. In an event stream it is the number of a batch.
+
+    With line 0 it is a place without lines, such as a server's route.
+    """
 
     file: str
     line: int
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return f"{self.file}:{self.line}" if self.line else self.file
 
 
 class Media(NamedTuple):

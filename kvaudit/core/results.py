@@ -14,6 +14,8 @@ Property = Literal[
     "hashed", "exact", "tagged", "framed", "ordered", "strong", "canonical", "stable"
 ]
 Outcome = Literal["pass", "fail", "waived", "untested"]
+PairOutcome = Outcome | Literal["skipped"]
+"""A pair is skipped if it could add nothing, or if the server refuses to mix its two sides."""
 
 PROPERTIES: dict[Property, str] = {
     "hashed": "absent and other values get other keys, in every block",
@@ -99,14 +101,27 @@ class Recomputed:
 
 
 @dataclass(frozen=True)
+class RouteResult:
+    """What `check --server` found on one route."""
+
+    route: str
+    path: str
+    status: Literal["clean", "findings", "untested"]
+    reason: str
+    pairs: Mapping[str, PairOutcome]
+    """By the name of each pair of namespaces that applies to the route."""
+
+
+@dataclass(frozen=True)
 class CheckResult(Judged):
     """The result of `check`."""
 
     subject: str
-    """A scheme, `FILE.py:FUNCTION`, or an installed engine and its release."""
+    """A scheme, `FILE.py:FUNCTION`, an installed engine and its release, or a server's URL."""
     source: Location | None
     """Where the function of `--hasher` is defined."""
     block_size: int
+    """0 for a server, which does not show it."""
     table: Mapping[str, Mapping[Property, Outcome]]
     """Outcomes by field, `tokens` first. Properties that do not apply to a field are left out."""
     requests: int
@@ -120,6 +135,8 @@ class CheckResult(Judged):
     notes: tuple[str, ...] = ()
     equals: tuple[str, ...] | None = None
     """For an installed engine: the built-in schemes that give the same keys."""
+    routes: tuple[RouteResult, ...] = ()
+    """For a server, in place of `table`."""
 
 
 @dataclass(frozen=True)

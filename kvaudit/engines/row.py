@@ -31,6 +31,15 @@ class InFront(NamedTuple):
     """A release to show in messages."""
 
 
+class Server(NamedTuple):
+    """What `check --server` must know of a server whose models have this engine as `owned_by`."""
+
+    count_flag: str
+    """The flag that makes it report cached tokens."""
+    adapter_prefix: str = ""
+    """What a request's `model` must have before an adapter's name. `{base}` is the base model."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Engine(SchemeTable):
     """An engine's table of generations, and its other parts. Each of those is optional."""
@@ -39,6 +48,7 @@ class Engine(SchemeTable):
     """The ways in which it names stored pages."""
     event_readers: tuple[ReaderType, ...] = ()
     installed: Installed | None = None
+    server: Server | None = None
     in_front: InFront | None = None
     salt_ids: tuple[Callable[[bytes], int], ...] = ()
     """The ways in which it turns a salt into the integer that a log may show instead."""

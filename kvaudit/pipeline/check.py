@@ -23,7 +23,7 @@ from kvaudit.probes.fields import Fields
 from kvaudit.probes.hasher import find_python, hasher_subject
 from kvaudit.probes.kit import ProbeKit
 from kvaudit.probes.lock import LockFile
-from kvaudit.probes.scoreboard import Scoreboard, Waiver
+from kvaudit.probes.scoreboard import Scoreboard, Waiver, waive
 from kvaudit.probes.subject import (
     FEWEST_RESTARTS,
     Program,
@@ -107,8 +107,7 @@ def _result(
     opened: _Opened, block_size: int, board: Scoreboard, waivers: list[Waiver], notes: list[str]
 ) -> CheckResult:
     subject, found = opened.subject, list(board.findings.values())
-    waived = [finding for finding in found if any(waiver.covers(finding) for waiver in waivers)]
-    stale = (waiver for waiver in dict.fromkeys(waivers) if not any(map(waiver.covers, found)))
+    waived, stale = waive(waivers, found)
     source = (subject.source,) if subject.source else ()
 
     def located(findings: Iterable[Finding]) -> tuple[Finding, ...]:
@@ -122,7 +121,7 @@ def _result(
         requests=subject.asked,
         findings=located(finding for finding in found if finding not in waived),
         waived=located(waived),
-        stale_waivers=tuple(map(str, stale)),
+        stale_waivers=tuple(stale),
         untested=(*board.untested.values(), *opened.untested),
         doubts=tuple(board.doubts.values()),
         notes=(*opened.notes, *notes),

@@ -212,7 +212,21 @@ class InvalidateOptions(WriteOptions):
         return [*super().inputs, *paths(self.salt_files, self.prompts)]
 
 
-_subject, _gate = (partial(_option, panel) for panel in ("What to check", "Release gate"))
+_subject, _server, _gate = (
+    partial(_option, panel) for panel in ("What to check", "A running server", "Release gate")
+)
+SERVER_OPTIONS = (
+    "model",
+    "adapters",
+    "routes",
+    "replicas",
+    "tenant_key_envs",
+    "max_requests",
+    "concurrency",
+)
+"""The options of `check` that need `server`."""
+KEY_FUNCTION_OPTIONS = ("fields", "python", "seed", "lock")
+"""Those that do not go with it."""
 
 
 @dataclass(frozen=True)
@@ -234,14 +248,40 @@ class CheckOptions:
     seed: str | None = _subject("--seed N", "The PYTHONHASHSEED to run it with. Default: unset.")
     timeout: float | None = _subject("--timeout SECONDS", "How long to wait for each answer.")
     block_size: int = _subject("--block-size N", "Tokens in a block.", 16)
+    server: str | None = _server(
+        "--server URL", "Test a deployment by its cache hits. OPENAI_API_KEY holds its key."
+    )
+    model: str | None = _server("--model NAME", "The base model. Default: the first that it lists.")
+    adapters: str | Iterable[str] = _server(
+        "--adapter NAME", "An adapter to test. Default: two of those that it lists.", ()
+    )
+    routes: str | Iterable[str] = _server(
+        "--route NAME",
+        "Test only this route: completions, chat, responses, messages, scoring or cohere. "
+        "Default: each that the server has, except cohere.",
+        (),
+    )
+    replicas: int | None = _server("--replicas N", "The replicas behind the URL. Default: 1.")
+    tenant_key_envs: str | Iterable[str] = _server(
+        "--tenant-key-env VAR",
+        "If a gateway derives the salt from the API key: give this twice, with the variables that "
+        "hold two tenants' keys.",
+        (),
+    )
+    max_requests: int | None = _server(
+        "--max-requests N", "Stop after this many requests. Default: 5,000 for each replica."
+    )
+    concurrency: int | None = _server("--concurrency N", "Requests in flight at once. Default: 4.")
     lock: PathLike | None = _gate("--lock FILE", "Fail if the keys differ from this lock file.")
     update_lock: bool = _gate("--update-lock", "Write the current keys to the lock file.", False)
     waive: str | Iterable[str] = _gate("--waive RULE[:FIELD]", "Accept a finding.", ())
 
     def __post_init__(self) -> None:
-        is_scheme, subjects = self.scheme is not None, (self.scheme, self.hasher, self.installed)
+        subjects = self.scheme, self.hasher, self.installed, self.server
+        is_scheme, is_server = self.scheme is not None, self.server is not None
         mistakes = {
-            "give one of SCHEME, --hasher, --installed": subjects.count(None) != 2,
+            "give one of SCHEME, --hasher, --installed, --server": subjects.count(None)
+            != len(subjects) - 1,
             "--hasher and --fields go together": (self.hasher is None) != (self.fields is None),
             "--python is for --hasher and --installed": is_scheme and self.python is not None,
             "give a scheme's seed as SCHEME:seed=VALUE": is_scheme and self.seed is not None,
@@ -250,7 +290,16 @@ class CheckOptions:
             ),
             "--block-size must be between 4 and 1024": self.block_size not in range(4, 1025),
             "--update-lock needs --lock FILE": self.update_lock and self.lock is None,
+            "--replicas must be between 1 and 256": self.replicas not in (None, *range(1, 257)),
+            "--concurrency must be between 1 and 256": self.concurrency
+            not in (None, *range(1, 257)),
+            "--max-requests must be 1 or more": self.max_requests is not None
+            and self.max_requests < 1,
         }
+        for name in KEY_FUNCTION_OPTIONS if is_server else SERVER_OPTIONS:
+            flag = self.__dataclass_fields__[name].metadata["flag"].names[0]
+            problem = "does not go with --server" if is_server else "needs --server"
+            mistakes[f"{flag} {problem}"] = getattr(self, name) not in (None, (), [])
         for message, is_made in mistakes.items():
             if is_made:
                 raise InputError(message)

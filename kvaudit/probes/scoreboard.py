@@ -70,6 +70,7 @@ class Scoreboard:
 class Waiver(NamedTuple):
     rule: str
     field: str
+    """Empty for every field. For a server it may be the path of a route instead."""
 
     @classmethod
     def parse(cls, text: str) -> Waiver:
@@ -79,7 +80,15 @@ class Waiver(NamedTuple):
         return cls(rule, field)
 
     def covers(self, finding: Finding) -> bool:
-        return finding.rule == self.rule and (not self.field or self.field in finding.fields)
+        routes = (place.file for place in finding.locations if not place.line)
+        return finding.rule == self.rule and self.field in ("", *finding.fields, *routes)
 
     def __str__(self) -> str:
         return ":".join(filter(None, self))
+
+
+def waive(waivers: Sequence[Waiver], found: Sequence[Finding]) -> tuple[list[Finding], list[str]]:
+    """The findings that a waiver covers, and the waivers that cover none."""
+    waived = [finding for finding in found if any(waiver.covers(finding) for waiver in waivers)]
+    stale = (waiver for waiver in dict.fromkeys(waivers) if not any(map(waiver.covers, found)))
+    return waived, list(map(str, stale))

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
+from typing import Any
 
 from kvaudit.core.findings import Example, Finding, Severity
-from kvaudit.core.results import CheckResult, ScanResult
+from kvaudit.core.results import CheckResult, PairOutcome, ScanResult
 
 Result = ScanResult | CheckResult
 
 LOCATIONS_SHOWN = 4
+TO_REPRODUCE = "To see it again:"
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,9 @@ def main_causes(findings: Sequence[Finding], most: int) -> list[list[Finding]]:
 
 def places(finding: Finding) -> str:
     """The first few lines of its first file, such as `requests.jsonl:3, 4, ...`."""
-    file = finding.locations[0].file
+    file, line = finding.locations[0]
+    if not line:
+        return file
     lines = [place.line for place in finding.locations if place.file == file][:LOCATIONS_SHOWN]
     more = ", ..." if len(finding.locations) > len(lines) else ""
     return f"{file}:{', '.join(map(str, sorted(lines)))}{more}"
@@ -112,4 +116,18 @@ def pair(example: Example) -> list[str]:
 def details(finding: Finding) -> list[str]:
     """The finding's message and its example, as lines."""
     example = finding.example
-    return [finding.message, *([comparison(example), *pair(example)] if example else [])]
+    shown = [comparison(example), *pair(example)] if example else []
+    return [
+        finding.message,
+        *shown,
+        *([TO_REPRODUCE, *finding.commands] if finding.commands else []),
+    ]
+
+
+def outcomes(result: CheckResult) -> Mapping[str, Mapping[Any, PairOutcome]]:
+    """The report's table: fields against properties, or a server's pairs against its routes."""
+    rows: dict[str, dict[str, PairOutcome]] = {}
+    for route in sorted(result.routes, key=lambda route: -len(route.pairs)):
+        for name, outcome in route.pairs.items():
+            rows.setdefault(name, {})[route.route] = outcome
+    return rows or result.table

@@ -67,13 +67,14 @@ def _check(result: CheckResult) -> dict[str, Any]:
         "verdict": result.verdict,
         "from": result.subject,
         "to": None,
-        "block_size": result.block_size,
+        "block_size": result.block_size or None,
         "entries": {"total": 0} | {status.name.lower(): 0 for status in Status},
         "actions": {action.name.lower(): 0 for action in Action},
         "source": str(result.source) if result.source else None,
         "equals": result.equals,
         "requests": result.requests,
         "table": {field: dict(row) for field, row in result.table.items()},
+        "routes": [asdict(route) for route in result.routes],
         "findings": [_finding(finding) for finding in result.findings],
         "waived": [_finding(finding) for finding in result.waived],
         "stale_waivers": list(result.stale_waivers),
@@ -95,4 +96,4 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "entries": finding.entries,
         "fields": list(finding.fields),
         "example": asdict(finding.example) if finding.example else None,
-    }
+    } | ({"commands": list(finding.commands)} if finding.commands else {})

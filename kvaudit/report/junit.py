@@ -16,6 +16,7 @@ from kvaudit.report.common import (
     command,
     details,
     notes,
+    outcomes,
     printable,
     subject,
     untested,
@@ -38,8 +39,8 @@ class Case(NamedTuple):
 
 def dumps(result: Result, run: Run) -> str:
     cases = list(_cases(result, run))
-    outcomes = Counter(case.outcome for case in cases)
-    totals = {"tests": str(len(cases))} | {name: str(outcomes[o]) for o, name in TOTALS.items()}
+    counts = Counter(case.outcome for case in cases)
+    totals = {"tests": str(len(cases))} | {name: str(counts[o]) for o, name in TOTALS.items()}
     name = printable(subject(result))
     root = Element("testsuites", {"name": "kvaudit", **totals})
     suite = SubElement(root, "testsuite", {"name": f"kvaudit {command(result)} {name}", **totals})
@@ -77,7 +78,7 @@ def _cases(result: Result, run: Run) -> Iterator[Case]:
         yield _case(finding, excuse="Waived")
     if isinstance(result, CheckResult):
         # A failed or waived cell was listed above, as a finding.
-        for field, row in result.table.items():
+        for field, row in outcomes(result).items():
             for column, outcome in row.items():
                 if outcome == "pass":
                     yield Case(f"{field}: {column}")
@@ -92,6 +93,7 @@ def _case(finding: Finding, excuse: str | None) -> Case:
     name = finding.rule
     if finding.fields:
         name += f": {', '.join(finding.fields)}"
+        name += f" on {finding.locations[0]}" if finding.commands else ""
     else:
         name += f": {listing(finding.namespaces)}" if finding.namespaces else ""
         name += f" under {finding.scheme}" if finding.scheme else ""

@@ -170,6 +170,7 @@ def _properties(finding: Finding) -> Json:
         "impact": finding.impact,
         "entries": finding.entries,
         "fields": finding.fields,
+        "route": finding.commands and str(finding.locations[0]),
         "example": finding.example and asdict(finding.example),
     }
     return {name: value for name, value in known.items() if value}
@@ -217,7 +218,9 @@ def _category(result: Result, root: Path) -> str:
 
 
 def _stable_name(result: CheckResult) -> str:
-    """Leaves out an installed engine's release, which changes with every build."""
+    """Leaves out a URL's scheme, and an installed engine's release, which often changes."""
+    if result.routes:
+        return result.subject.partition("://")[2]
     return result.subject if result.equals is None else re.split("[ @]", result.subject)[0]
 
 
@@ -232,7 +235,8 @@ def _fingerprints(findings: Iterable[Finding]) -> Iterator[str]:
 
 def _cause(finding: Finding) -> list[object]:
     if finding.fields:
-        return [finding.rule, sorted(finding.fields)]
+        routes = map(str, finding.locations if finding.commands else ())
+        return [finding.rule, sorted(finding.fields), *routes]
     # Of a secret's label only the noun counts: the rest is its number and line, or the secret.
     # The other words of a label do count, so `audit/labels.py` must keep them.
     namespaces = sorted({_SECRET.sub(r"\1\2", label) for label in finding.namespaces})

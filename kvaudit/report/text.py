@@ -16,16 +16,18 @@ from rich.text import Text
 
 from kvaudit.audit.labels import listing
 from kvaudit.core.findings import Finding
-from kvaudit.core.results import PROPERTIES, CheckResult, Outcome, ScanResult
+from kvaudit.core.results import PROPERTIES, CheckResult, PairOutcome, ScanResult
 from kvaudit.engines.catalog import scheme_label
 from kvaudit.report import words
 from kvaudit.report.common import (
+    TO_REPRODUCE,
     Result,
     Run,
     comparison,
     counted,
     main_causes,
     notes,
+    outcomes,
     pair,
     places,
     printable,
@@ -41,11 +43,12 @@ _GAP = "  "
 _SEVERITY_STYLES = {"high": "bold red", "medium": "yellow", "low": "dim"}
 _VERDICT_STYLES = {"clean": "bold green", "findings": "bold red", "inconclusive": "bold yellow"}
 _STATUS_STYLES = {"sound": "green", "unknown": "yellow"}
-_OUTCOME_STYLES: dict[Outcome | None, str] = {
+_OUTCOME_STYLES: dict[PairOutcome | None, str] = {
     "pass": "green",
     "fail": "bold red",
     "waived": "yellow",
     "untested": "yellow",
+    "skipped": "dim",
     None: "dim",
 }
 
@@ -144,13 +147,13 @@ def _show_cause(console: Console, alike: Sequence[Finding]) -> int:
     return min(len(alike), EXAMPLES_SHOWN)
 
 
-# A key function
+# A key function or a server
 
 
 def _show_check(console: Console, result: CheckResult) -> None:
     if same := words.same_keys(result):
         _show(console, _plain(same))
-    if any(result.table.values()):
+    if any(outcomes(result).values()):
         console.line()
         for line in _probe_table(result):
             line.rstrip()
@@ -168,10 +171,10 @@ def _show_check(console: Console, result: CheckResult) -> None:
 
 def _probe_table(result: CheckResult) -> Iterator[Text]:
     """Laid out by hand, because rich would cut marks and names short in a narrow terminal."""
-    rows = result.table
+    rows = outcomes(result)
     widths = {
         column: max(len(column), *(len(MARKS[row.get(column)]) for row in rows.values()))
-        for column in words.probed_properties(result)
+        for column in words.columns(result)
     }
     room = PROBE_TABLE_WIDTH - len(_GAP) - sum(len(_GAP) + width for width in widths.values())
     names = {field: printable(field) for field in rows}
@@ -187,8 +190,8 @@ def _probe_table(result: CheckResult) -> Iterator[Text]:
         if cell_len(name) > room:  # it gets a line of its own
             yield Text(_GAP + name)
             name = ""
-        outcomes = map(rows[field].get, widths)
-        yield line(name, ((MARKS[outcome], _OUTCOME_STYLES[outcome]) for outcome in outcomes))
+        cells = map(rows[field].get, widths)
+        yield line(name, ((MARKS[outcome], _OUTCOME_STYLES[outcome]) for outcome in cells))
 
 
 def _show_legend(console: Console, result: CheckResult) -> None:
@@ -208,7 +211,11 @@ def _show_finding(console: Console, finding: Finding) -> None:
     facts = [", ".join(finding.fields), finding.impact]
     _show_heading(console, finding, ": ".join(filter(None, facts)))
     _show(console, _plain(finding.message), 2)
-    if finding.locations:
+    if finding.commands:
+        _show(console, _plain(TO_REPRODUCE), 2)
+        for command in finding.commands:
+            _show_unwrapped(console, _plain(f"    {command}"))
+    elif finding.locations:
         _show(console, _plain(listing(map(str, finding.locations)), "dim"), 2)
     if finding.example:
         _show(console, _plain(comparison(finding.example)), 2)

@@ -13,10 +13,10 @@ from typing import NamedTuple
 from kvaudit.audit.labels import listing
 from kvaudit.core.errors import InputError
 from kvaudit.core.findings import Finding, Verdict
-from kvaudit.core.results import PROPERTIES, CheckResult, Outcome, Property, ScanResult
+from kvaudit.core.results import PROPERTIES, CheckResult, PairOutcome, ScanResult
 from kvaudit.core.scope import Scope
 from kvaudit.engines.catalog import get_scheme, scheme_label
-from kvaudit.report.common import Result, counted
+from kvaudit.report.common import Result, counted, outcomes
 
 NAMESPACE = "A namespace is a request's adapter and tenant (salt, extra key or tags)."
 STATUSES = {
@@ -31,14 +31,19 @@ ACTIONS = {
     "rekey": "the page gets its new key",
     "invalidate": "the page is dropped, and the engine computes it again if needed",
 }
-MARKS: dict[Outcome | None, str] = {
+MARKS: dict[PairOutcome | None, str] = {
     "pass": "ok",
     "fail": "FAIL",
     "waived": "waived",
     "untested": "?",
+    "skipped": "skip",
     None: "-",
 }
-_MARKS_EXPLAINED: dict[Outcome | None, str] = {"untested": "not tested", None: "does not apply"}
+_MARKS_EXPLAINED: dict[PairOutcome | None, str] = {
+    "untested": "not tested",
+    "skipped": "not needed, as the field is dropped or the server refuses the pair",
+    None: "does not apply",
+}
 _READ_ONLY_KINDS = {"listing": "a list of stored names", "events": "KV events"}
 _AFTER_IN_PLACE = {
     "rollback": "To undo this run:",
@@ -86,6 +91,8 @@ def facts(result: Result) -> list[str]:
     size = f"block size {result.block_size}"
     if isinstance(result, CheckResult):
         name, source = result.subject, result.source
+        if result.routes:
+            return [name, counted(result.requests, "test request")]
         where = f"{name} ({source})" if source else scheme_label(name)
         return [where, size, counted(result.requests, "test request")]
     kind = _READ_ONLY_KINDS.get(result.kind)
@@ -278,15 +285,15 @@ def same_keys(result: CheckResult) -> str | None:
     return f"Its keys match {listing(map(scheme_label, result.equals), len(result.equals))}."
 
 
-def probed_properties(result: CheckResult) -> list[Property]:
+def columns(result: CheckResult) -> list[str]:
     """The columns of its table."""
-    return [each for each in PROPERTIES if any(each in row for row in result.table.values())]
+    probed = (each for each in PROPERTIES if any(each in row for row in result.table.values()))
+    return [*probed, *(route.route for route in result.routes)]
 
 
 def mark_legend(result: CheckResult) -> dict[str, str]:
     """The marks in its table that need explaining, with their meanings."""
-    columns = probed_properties(result)
-    seen = {row.get(column) for row in result.table.values() for column in columns}
+    seen = {row.get(column) for row in outcomes(result).values() for column in columns(result)}
     return {MARKS[each]: meaning for each, meaning in _MARKS_EXPLAINED.items() if each in seen}
 
 
@@ -299,7 +306,9 @@ def _fields(finding: Finding) -> str:
 
 
 def _check_summary(result: CheckResult) -> str:
-    if result.findings:
+    if result.routes:
+        summary = _server_summary(result)
+    elif result.findings:
         summary = f"{counted(len(result.findings), 'fault')} in these keys"
     elif result.doubts:
         summary = "the probes do not show that these keys are sound"
@@ -307,6 +316,15 @@ def _check_summary(result: CheckResult) -> str:
         summary = f"the probes found no {'new ' if result.waived else ''}fault in these keys"
     waivers = {"waived finding": len(result.waived), "stale waiver": len(result.stale_waivers)}
     return ", ".join([summary, *(counted(n, noun) for noun, n in waivers.items() if n)])
+
+
+def _server_summary(result: CheckResult) -> str:
+    total, statuses = counted(len(result.routes), "route"), [each.status for each in result.routes]
+    if result.findings:
+        return f"cache hits across tenants or adapters on {statuses.count('findings')} of {total}"
+    if result.doubts:
+        return f"isolation could not be tested on {statuses.count('untested')} of {total}"
+    return f"no {'new ' if result.waived else ''}cache hit across tenants or adapters on {total}"
 
 
 def _check_steps(result: CheckResult) -> Iterator[Step]:

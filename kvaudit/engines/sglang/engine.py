@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kvaudit.engines.row import Engine, Installed
+from kvaudit.engines.row import Engine, Installed, Server
 from kvaudit.engines.sglang.events import SglangReader
 from kvaudit.engines.sglang.keys import GENERATIONS
 from kvaudit.engines.sglang.store import SglangLayout
@@ -22,6 +22,8 @@ ENGINE = Engine(
         "The event schemes do not cover 1.0.1's reserved salts, or its tokens from 1,000,000 up.",
     ),
     layouts=(SglangLayout(),),
+    # Given a bare adapter name, SGLang runs the base model and reports no error.
+    server=Server("--enable-cache-report", adapter_prefix="{base}:"),
     event_readers=(SglangReader,),
     installed=Installed(f"{__package__}.installed"),
 )

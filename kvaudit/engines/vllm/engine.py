@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kvaudit.engines.row import Engine, Installed
+from kvaudit.engines.row import Engine, Installed, Server
 from kvaudit.engines.vllm.events import VllmReader
 from kvaudit.engines.vllm.example_store import VllmConnectorLayout
 from kvaudit.engines.vllm.keys import GENERATIONS
@@ -18,6 +18,7 @@ ENGINE = Engine(
         "Prompt embeddings, and hashes that a front end supplies (0.34 on), are not covered.",
     ),
     layouts=(VllmLayout(), VllmConnectorLayout()),
+    server=Server("--enable-prompt-tokens-details"),
     event_readers=(VllmReader,),
     installed=Installed(f"{__package__}.installed", environment={"VLLM_NO_USAGE_STATS": "1"}),
 )
