@@ -134,13 +134,15 @@ def collision_findings(
     # Drop "the key leaves out the adapter" if "... the adapter and salt" is there too.
     reasons = {a: None for a in reasons if not any(_says_more(b, a) for b in reasons)}
     effect = impact(pairs, trial.scheme.kind)
-    fault = f"get one key for the same tokens: {'; '.join(list(reasons)[:3])}."
+    fault = f"get the same key for the same tokens: {'; '.join(list(reasons)[:3])}."
     fault += f" {CONSEQUENCES[effect]}"
     if move:
         fault += f" {move} does not fix it"
         separator = trial.separating_field(*pairs[0])
-        plainly = ", in letters and digits" if separator == "tags" else ""  # tags are unescaped
-        fault += f": give each its own {NOUNS[separator]}{plainly}." if separator else "."
+        plainly = (
+            ", using only letters and digits" if separator == "tags" else ""
+        )  # tags are unescaped
+        fault += f". Give each of them its own {NOUNS[separator]}{plainly}." if separator else "."
     locations = tuple(dict.fromkeys(group.locations))[:MAX_LOCATIONS]
     scheme = str(trial.scheme)
     yield Finding(
@@ -157,7 +159,9 @@ def collision_findings(
     swapped = [pair for pair in pairs if trial.swapped(*pair) and _hashes_both(trial, *pair)]
     if swapped:
         names = tuple(map(label, swapped[0]))
-        message = f"{listing(names)} hold the same two values in swapped fields, and get one key."
+        message = (
+            f"{listing(names)} have the same two values in swapped fields, and get the same key."
+        )
         effect = impact(swapped, trial.scheme.kind)
         yield Finding("order-blind", scheme, message, locations, names, effect)
 
@@ -179,12 +183,12 @@ def content_findings(facts: Facts, colliding: CollidingRows) -> Iterator[Finding
     rows = colliding.rows[differs]
     keys = blocks.keys_of([colliding.scheme], rows)
     origins = np.unique(blocks.origin(np.concatenate((rows, colliding.others[differs]))))
-    reason = "" if colliding.scheme.chained else " The key leaves out the blocks before its own."
+    reason = "" if colliding.scheme.chained else " A block's key ignores the blocks before it."
     yield Finding(
         "content-blind",
         str(colliding.scheme),
-        f"Prefixes with other tokens or media share a key ({np.count_nonzero(keys):,} keys)."
-        + reason,
+        "Prefixes with different tokens or media get the same key. "
+        f"Keys affected: {np.count_nonzero(keys):,}." + reason,
         tuple(blocks.location(origin) for origin in origins[:MAX_LOCATIONS].tolist()),
         impact="misrouting" if colliding.scheme.kind == "event" else "wrong output",
         entries=int(np.count_nonzero(keys[facts.key])),

@@ -30,13 +30,16 @@ from kvaudit.core.scope import Scope, Value
 _MISMATCHES = {
     Contradiction.TOKEN_COUNT: (
         "token-count",
-        "A store event has more or fewer tokens than its blocks hold.",
+        "A store event's token count does not match its number of blocks.",
     ),
     Contradiction.TWO_PARENTS: (
         "two-parents",
-        "One hash is announced with two parents, or as its own parent.",
+        "The events give one block hash two parents, or make it its own parent.",
     ),
-    Contradiction.TWO_CONTENTS: ("two-contents", "One hash is announced with two lists of tokens."),
+    Contradiction.TWO_CONTENTS: (
+        "two-contents",
+        "The events give one block hash two different lists of tokens.",
+    ),
 }
 """By kind of contradiction: its `Finding.cause`, and its message."""
 

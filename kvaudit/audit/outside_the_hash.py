@@ -37,10 +37,10 @@ def dropped_field_findings(
             "field-dropped",
             str(scheme),
             f"Stored keys match requests of {listing(names)} only when the {lost} {verb} left "
-            "out. A gateway, a connector or a route of the server loses it before the hash, so "
-            "these requests share pages with those that lack it. Requests that may be affected: "
-            f"{dropped.requests:,}. If the log just lacks the requests that were sent without it, "
-            f"add them.{hint}",
+            f"out. A gateway, a connector or an API route drops the {lost} before hashing, so "
+            "these requests share pages with requests that have none. Requests that may be "
+            f"affected: {dropped.requests:,}. If the same prompts were also sent without the "
+            f"{lost}, add those requests to the log.{hint}",
             tuple(dict.fromkeys(dropped.locations)),
             names,
             "misrouting" if scheme.kind == "event" else effect,
@@ -69,8 +69,9 @@ def producer_findings(facts: Facts, schemes: Sequence[Scheme]) -> Iterator[Findi
         entries, locations = producer_conflict(facts, schemes, field)
         if entries:
             message = (
-                f"Requests that differ in {field} get one key, although the model computes other "
-                f"KV for each. If {field} does not change the KV, pass --field {field}=-."
+                f"Requests that differ in {field} get the same key, although the model computes "
+                f"different KV for each. If {field} does not change the KV on your server, pass "
+                f"--field {field}=- to ignore it."
             )
             scheme = str(schemes[0])
             yield Finding(
@@ -85,8 +86,10 @@ def producer_findings(facts: Facts, schemes: Sequence[Scheme]) -> Iterator[Findi
             )
 
 
-def pool_findings(facts: Facts, schemes: Sequence[Scheme], label: Labels) -> Iterator[Finding]:
-    """A finding for each pair of namespaces that collide in the engine's own prefix cache."""
+def pool_findings(
+    facts: Facts, schemes: Sequence[Scheme], label: Labels, engine: str
+) -> Iterator[Finding]:
+    """A finding for each pair of namespaces that collide in `engine`'s own prefix cache."""
     pool = facts.blocks.pool
     if pool is None or not (collisions := list(engine_pool.pool_collisions(pool))):
         return
@@ -98,8 +101,8 @@ def pool_findings(facts: Facts, schemes: Sequence[Scheme], label: Labels) -> Ite
         rows = np.union1d(ours, theirs)
         reason = trials[scheme].collision_reason(first, second)
         fault = (
-            "share a first block in the prefix cache of the vLLM in front of this store: "
-            f"{reason}. vLLM then stored chunks that it had computed from that block. "
+            f"share their first block in {engine}'s own prefix cache: {reason}. {engine} then "
+            "computed chunks from that block and wrote them to this store. "
             f"{CONSEQUENCES[effect]}"
         )
         yield Finding(

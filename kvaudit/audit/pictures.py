@@ -54,7 +54,7 @@ def holdings(facts: Facts, judgement: Judgement, action: Codes, label: Labels) -
     rows = [(label(scopes.values[firsts[each]]), [each]) for each in order[:named]]
     rows += [
         (f"{len(order) - named:,} more namespaces", order[named:].tolist()),
-        ("keys that two blocks claim", [several]),
+        ("keys that two blocks share", [several]),
         ("no known namespace", [nobody]),
     ]
     for name, holders in rows:

@@ -28,8 +28,8 @@ from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
 
 _UNEXPLAINED_COLLISION = (
-    "The engine holds two blocks under one hash, so the hash leaves out something that keeps them "
-    "apart. The evidence does not show what: pass every request with --requests."
+    "The engine holds two different blocks under the same hash, so the hash leaves out a field. "
+    "To find out which, pass the full request log with --requests."
 )
 
 
@@ -57,7 +57,9 @@ def scheme_report(facts: Facts, trial: Trial, label: Labels, *, move: str | None
     for cause, members in sensitive.items():
         names = tuple(dict.fromkeys(label(scopes.values[member]) for member in members))
         seen = [at for member in members for at in scopes.sightings[member]][:MAX_LOCATIONS]
-        message = f"The keys of {listing(names)} depend on {cause}, so equal requests miss."
+        message = (
+            f"The keys of {listing(names)} depend on {cause}, so equal requests miss the cache."
+        )
         findings.append(Finding("order-sensitive", str(scheme), message, tuple(seen), names))
 
     def count(members: Sequence[Sequence[int]]) -> int:
@@ -106,7 +108,9 @@ def mixed_generation_findings(
 
 def weak_key_findings(scheme: Scheme) -> Iterator[Finding]:
     if scheme.key_size < STRONG_KEY_BYTES:
-        message = f"Keys have {8 * scheme.key_size} bits, so a tenant can construct a collision."
+        message = (
+            f"Keys have only {8 * scheme.key_size} bits, so a tenant can construct a collision."
+        )
         yield Finding("weak-key", str(scheme), message, cause="short-key")
 
 
@@ -129,7 +133,7 @@ def observed_findings(
         observed,
         (observed.collides_with != NONE) & np.logical_not(explained),
         observed.collides_with,
-        ("namespace-collision", scheme, "{} and {} each stored a block under one key."),
+        ("namespace-collision", scheme, "{} and {} each stored a block under the same key."),
         label,
     )
 
@@ -186,17 +190,15 @@ def flagged_findings(observed: Observed, scheme: str | None, label: Labels) -> I
 
 
 def damage_findings(entries: Entries, index: Index | None, scheme: str | None) -> Iterator[Finding]:
-    faults = [("wrong-bytes", "bytes are missing, short or wrong", entries.damaged)]
+    faults = [("wrong-bytes", "pages are missing, truncated or corrupt", entries.damaged)]
     if index is not None:
-        faults.append(
-            ("wrong-key", "recorded key is not what their record hashes to", index.miskeyed)
-        )
+        faults.append(("wrong-key", "key does not match their line in the index", index.miskeyed))
     for cause, fault, damaged in faults:
         rows = np.flatnonzero(damaged)
         if len(rows):
             lines = rows[:MAX_LOCATIONS].tolist()
             locations = map(index.observed.records.location, lines) if index else ()
-            message = f"Entries whose {fault}: {len(rows):,}. --entries FILE names them."
+            message = f"Entries whose {fault}: {len(rows):,}. Pass --entries FILE to list them."
             yield Finding(
                 "damaged-entry", scheme, message, tuple(locations), entries=len(rows), cause=cause
             )

@@ -97,8 +97,8 @@ class Trial:
             value = first.get(ours)
             if ours != theirs and value is not None and value == second.get(theirs):
                 one, other = sorted((NOUNS[ours], NOUNS[theirs]))
-                return f"the key does not tell an {one} from an equal {other}"
-        return f"different values of {listing(NOUNS[name] for name in hashed)} give the same bytes"
+                return f"the key treats an {one} and an equal {other} as the same"
+        return f"different values of {listing(NOUNS[name] for name in hashed)} hash the same"
 
     @staticmethod
     def swapped(first: Scope, second: Scope) -> bool:

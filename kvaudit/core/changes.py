@@ -20,7 +20,7 @@ CONTROL = ".kvaudit"
 
 HALFWAY = (
     "{} is half-migrated: an in-place run, or its rollback, was interrupted or is still going on. "
-    "Repeat that command, or run `kvaudit rollback`."
+    "Run that command again, or run `kvaudit rollback`."
 )
 
 _INODE_BITS = 27

@@ -33,9 +33,9 @@ MAX_LOCATIONS = 200
 """A finding lists at most this many lines of the evidence."""
 
 CONSEQUENCES: dict[Impact, str] = {
-    "wrong output": "Their adapters differ, so a hit gives wrong output.",
-    "leak": "Only tenants differ, so a hit is a leak.",
-    "misrouting": "These are event hashes, so it misleads routers and whatever else trusts them.",
+    "wrong output": "Their adapters differ, so a cache hit gives wrong output.",
+    "leak": "Only the tenants differ, so a cache hit leaks what another tenant has sent.",
+    "misrouting": "These are event hashes, so a router that uses them can pick the wrong server.",
 }
 
 

@@ -40,6 +40,15 @@ class Server(NamedTuple):
     """What a request's `model` must have before an adapter's name. `{base}` is the base model."""
 
 
+class LostSalts(NamedTuple):
+    """For a store whose names show no salt at all: see `Layout.never_spelled`."""
+
+    option: str
+    """The scheme option with which an operator says whether salts reach the store."""
+    advice: str
+    """Sentences to end the `field-dropped` finding with."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Engine(SchemeTable):
     """An engine's table of generations, and its other parts. Each of those is optional."""
@@ -50,6 +59,7 @@ class Engine(SchemeTable):
     installed: Installed | None = None
     server: Server | None = None
     in_front: InFront | None = None
+    lost_salts: LostSalts | None = None
     salt_ids: tuple[Callable[[bytes], int], ...] = ()
     """The ways in which it turns a salt into the integer that a log may show instead."""
     tried_last: bool = False

@@ -1,4 +1,4 @@
-"""Checks what the options say of adapters, models and the engine in front against the evidence."""
+"""Checks --adapter-path, --new-adapter-path, --engine and model names against the evidence."""
 
 from __future__ import annotations
 
@@ -15,22 +15,20 @@ from kvaudit.core.findings import Notice
 from kvaudit.core.hasher import Hasher
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope, Value
-from kvaudit.engines.catalog import get_scheme, lineage
+from kvaudit.engines.catalog import generations_in_front, get_engine, scheme_label
 from kvaudit.pipeline.audit import Explanation
 
 NO_POOL = "none"
 
-# Who meets whom does not depend on these, and every generation takes them.
-_ANY_OPTIONS = "algo=sha256,seed=0"
 _SETTLE_MODELS = (
-    "Pass --adapter-path NAME=PATH for each name that is an adapter. If the others are different "
-    "models, audit each model's store with its own requests. If they are all one model, pass "
-    "--field model=-."
+    "For each name that is an adapter, pass --adapter-path NAME=PATH. If the names are different "
+    "models, audit each model's store with only its own requests. If they are aliases of one "
+    "model, pass --field model=- to ignore them."
 )
 
 
 def check_new_paths(new_paths: Mapping[str, str], scopes: Iterable[Scope]) -> None:
-    """Refuses a name that is mistyped, or that stood for several adapters."""
+    """Refuses a name that no request has, or that several adapters had."""
     adapters = defaultdict(set)
     for adapter in filter(None, (scope.namespace.adapter for scope in scopes)):
         adapters[adapter.name].add(adapter)
@@ -41,14 +39,14 @@ def check_new_paths(new_paths: Mapping[str, str], scopes: Iterable[Scope]) -> No
         count, kind = (len(paths), "paths") if paths else (len(adapters[name]), "ids")
         if count > 1:
             raise InputError(
-                f"--new-adapter-path {name}: the evidence shows this name with {count} {kind}, so "
-                "it may have stood for several adapters. Remove its pages with "
-                f"`kvaudit invalidate --adapter {name}`, and leave this option out"
+                f"--new-adapter-path {name}: the evidence has {count} {kind} for this name, so it "
+                "may be several adapters. Remove its pages with "
+                f"`kvaudit invalidate --adapter {name}`, and migrate without this option"
             )
 
 
 def unused_paths(given: Mapping[str, str], scopes: Iterable[Scope]) -> Iterator[Notice]:
-    """`--adapter-path` only fills in what a log lacks."""
+    """Notes each `--adapter-path` that was ignored because the log has another path."""
     logged: dict[str, Value] = {}
     for scope in scopes:
         name, path = str(scope.get("lora_name")), scope.shown("lora_path")
@@ -57,8 +55,8 @@ def unused_paths(given: Mapping[str, str], scopes: Iterable[Scope]) -> Iterator[
     for name, path in logged.items():
         yield Notice(
             "adapter-path",
-            f"The log gives adapter {name} the path {path}, so its keys were computed from that "
-            f"and not from --adapter-path. If the new release loads it from {given[name]}, "
+            f"--adapter-path {name} was ignored, because the log already gives that adapter the "
+            f"path {path}. If the new release loads it from {given[name]}, "
             f"migrate with --new-adapter-path {name}={given[name]}.",
         )
 
@@ -73,7 +71,7 @@ def model_notices(explanation: Explanation) -> Iterator[Notice]:
     entries, places = producer_conflict(facts, explanation.generations, "model")
     if entries:
         text = (
-            f"Requests that differ in model ({names}) get one key, as at "
+            f"Requests that differ in model ({names}) get the same key: see "
             f"{listing(map(str, places), most=3)}. Entries affected: {entries:,}."
         )
         yield Notice("models", f"{text} {_SETTLE_MODELS}", is_doubt=True)
@@ -87,13 +85,13 @@ def model_notices(explanation: Explanation) -> Iterator[Notice]:
     taken_for_base = sorted(filter(None, base))
     adapters = {scope.get("lora_name") for scope in scopes}
     if both := [name for name in taken_for_base if name in adapters]:
-        text = f"{both[0]!r} is an adapter on some lines of the log, and only a model on others."
+        text = f"The log has {both[0]!r} as an adapter on some lines, and as the model on others."
         yield Notice("models", f"{text} {_SETTLE_MODELS}", is_doubt=True)
     elif len(taken_for_base) > 1:
         salts = {scope.get("salt") for scope in scopes}
         matters = any(_would_collide(explanation, name, salts) for name in taken_for_base)
-        text = f"The log names several models ({names}), and all were taken for the base model."
-        risk = " An adapter among them would share keys with other requests." * matters
+        text = f"The log names several models ({names}). kvaudit treated each as the base model."
+        risk = " If one is an adapter, it shares keys with other requests." * matters
         yield Notice("models", f"{text}{risk} {_SETTLE_MODELS}", is_doubt=matters)
 
 
@@ -107,58 +105,59 @@ def _would_collide(explanation: Explanation, name: str, salts: Collection[Value 
 
 
 def front_hasher(spec: str | None, store: Scheme, block_size: int) -> Hasher | None:
-    """None if no prefix cache was in front of a store of that scheme."""
-    generations = _generations(spec)
-    return pool_hasher(generations, block_size) if store.behind and generations else None
+    """Hashes for the prefix cache in front of the store. None if there is none."""
+    generations = _generations(store.engine, spec) if store.behind else []
+    return pool_hasher(generations, block_size) if generations else None
+
+
+def front_title(store: Scheme) -> str:
+    """The engine in front of the store, as messages name it."""
+    return get_engine(store.behind).title if store.behind else "the engine"
 
 
 def check_engine(spec: str | None) -> None:
-    _generations(spec)
+    if spec is not None:
+        _generations(None, spec)
 
 
-def _generations(spec: str | None) -> list[Scheme]:
-    every = lineage(get_scheme(f"vllm-0.31:{_ANY_OPTIONS}"))
-    if spec is None:
-        return every
-    label = spec.partition(":")[0].strip()
-    if label.lower() == NO_POOL:
+def _generations(store_engine: str | None, spec: str | None) -> list[Scheme]:
+    if spec is not None and spec.partition(":")[0].strip().lower() == NO_POOL:
         return []
-    if not label.startswith("vllm") or label == "vllm-example":
-        raise InputError("--engine takes a release of vLLM, such as vllm@0.30, or none")
-    try:
-        return every[every.index(get_scheme(f"{label}:{_ANY_OPTIONS}")) :]
-    except InputError as error:
-        raise InputError(f"--engine: {error}") from None
+    return generations_in_front(store_engine, spec)
 
 
 def engine_notices(explanation: Explanation, spec: str | None) -> Iterator[Notice]:
-    pool = explanation.facts.blocks.pool
-    if spec is not None and not explanation.old.behind:
+    old, pool = explanation.old, explanation.facts.blocks.pool
+    if spec is not None and not old.behind:
         yield Notice(
-            "engine-in-front", "--engine has no effect here: it is for LMCache behind vLLM."
+            "engine-in-front",
+            "--engine has no effect here. It is for a store that sits behind another engine's "
+            "prefix cache.",
         )
-    if pool is None:
+    if pool is None or (front := get_engine(old.engine).in_front) is None:
         return
+    title = front_title(old)
     if count := explanation.judgement.through_pool:
         text = (
-            f"Entries that are tainted only through vLLM's own prefix cache: {count:,}. vLLM may "
-            "have computed them from a block that another namespace had put there."
+            f"Entries that are tainted only through {title}'s own prefix cache: {count:,}. "
+            f"{title} may have computed them after a cache hit on another namespace's block."
         )
         narrow = (
-            " Every release of vLLM was assumed. To narrow this, pass the oldest that ran in front "
-            "of this store, as in --engine vllm@0.31, or --engine none if its prefix cache was off."
+            f" kvaudit assumed that any release of {title} may have run. Name the oldest that "
+            f"used this store, as in --engine {front.engine}@{front.example}, or pass "
+            "--engine none if its prefix cache was off."
         )
         yield Notice("engine-in-front", text + narrow * (spec is None))
     if spec is None:
         return
-    # The operator says that this release ran, so it hashed a field that the log lacks.
-    oldest = _generations(spec)[0]
+    # The operator says that this release ran, so a field that it hashes must be in the log.
+    oldest = _generations(old.engine, spec)[0]
     for (scheme, field), refusal in pool.blocks.refusals.items():
         if scheme == oldest and field and Trial(scheme, POOL_BLOCK_SIZE).can_merge():
             yield Notice(
                 "engine-in-front",
-                f"{refusal.location} names an adapter and has no {field}. {scheme.name} keys its "
-                f"prefix cache by the {NOUNS[field]}, so a collision there cannot be ruled out. "
-                "Add that field to the log.",
+                f"{refusal.location} names an adapter but has no {field}. The prefix cache of "
+                f"{scheme_label(scheme.name)} hashes the {NOUNS[field]}, so kvaudit cannot rule "
+                f"out a collision there. Add {field} to the log.",
                 is_doubt=True,
             )

@@ -19,7 +19,7 @@ from kvaudit.pipeline.options import WriteOptions, paths
 from kvaudit.stores.target import read_only
 
 EVIDENCE_OPTIONS = ("requests", "events", "prompts", "salt_files")
-"""In the order in which a journal digests their files."""
+"""A journal's digest depends on this order, so do not change it."""
 
 
 @contextmanager
@@ -29,9 +29,9 @@ def open_applier(options: WriteOptions, intent: object) -> Iterator[Applier]:
     `intent` identifies the command in its journal: see `RunFingerprint`.
     """
     if options.out is None and not (options.in_place or options.dry_run):
-        raise InputError("say where the result goes: --out DIR, --in-place or --dry-run")
+        raise InputError("choose where the result goes: pass --out DIR, --in-place or --dry-run")
     if options.out is not None and options.in_place:
-        raise InputError("--out and --in-place exclude each other")
+        raise InputError("pass either --out or --in-place, not both")
     check_distinct({"--entries": options.entries, "--out": options.out})
     target = Path(options.target)
     if target.is_dir():
@@ -48,7 +48,7 @@ def open_applier(options: WriteOptions, intent: object) -> Iterator[Applier]:
 def apply_changes(
     applier: Applier, changes: Changes | None, result: ScanResult, nested: Iterable[str] = ()
 ) -> ScanResult:
-    """`changes` is None in a dry run that has nothing to check.
+    """Writes the changes. They are None in a dry run on a read-only or unexplained target.
 
     `nested` lists the target's folders that have in-place runs of their own.
     """
@@ -81,7 +81,7 @@ def _open_folder_applier(root: Path, options: WriteOptions, intent: object) -> I
 
 
 def fingerprint(options: WriteOptions, intent: object) -> RunFingerprint:
-    """An option that the command does not have counts as its default."""
+    """Identifies the run in its journal. An option that the command lacks has its default."""
     given = vars(options)
     names = (field.name for field in dataclasses.fields(RunSettings))
     settings = RunSettings(**{name: given[name] for name in names if name in given})

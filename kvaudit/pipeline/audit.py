@@ -26,13 +26,13 @@ from kvaudit.stores.target import Target
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Reading:
-    """What one pass over the evidence showed, besides keys."""
+class EvidenceSummary:
+    """What reading the evidence found, apart from keys: counts, scopes and faults."""
 
     tally: Tally
     prompt_tally: Tally
     logged: Mapping[Scope, Location | None]
-    """Each scope in the logs, and where it first is."""
+    """Each scope in the logs, with the first line that has it."""
     observed: Sequence[Observed]
     """One for each of the inputs' `records`."""
     key_order: KeyOrder
@@ -46,14 +46,14 @@ class Prompts(NamedTuple):
     """The requests to invalidate."""
 
     rows: Mapping[Location | None, Ids]
-    """The blocks of each."""
+    """By each prompt's line, the rows of its blocks."""
     unlogged: slice
-    """The blocks that they added to those of the log."""
+    """The rows of the blocks that only the prompts have, and the log does not."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Explanation:
-    """A cache as a scheme explains it."""
+    """The scheme that wrote a cache, and what recomputing its keys showed."""
 
     old: Scheme
     new: Scheme
@@ -64,7 +64,7 @@ class Explanation:
     judgement: Judgement
     prompts: Prompts
     contents: Contents
-    """What numbered the tokens of the blocks in `facts`."""
+    """Numbers tokens as in `facts`, so that a block can be found in the evidence again."""
     moved: MovedAdapters | None = None
     """The new scheme with `--new-adapter-path` applied. If set, it gives the new keys."""
 
@@ -73,11 +73,13 @@ class Explanation:
         return {scheme: Trial(in_full(scheme), self.block_size) for scheme in self.generations}
 
 
-class Cause(NamedTuple):
+class WrongPageCause(NamedTuple):
+    """Why some pages are wrong. Pages with the same cause go into one finding."""
+
     adapter: Adapter | None
-    """That of the blocks."""
+    """The adapter that the pages should have been computed with."""
     text: str
-    """It completes "Pages of ..."."""
+    """The rest of a sentence that starts "Pages of adapter X ..."."""
 
 
 @dataclass(repr=False)
@@ -88,13 +90,13 @@ class WrongPages:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Proof:
+class ModelCheck:
     """What comparing the pages with a model showed."""
 
     summary: Recomputed
     unproven: Mask
-    """Entries that could not be checked, or that share a key with one. Not those left unsampled."""
-    wrong: Mapping[Cause, WrongPages]
+    """Entries that could not be checked or share a key with one, unless `--sample` skipped them."""
+    wrong: Mapping[WrongPageCause, WrongPages]
 
     def findings(self, scheme: str | None, label: Labels) -> Iterator[Finding]:
         for cause, pages in self.wrong.items():
@@ -113,18 +115,20 @@ class Proof:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Audit:
+    """The status of every entry, and all that it was derived from."""
+
     inputs: Inputs
-    reading: Reading
+    evidence: EvidenceSummary
     status: Codes
-    """By entry."""
+    """The `Status` of each entry."""
     unfinished_key: Ids
     """The key of each of the target's temporary files."""
     notices: tuple[Notice, ...]
     explanation: Explanation | None = None
     """None if no scheme fits."""
     presumed: Explanation | None = None
-    """If the generation is known and its root is not: it shows who meets whom, and no more."""
-    proof: Proof | None = None
+    """Set if the scheme is known but its root is random. It shows collisions, but no stored key."""
+    model_check: ModelCheck | None = None
 
     @property
     def target(self) -> Target:
@@ -132,5 +136,5 @@ class Audit:
 
     @property
     def has_history(self) -> bool:
-        """Whether more was read than an index, which holds only what was not evicted."""
-        return self.reading.requests > 0 or any(len(each.records) for each in self.inputs.streams)
+        """Whether a log or events were read. An index alone lacks the evicted entries."""
+        return self.evidence.requests > 0 or any(len(each.records) for each in self.inputs.streams)

@@ -95,7 +95,7 @@ def _scheme_subject(scheme: Scheme) -> Subject:
 
 
 def _ask_scheme(scheme: Scheme, questions: Sequence[Question]) -> list[dict[str, Any]]:
-    """Cuts a refusal down to its reason. The line of our source that raised it helps no user."""
+    """Strips the exception type and our source line from a refusal, since users need neither."""
     replies = in_this_process(partial(scheme_hasher.scheme_keys, scheme))(questions)
     for reply in replies:
         if "refused" in reply:

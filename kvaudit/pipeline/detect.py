@@ -39,13 +39,13 @@ class Choice:
     line: list[Scheme]
     """Every generation that may have written the cache, oldest first, and then the new scheme."""
     stated: Scheme | None
-    """The oldest writer, if the user or the target says so."""
+    """The oldest scheme that wrote the cache, if `--from` or a snapshot's manifest names it."""
     new: Scheme
     block_size: int
     recorded: Scheme | None = None
     """The scheme in a snapshot's manifest."""
     has_random_root: bool = False
-    """Then no stored key can be recomputed, and hashing only shows who would meet whom."""
+    """If so, stored keys cannot be recomputed. Hashing only shows which requests collide."""
 
     def since(self, old: Scheme) -> list[Scheme]:
         return self.line[self.line.index(old) :]
@@ -71,10 +71,10 @@ class Detected(NamedTuple):
     notices: tuple[Notice, ...]
 
 
-def detect(readings: Iterable[Inputs], options: ScanOptions) -> Detected:
-    """Takes the first reading of the inputs that a scheme fits, or else the first."""
+def detect(possible_inputs: Iterable[Inputs], options: ScanOptions) -> Detected:
+    """Picks the first of `possible_inputs` that a scheme fits. If none fits, it picks the first."""
     unexplained = []
-    for inputs in readings:
+    for inputs in possible_inputs:
         stored = _stored_keys(inputs)
         if not options.names_entries:
             inputs = replace(inputs, target=inputs.target.without_names())
@@ -123,7 +123,7 @@ class Detector:
         return self._choice(fit) if fit else None
 
     def with_random_root(self) -> Choice | None:
-        """A generation that is known to have written here, though its root was drawn at random."""
+        """The choice when the generation is known, but the engine drew its root hash at random."""
         old, hints = self.stated, self._hints
         if old is None and hints.one_writer is not None:
             old = only_generation(hints.engines[0], hints.key_kind, hints.one_writer)
@@ -141,7 +141,7 @@ class Detector:
         return all(later.name != self.recorded.name for later in line[line.index(self.stated) :])
 
     def best_known_fit(self, block_size: int | None) -> Fit | None:
-        """Of all the schemes of the engines that can have written the target."""
+        """The best fit among all schemes of the engines that may have written the target."""
         engines = self._hints.engines or ([self.recorded.engine] if self.recorded else [])
         known = [each for engine in engines for each in candidates(engine, self._hints.key_kind)]
         reaches = {stream.reach for stream in self._inputs.streams}
@@ -166,7 +166,7 @@ class Detector:
         yield [sample.stripped() for sample in self._inputs.logged_samples(count)], depth
 
     def _as_announced(self, release: Scheme) -> Scheme:
-        """A release does not say which of its event hashes the engine was set to send."""
+        """Finds which of a release's event hashes the engine was configured to send."""
         others = also_announced(release)
         fit = self._best_fit([release, *others], self.block_size) if others else None
         return fit.scheme if fit else release
@@ -183,7 +183,7 @@ class Detector:
             line = line[: max(end, start if self.stated else 0) + 1]
         if self.recorded:
             line = line[line.index(old) :]
-        if self._hints.one_writer is not None:  # a release with other events did not send these
+        if self._hints.one_writer is not None:  # drop releases whose events look different
             (form,) = self._target.entries.forms
             line = [each for each in line if each == old or form.allows(*self._as_shown([each]))]
         line = [*(new if each == new else each for each in line), *([new] * (new not in line))]
@@ -199,13 +199,16 @@ class Detector:
         if new.release and any(old == each for each in also_announced(new)):
             new = newest(old)
         if new.kind == "event" and self._hints.one_writer is None and not self.recorded:
-            raise InputError(f"--to {new.name} gives event hashes, which name no stored file")
+            raise InputError(
+                f"--to {new.name} is a scheme of event hashes, and a store needs storage keys. "
+                f"Name a release instead, as in --to {new.engine}@RELEASE"
+            )
         if new.unstable:
             raise InputError(f"--to {new}: {new.unstable}")
         return new
 
     def _newest(self, old: Fit) -> Scheme:
-        """Builds with one release number can have two kinds of keys. A stored key shows which."""
+        """The newest scheme. If it has two variants, the stored keys show which one is in use."""
         usual, size = newest(in_full(old.scheme)), old.block_size
         variant = variant_of(usual)
         if variant is None or self.recorded:
@@ -221,7 +224,7 @@ class Detector:
         return usual
 
     def _as_shown(self, schemes: Sequence[Scheme]) -> list[Scheme]:
-        """The schemes as the target's names show their keys."""
+        """Adapts the schemes to the way the target's names show keys, such as shortened."""
         viewed = map(self._target.view, schemes)
         return [shortened(scheme) if self._hints.short_keys else scheme for scheme in viewed]
 
@@ -241,7 +244,7 @@ class Detector:
         engines = self._hints.engines
         if engines and scheme.engine not in engines and len(self._target.entries):
             raise InputError(
-                f"{flag} {scheme.name} is for {scheme.engine}, and {self._target.label} was "
+                f"{flag} {scheme.name} is for {scheme.engine}, but {self._target.label} was "
                 f"written by {' or '.join(engines)}"
             )
         return scheme
@@ -249,5 +252,5 @@ class Detector:
     def _block_size(self) -> int | None:
         given, recorded = self._options.block_size, self._hints.block_size
         if given and recorded and given != recorded:
-            raise InputError(f"--block-size is {given}, and {self._target.label} says {recorded}")
+            raise InputError(f"--block-size is {given}, but {self._target.label} says {recorded}")
         return given or recorded

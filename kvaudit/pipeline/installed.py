@@ -73,7 +73,7 @@ def _parse(spec: str, seed: str | None) -> tuple[str, Installed, dict[str, str]]
     if seed is not None and options.setdefault("seed", seed) != seed:
         raise InputError(f"{engine}: seed is set twice")
     if "seed" in options and not _is_hash_seed(options["seed"]):
-        raise InputError(f"{engine}: seed is PYTHONHASHSEED, a number below 2^32 or random")
+        raise InputError(f"{engine}: seed sets PYTHONHASHSEED: give a number below 2^32, or random")
     return engine, known[engine], options
 
 
@@ -129,7 +129,7 @@ def _generations(engine: str, kind: str, settings: Mapping[str, str | None]) -> 
 
 
 def _questions(fields: Fields) -> list[Question]:
-    """No field, each one alone, and all of them."""
+    """Requests with no field, with each field alone, and with all fields."""
     scopes = [fields.samples(names) for names in ((), *fields.units, fields.kinds)]
     scopes.append({name: _SEVERAL.get(name, value) for name, value in scopes[-1].items()})
     return [({"tokens": _TOKENS, **scope}, size) for scope in scopes for size in (4, 16)]

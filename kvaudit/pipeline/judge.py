@@ -17,7 +17,7 @@ from kvaudit.core.hasher import Hasher
 from kvaudit.core.scheme import Scheme
 from kvaudit.engines.catalog import lineage
 from kvaudit.pipeline import adapters, notices
-from kvaudit.pipeline.audit import Audit, Explanation, Reading
+from kvaudit.pipeline.audit import Audit, EvidenceSummary, Explanation
 from kvaudit.pipeline.detect import Choice, Detected, Detector
 from kvaudit.pipeline.open import Inputs
 from kvaudit.pipeline.options import ScanOptions
@@ -40,14 +40,14 @@ def judge(
         (moved or choice.new) if options.names_entries else None,
         adapters.front_hasher(options.engine, choice.new, choice.block_size),
     )
-    reading, facts, prompts = hash_evidence(inputs, stored, choice, hasher, options)
+    evidence, facts, prompts = hash_evidence(inputs, stored, choice, hasher, options)
     adapters.check_new_paths(new_adapter_paths or {}, facts.blocks.scopes.values)
-    facts = _with_cut_files(facts, inputs.target.short, choice)
+    facts = _with_truncated_files(facts, inputs.target.short, choice)
 
     shown = generations_shown(facts, choice.line, stored.evicted)
     old = _oldest_writer(choice, facts, shown)
     if old is None:
-        return _unexplained(detected, options, reading)
+        return _unexplained(detected, options, evidence)
     generations = list(dict.fromkeys([*choice.since(old), choice.new]))
     judgement = statuses.judge(facts, generations)
     explanation = Explanation(
@@ -62,44 +62,49 @@ def judge(
         moved,
     )
     if choice.has_random_root:
-        return _unexplained(detected, options, reading, explanation)
+        return _unexplained(detected, options, evidence, explanation)
     found = (
         *inputs.target.notices,
         *detected.notices,
         *_older_writers(inputs, choice, explanation, shown),
-        *_on_the_evidence(inputs, reading, options),
+        *_evidence_notices(inputs, evidence, options),
         *adapters.model_notices(explanation),
         *adapters.engine_notices(explanation, options.engine),
         *notices.unhashable_requests(explanation, inputs),
     )
-    return Audit(inputs, reading, judgement.status, stored.unfinished, found, explanation)
+    return Audit(inputs, evidence, judgement.status, stored.unfinished, found, explanation)
 
 
 def _unexplained(
-    detected: Detected, options: ScanOptions, reading: Reading, presumed: Explanation | None = None
+    detected: Detected,
+    options: ScanOptions,
+    evidence: EvidenceSummary,
+    presumed: Explanation | None = None,
 ) -> Audit:
     """Without a scheme, events can still show that an entry is shared or tainted."""
     inputs, stored = detected.inputs, detected.stored
     keys = stored.numbering.first(stored.held)
-    streams = keyed_streams(inputs, reading, keys)
+    streams = keyed_streams(inputs, evidence, keys)
     status = judge_unexplained(stored.entries, stored.key, streams, stored.held)
-    found = *inputs.target.notices, *detected.notices, *_on_the_evidence(inputs, reading, options)
-    audit = Audit(inputs, reading, status, stored.unfinished, found, presumed=presumed)
+    found = *inputs.target.notices, *detected.notices, *_evidence_notices(inputs, evidence, options)
+    audit = Audit(inputs, evidence, status, stored.unfinished, found, presumed=presumed)
     if not len(status):
         return audit
     why = notices.why_nothing_fits(audit, Detector(inputs, options, keys))
     return replace(audit, notices=(*found, Notice("no-scheme", why, is_doubt=True)))
 
 
-def _on_the_evidence(inputs: Inputs, reading: Reading, options: ScanOptions) -> Iterator[Notice]:
-    yield from notices.on_logs(inputs, reading)
-    yield from notices.on_streams(inputs, reading)
+def _evidence_notices(
+    inputs: Inputs, evidence: EvidenceSummary, options: ScanOptions
+) -> Iterator[Notice]:
+    yield from notices.on_logs(inputs, evidence)
+    yield from notices.on_streams(inputs, evidence)
     if not options.uses_model:  # with a model, --adapter-path also says where the weights are
-        yield from adapters.unused_paths(options.adapter_paths, reading.logged)
+        yield from adapters.unused_paths(options.adapter_paths, evidence.logged)
 
 
-def _with_cut_files(facts: Facts, short: Mask | None, choice: Choice) -> Facts:
-    """A short file is damaged once a full block is known to claim it."""
+def _with_truncated_files(facts: Facts, short: Mask | None, choice: Choice) -> Facts:
+    """Marks a short file as damaged if its key belongs to a full block."""
     if short is None or any(scheme.short_blocks for scheme in choice.line):
         return facts
     claimed = owners(facts.blocks, choice.line)[facts.key] != NONE
@@ -107,7 +112,7 @@ def _with_cut_files(facts: Facts, short: Mask | None, choice: Choice) -> Facts:
 
 
 def _oldest_writer(choice: Choice, facts: Facts, shown: Generations) -> Scheme | None:
-    """None if no generation explains any entry."""
+    """The oldest generation that wrote the cache. None if no generation matches a stored key."""
     if choice.has_random_root:
         return choice.line[0]
     if choice.stated and (facts.index is not None or not len(facts.entries)):
@@ -118,10 +123,10 @@ def _oldest_writer(choice: Choice, facts: Facts, shown: Generations) -> Scheme |
 def _older_writers(
     inputs: Inputs, choice: Choice, explanation: Explanation, shown: Generations
 ) -> Iterator[Notice]:
-    """The signs that a generation before the old scheme wrote here."""
+    """Doubts for each sign that a generation before the old scheme also wrote the cache."""
     old, facts = explanation.old, explanation.facts
     if facts.index is not None:
-        # An index is hashed from its stated scheme on, so only a failed line can show an older one.
+        # Older schemes were not hashed for an index, so try them on the lines that did not match.
         line = lineage(old)
         if fit := fit_miskeyed(facts.index, line[: line.index(old)][::-1], choice.block_size):
             yield notices.older_writer(fit.scheme, old)

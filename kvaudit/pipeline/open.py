@@ -26,6 +26,7 @@ from kvaudit.engines.catalog import (
     get_scheme,
     layouts,
 )
+from kvaudit.engines.row import LostSalts
 from kvaudit.engines.vllm.chat import rules_since
 from kvaudit.evidence.events.reader import is_event_file, read_events
 from kvaudit.evidence.requests import RequestLog, Tokenizer
@@ -57,9 +58,16 @@ class Inputs:
 
     @property
     def records(self) -> list[Records]:
-        """The blocks of each stream, and then those of the target's index."""
+        """The blocks that each stream recorded, and then those in the target's index."""
         index = [] if self.target.index is None else [self.target.index]
         return [*(stream.records for stream in self.streams), *index]
+
+    @property
+    def lost_salts(self) -> LostSalts | None:
+        """Set if no name in the target has a salt, and its engine knows why that may be."""
+        hints = self.target.hints
+        engines = map(get_engine, hints.engines if "salt" in hints.never_spelled else ())
+        return next((engine.lost_salts for engine in engines if engine.lost_salts), None)
 
     def logged_samples(self, count: int) -> list[Sample]:
         return [self.log.sample(count), self.prompts.sample(count)]
@@ -81,7 +89,7 @@ class Inputs:
 
 @contextmanager
 def start(options: ScanOptions) -> Iterator[Workers]:
-    """Gives the workers that hash, and names an unfinished migration ahead of any error."""
+    """Starts the hashing workers. If a stage fails, an unfinished migration is reported first."""
     path = Path(options.target)
     if options.entries is not None:
         check_output(Path(options.entries), options.inputs, path)
@@ -95,7 +103,7 @@ def start(options: ScanOptions) -> Iterator[Workers]:
 def open_inputs(
     options: ScanOptions, workers: Workers, depth: Depth, prompts: Paths = ()
 ) -> Iterator[Inputs]:
-    """The inputs, once for each engine that may have written the target, likeliest first."""
+    """Opens the inputs once for each engine that may have written the target, likeliest first."""
     path = Path(options.target)
     rules = rules_since(options.from_scheme, options.engine)
     tokenizer = Tokenizer.of(options.tokenizer, options.chat_template, rules)
@@ -103,7 +111,7 @@ def open_inputs(
     log, prompt_log = (LogEvidence(each, workers) for each in logs)
     workers.expect(logs[0].size)
     before = [notice for notice in in_place_run_notices(path) if notice.is_doubt]
-    for target in _readings(path, options):
+    for target in _possible_targets(path, options):
         target = target.with_pages_read(depth)
         after = in_place_run_notices(path, target.nested)  # a run may have begun meanwhile
         target = replace(target, notices=(*dict.fromkeys([*before, *after]), *target.notices))
@@ -121,8 +129,8 @@ def _open_log(given: Paths, options: ScanOptions, tokenizer: Tokenizer | None) -
     )
 
 
-def _readings(path: Path, options: ScanOptions) -> Iterator[Target]:
-    """The target, likeliest first. There are several only if two engines spell events like it."""
+def _possible_targets(path: Path, options: ScanOptions) -> Iterator[Target]:
+    """Usually one. An event stream whose format fits several engines gives one for each."""
     if path.is_dir() or not (path.exists() or str(path) == "-"):
         yield open_folder(path, options.only)
         return
@@ -131,7 +139,9 @@ def _readings(path: Path, options: ScanOptions) -> Iterator[Target]:
         yield read_listing(text, layouts(), options.only)
         return
     if options.only:
-        raise InputError(f"--only selects by file name, and {path} is an event stream")
+        raise InputError(
+            f"--only filters file names, so it cannot apply to {path}, an event stream"
+        )
     named = _named_engine(options)
     stream = read_events(text, event_readers(), engine=named, adapter_paths=options.adapter_paths)
     likeliest, *others = stream.senders
@@ -148,7 +158,7 @@ def open_folder(path: Path, only: str | None = None) -> Target:
         raise InputError(f"{path}: no such file or folder")
     if is_snapshot(path):
         if only:
-            raise InputError(f"--only selects by file name, and {path} is a snapshot")
+            raise InputError(f"--only filters file names, so it cannot apply to {path}, a snapshot")
         return read_snapshot(path)
     backend = FolderBackend(path)
     return replace(read_store(path, backend, layouts(), only), nested=backend.nested)
@@ -163,7 +173,7 @@ def _streams_for(target: Target, options: ScanOptions) -> list[EventStream]:
         read_events(file, event_readers(), engine=engine, adapter_paths=options.adapter_paths)
         for file in files
     )
-    return own + [_seen_from(target, stream) for stream in read]
+    return own + [_as_evidence_for(target, stream) for stream in read]
 
 
 def _named_engine(options: ScanOptions) -> str | None:
@@ -174,8 +184,8 @@ def _named_engine(options: ScanOptions) -> str | None:
         return None  # it is reported with its flag when the schemes are chosen
 
 
-def _seen_from(target: Target, stream: EventStream) -> EventStream:
-    """vLLM's events are evidence for LMCache's store too, but they know nothing of its tags."""
+def _as_evidence_for(target: Target, stream: EventStream) -> EventStream:
+    """The stream as evidence for this target. Another engine's events lack some of its fields."""
     records = stream.records
     hidden = set[str]()
     if not stream.senders.keys() & set(target.hints.engines):
@@ -185,13 +195,13 @@ def _seen_from(target: Target, stream: EventStream) -> EventStream:
     scopes = [Scope(scope.fields, scope.unknown | hidden) for scope in records.scopes]
     keys = records.keys[:, -SHORT:] if target.hints.short_keys else records.keys
     restated = stream.restated
-    if target.hints.key_kind == "storage" and _stores_twins_apart(stream):
+    if target.hints.key_kind == "storage" and _storage_keys_separate_scopes(stream):
         restated = np.full_like(restated, NONE)
     return replace(stream, records=replace(records, scopes=scopes, keys=keys), restated=restated)
 
 
-def _stores_twins_apart(stream: EventStream) -> bool:
-    """Whether two blocks with one event hash have two storage keys, in any release that sent it."""
+def _storage_keys_separate_scopes(stream: EventStream) -> bool:
+    """Whether every field changes the storage key, in each release that may have sent this."""
     engine, releases = next(iter(stream.senders.items()))
     if not get_engine(engine).one_manager:
         return False

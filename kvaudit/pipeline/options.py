@@ -35,7 +35,7 @@ class Flag(NamedTuple):
 
 
 def _option(panel: str, spelling: str, help: str, default: Any = None) -> Any:
-    """`spelling` is as in a manual: `--requests FILE`. A tuple or a mapping can be repeated."""
+    """`spelling` is like `--requests FILE`. A tuple or dict default makes the flag repeatable."""
     names = tuple(word for word in spelling.split() if word.startswith("-"))
     metavar = next((word for word in spelling.split() if word not in names), None)
     metadata = {"flag": Flag(names, metavar, panel, help)}
@@ -60,15 +60,19 @@ class ScanOptions:
         "--requests FILE", "A request log, a folder of logs, or - for standard input.", ()
     )
     fields: Mapping[str, str] = _evidence(
-        "--field FIELD=PATH", "Where the log keeps a field, such as tokens=body.input_ids.", {}
+        "--field FIELD=PATH",
+        "Where to find a field in each log line, as in tokens=body.input_ids.",
+        {},
     )
     skip_bad_lines: bool = _evidence(
-        "--skip-bad-lines", "Count a log's bad lines and go on. The result is never clean.", False
+        "--skip-bad-lines",
+        "Skip unreadable log lines. If there are any, the verdict cannot be clean.",
+        False,
     )
     events: Paths = _evidence("--events FILE", "An engine's KV events, or a recording of them.", ())
     adapter_paths: Mapping[str, str] = _evidence(
         "--adapter-path NAME=PATH",
-        "An adapter's path, as the engine was given it, if the log lacks it.",
+        "The path that the engine loads an adapter from, if the log lacks it.",
         {},
     )
     tokenizer: PathLike | None = _evidence(
@@ -77,25 +81,30 @@ class ScanOptions:
     chat_template: PathLike | None = _evidence(
         "--chat-template FILE", "The server's chat template, if it is not the tokenizer's own."
     )
-    only: str | None = _evidence("--only TEXT", "Audit only the names that contain TEXT.")
+    only: str | None = _evidence("--only TEXT", "Audit only the files whose names contain TEXT.")
     min_coverage: float = _evidence(
-        "--min-coverage SHARE", "The share of the entries that the evidence must explain.", 0.95
+        "--min-coverage SHARE",
+        "The share of entries, from 0 to 1, that the evidence must explain.",
+        0.95,
     )
     from_scheme: str | None = _schemes(
-        "--from SCHEME", "The oldest release that wrote here, such as vllm@0.30. Default: detected."
+        "--from SCHEME",
+        "The oldest release that wrote to the cache, such as vllm@0.30. Default: detected.",
     )
     to_scheme: str | None = _schemes(
-        "--to SCHEME", "The release to compare it with. Default: the newest."
+        "--to SCHEME", "The release that you plan to upgrade to. Default: the newest."
     )
     engine: str | None = _schemes(
         "--engine SCHEME",
-        "For LMCache: the oldest vLLM in front of it, or none if vLLM's prefix cache was off. "
-        "Default: any release.",
+        "For a store behind another engine, such as LMCache behind vLLM: that engine's oldest "
+        "release, or none if its prefix cache was off. Default: any release.",
     )
     block_size: int | None = _schemes("--block-size N", "Tokens in a block. Default: detected.")
     entries: PathLike | None = _output("--entries FILE", "Write one JSON line for each entry.")
     reveal: bool = _output("--reveal", "Print salts in the report.", False)
-    jobs: int | None = _speed("--jobs -j N", "Processes that hash. Default: one for each core.")
+    jobs: int | None = _speed(
+        "--jobs -j N", "How many processes hash the log. Default: one for each core."
+    )
     scheduler: str | None = _speed(
         "--scheduler ADDRESS", "Hash on this Dask cluster. The log is sent to it."
     )
@@ -112,7 +121,7 @@ class ScanOptions:
         if self.scheduler and self.executor:
             raise InputError("give a scheduler or an executor, not both")
         if not 0 <= self.min_coverage <= 1:
-            raise InputError("--min-coverage is a share of the entries, between 0 and 1")
+            raise InputError("--min-coverage must be between 0 and 1")
 
     @property
     def names_entries(self) -> bool:
@@ -133,7 +142,7 @@ class ScanOptions:
 class ModelOptions(ScanOptions):
     model: PathLike | None = _model(
         "--model NAME_OR_DIR",
-        "Compare pages with what this model computes. --adapter-path gives its adapters.",
+        "Compare pages with what this model computes. --adapter-path says where its adapters are.",
     )
     device: str = _model("--device DEVICE", "Where the model runs, such as cuda:0.", "cpu")
 
@@ -155,7 +164,9 @@ class ModelOptions(ScanOptions):
 @dataclass(frozen=True, kw_only=True)
 class WriteOptions(ScanOptions):
     out: PathLike | None = _result("--out DIR", "Write a new cache here.")
-    in_place: bool = _result("--in-place", "Change the cache itself. You can roll it back.", False)
+    in_place: bool = _result(
+        "--in-place", "Change the cache itself. `kvaudit rollback` undoes it.", False
+    )
     dry_run: bool = _result("--dry-run", "Show the plan, and check that it can be applied.", False)
 
 
@@ -177,10 +188,13 @@ class MigrateOptions(ModelOptions, WriteOptions):
         metadata=_schemes("--to SCHEME", "The new release, such as vllm@0.31.").metadata
     )
     trust_log: bool = _evidence(
-        "--trust-log", "The evidence holds every request since the cache was empty.", False
+        "--trust-log",
+        "Confirm that the evidence has every request since the cache was empty.",
+        False,
     )
     like: PathLike | None = _result(
-        "--like CONFIG_JSON", "Name the folder as in a store that the new vLLM has started."
+        "--like CONFIG_JSON",
+        "Name the migrated folder as in this config.json, from a store of the new vLLM.",
     )
     new_adapter_paths: Mapping[str, str] = _result(
         "--new-adapter-path NAME=PATH",
@@ -188,7 +202,9 @@ class MigrateOptions(ModelOptions, WriteOptions):
         {},
     )
     same_layout: bool = _result(
-        "--same-layout", "The new SGLang is set to the old release's page layout.", False
+        "--same-layout",
+        "Confirm that the new SGLang is set to the old release's page layout.",
+        False,
     )
 
     @property
@@ -203,8 +219,12 @@ class MigrateOptions(ModelOptions, WriteOptions):
 @dataclass(frozen=True, kw_only=True)
 class InvalidateOptions(WriteOptions):
     adapters: str | Sequence[str] = _remove("--adapter NAME", "An adapter's name, path or id.", ())
-    salt_files: Paths = _remove("--salt-file FILE", "Tenants, one salt on each line.", ())
-    prompts: Paths = _remove("--prompts FILE", "Requests, written as in a log.", ())
+    salt_files: Paths = _remove(
+        "--salt-file FILE", "A file of tenants, with one salt on each line.", ()
+    )
+    prompts: Paths = _remove(
+        "--prompts FILE", "A file of requests, in the format of a request log.", ()
+    )
     unknown: bool = _remove("--unknown", "Every entry that the evidence does not explain.", False)
 
     @property

@@ -32,20 +32,22 @@ from kvaudit.recompute.checker import Checker
 from kvaudit.recompute.model import Reference
 from kvaudit.stores.pages import PageSource
 
-_WITNESSES = 16
-"""Pages of each group that establish its layout."""
+_LAYOUT_SAMPLES = 16
+"""How many pages of each group are compared to find the group's layout."""
 _FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 
 UNFOUND = Unchecked("their tokens were not found when the evidence was read again")
-_MEDIA = Unchecked("they hold or follow media")
+_MEDIA = Unchecked("their prefix includes media, such as an image")
 _HIDDEN = Unchecked("the evidence does not show their adapter")
 _NOT_GIVEN = Unchecked("no --adapter-path NAME=PATH gives their adapter's weights")
 _AMBIGUOUS = Unchecked(
-    "their adapter's name stands for several paths (pass --adapter-path LOGGED_PATH=PATH)"
+    "the log has several paths for their adapter's name (pass --adapter-path LOGGED_PATH=PATH)"
 )
 
 
-class Weights:
+class AdapterWeights:
+    """Finds the folder with the weights of each adapter in the evidence."""
+
     def __init__(self, adapter_paths: Mapping[str, str], scopes: Iterable[Scope]) -> None:
         self._given = adapter_paths
         self._paths: dict[object, set[object]] = defaultdict(set)
@@ -54,25 +56,25 @@ class Weights:
         self.names = {
             path: name for name, path in reversed(list(adapter_paths.items())) if _is_adapter(path)
         }
-        """By folder that holds an adapter, the name that it was given."""
+        """The name of the adapter in each `--adapter-path` folder."""
 
     def of(self, scope: Scope) -> str | Unchecked | None:
-        """None for the base model."""
+        """The adapter's folder, or why it is not known. None for the base model."""
         adapter = scope.namespace.adapter
         if adapter is None:
             return _HIDDEN if scope.unknown.issuperset(ADAPTER_FIELDS) else None
         folder = self._folder(adapter)
         if isinstance(folder, str) and folder not in self.names:
             raise InputError(
-                f"--adapter-path: {folder} is not a folder with {' and '.join(_FILES)}. If it is "
-                f"the engine's path, add --adapter-path {folder}=FOLDER"
+                f"--adapter-path: {folder} is not a folder with {' and '.join(_FILES)}. If that "
+                f"is the path on the server, name a local copy with --adapter-path {folder}=FOLDER"
             )
         return folder
 
     def _folder(self, adapter: Adapter) -> str | Unchecked:
         if str(adapter.path) in self._given and adapter.path is not None:
             return self._given[str(adapter.path)]
-        # Beside a name, an id only tells the order of loading.
+        # Prefer the name: an id only reflects the order in which adapters were loaded.
         word = adapter.id if adapter.name is None else adapter.name
         folder = None if word is None else self._given.get(str(word))
         if folder is None:
@@ -88,10 +90,10 @@ def _is_adapter(folder: str) -> bool:
 
 
 class Claims:
-    """Columns over the pairs of an entry and a block that it may hold, in the evidence's order."""
+    """A claim is an entry and a block that it may hold. They are columns, in evidence order."""
 
     def __init__(
-        self, known: Explanation, inputs: Inputs, source: PageSource, weights: Weights
+        self, known: Explanation, inputs: Inputs, source: PageSource, weights: AdapterWeights
     ) -> None:
         self._number_contents = known.contents
         self._inputs, self._source, self.block_size = inputs, source, known.block_size
@@ -111,7 +113,7 @@ class Claims:
                 self._adapters[scope] = folder
         self.verdict = by_scope[self._scope]
 
-    def open(self, group: int | None = None) -> np.ndarray:
+    def pending(self, group: int | None = None) -> np.ndarray:
         """The claims without a verdict."""
         claims = np.flatnonzero(self.verdict == self.verdicts.id(UNFOUND))
         return claims if group is None else claims[self.group[claims] == group]
@@ -120,13 +122,13 @@ class Claims:
         return np.array([isinstance(v, kind) for v in self.verdicts.values], np.bool_)[self.verdict]
 
     def deciding(self) -> Ids:
-        """One claim an entry. A shared page is wrong only if it is wrong for every claimant."""
+        """Each entry's best claim. A shared page is wrong only if it is wrong for every block."""
         rank = self.have(Unchecked) + 2 * self.have(Mismatch)
         order = np.lexsort((rank, self.entry)).astype(np.int32)
         return order[np.unique(self.entry[order], return_index=True)[1]]
 
     def beyond_sample(self, entries: int) -> np.ndarray:
-        claims = self.open()
+        claims = self.pending()
         chosen = self.scattered(np.unique(self.entry[claims]), entries)
         return claims[~np.isin(self.entry[claims], chosen)]
 
@@ -139,14 +141,14 @@ class Claims:
 
     @staticmethod
     def scattered(numbers: np.ndarray, count: int) -> np.ndarray:
-        """The same draw on every run."""
+        """A random sample that is the same on every run."""
         return np.random.default_rng(0).choice(numbers, min(count, len(numbers)), replace=False)
 
     def settle(self, claims: np.ndarray | int, verdict: Verdict) -> None:
         self.verdict[claims] = self.verdicts.id(verdict)
 
     def chains(self, claims: np.ndarray) -> Iterator[Chain]:
-        """Each claim is in one chain, unless it is settled here or its tokens are gone."""
+        """Rereads the evidence for the claims' tokens. Skips those with media or without tokens."""
         claims = claims[np.argsort(self._content[claims], kind="stable")]
         contents, firsts = np.unique(self._content[claims], return_index=True)
         bounds, waiting = np.append(firsts, len(claims)), np.ones(len(contents), np.bool_)
@@ -177,7 +179,7 @@ def _text_length(request: Request) -> int:
 
 
 def _pairs(known: Explanation) -> tuple[Ids, Ids]:
-    """An entry's own block. For a shared one, every block that claims its key."""
+    """Pairs each entry with its block, and a shared entry with every block that has its key."""
     facts, judgement = known.facts, known.judgement
     is_shared = judgement.status == Status.SHARED
     has_block = np.isin(judgement.status, (Status.SOUND, Status.TAINTED))
@@ -202,34 +204,34 @@ def settle_claims(
     try:
         reference = Reference(model, device)
     except Unsupported as reason:
-        claims.settle(claims.open(), Unchecked(str(reason), is_doubt=True))
+        claims.settle(claims.pending(), Unchecked(str(reason), is_doubt=True))
         return
     candidates: dict[int, list[PageLayout]] = {}
-    for group in np.unique(claims.group[claims.open()]).tolist():
+    for group in np.unique(claims.group[claims.pending()]).tolist():
         try:
             candidates[group] = source.layouts(group, reference.geometry, claims.block_size)
         except Unsupported as reason:
-            claims.settle(claims.open(group), Unchecked(str(reason), is_doubt=True))
+            claims.settle(claims.pending(group), Unchecked(str(reason), is_doubt=True))
 
     checker = Checker(reference, adapters, is_stated=source.is_stated)
-    layouts = _establish(checker, claims, candidates)
-    stage = Stage("Recomputing", "blocks", len(claims.open()))
-    for chain in tracked(claims.chains(claims.open()), stage, lambda chain: len(chain.pages)):
+    layouts = _find_layouts(checker, claims, candidates)
+    stage = Stage("Recomputing", "blocks", len(claims.pending()))
+    for chain in tracked(claims.chains(claims.pending()), stage, lambda chain: len(chain.pages)):
         for claim, verdict in checker.check(chain, layouts).items():
             claims.settle(claim, verdict)
 
 
-def _establish(
+def _find_layouts(
     checker: Checker, claims: Claims, candidates: dict[int, list[PageLayout]]
 ) -> dict[int, list[PageLayout]]:
-    """Tries first blocks, which are cheap, and then pages from all over the cache."""
+    """Tries each scope's first blocks, which are cheap to compute, and then random pages."""
     found: dict[int, list[PageLayout] | Unchecked] = {}
     for choose in (claims.earliest, claims.scattered):
         left = {g: each for g, each in candidates.items() if not isinstance(found.get(g), list)}
         if left:
-            witnesses = np.concatenate([choose(claims.open(g), _WITNESSES) for g in left])
-            found |= checker.establish(list(claims.chains(witnesses)), left)
+            samples = np.concatenate([choose(claims.pending(g), _LAYOUT_SAMPLES) for g in left])
+            found |= checker.establish(list(claims.chains(samples)), left)
     for group, outcome in found.items():
         if isinstance(outcome, Unchecked):
-            claims.settle(claims.open(group), outcome)
+            claims.settle(claims.pending(group), outcome)
     return {group: outcome for group, outcome in found.items() if isinstance(outcome, list)}

@@ -14,6 +14,7 @@ from kvaudit.core.entries import Action, Codes, Entries, Status
 from kvaudit.core.errors import InputError, NotEnoughEvidence
 from kvaudit.core.findings import Notice
 from kvaudit.core.results import ScanResult
+from kvaudit.engines.catalog import scheme_label
 from kvaudit.files.output import write_output
 from kvaudit.migration.plan import PARTIAL, UNHASHABLE, UNNAMED, Plan, carry_nothing, plan_rekeying
 from kvaudit.pipeline.audit import Audit
@@ -21,7 +22,7 @@ from kvaudit.pipeline.notices import event_limits, text_caveat
 from kvaudit.pipeline.options import MigrateOptions, PathLike, ScanOptions
 from kvaudit.stores.target import Destination, Renaming, Upgrade
 
-_FLUSH = "or empty the cache and start cold, which is always safe"
+_START_COLD = "Or start the new release on an empty cache, which is always safe."
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -32,7 +33,7 @@ class Planned:
     renaming: Renaming | None = None
     """None if no scheme fits, or if the new keys were not kept."""
     unattributed: int | None = None
-    """From `invalidate`: entries that stay, and may be among those that it was to remove."""
+    """From `invalidate`: how many entries stay although they may match a selector."""
 
 
 def plan_migration(
@@ -44,13 +45,14 @@ def plan_migration(
     old, new, facts, moved = explanation.old, explanation.new, explanation.facts, explanation.moved
     if old.reach != new.reach:
         raise InputError(
-            f"--to {new}: its pages depend on other tokens than those of {old}, so none can be "
-            "carried. Start that release on an empty cache"
+            f"--to {new}: its lookahead differs from that of {scheme_label(str(old))}, so its "
+            "pages depend on other tokens and none can be migrated. Start that release on an "
+            "empty cache"
         )
     upgrade = Upgrade(old, new, Path(like) if like else None, same_layout)
     destination = audit.target.destination(upgrade)
     writers = [scheme for scheme in explanation.generations if scheme != new] or [new]
-    unproven = audit.proof.unproven if audit.proof else False
+    unproven = audit.model_check.unproven if audit.model_check else False
     plan = plan_rekeying(
         facts, explanation.judgement, writers, moved or new, destination.reform, unproven
     )
@@ -76,7 +78,9 @@ def plan_migration(
 def _not_carried(plan: Plan) -> Iterator[Notice]:
     for why, count in plan.dropped.items():
         if why != PARTIAL:  # `event_limits` says so, with the remedy
-            yield Notice("not-carried", f"Sound entries not carried, as {why}: {count:,}.")
+            yield Notice(
+                "not-carried", f"Sound entries that a migration drops because {why}: {count:,}."
+            )
 
 
 def _coverage_notices(audit: Audit, options: ScanOptions) -> Iterator[Notice]:
@@ -85,10 +89,11 @@ def _coverage_notices(audit: Audit, options: ScanOptions) -> Iterator[Notice]:
         yield Notice("no-entries", f"No entry was found in {audit.target.label}.", is_doubt=True)
     elif audit.explanation and explained / total < options.min_coverage:
         text = (
-            f"The evidence explains {explained:,} of {total:,} entries, under --min-coverage "
-            f"{options.min_coverage:g}. Add the missing requests, with their output tokens."
+            f"The evidence explains {explained:,} of {total:,} entries, which is below "
+            f"--min-coverage {options.min_coverage:g}. Add the missing requests to the log, with "
+            "their output tokens."
         )
-        yield Notice("low-coverage", text + text_caveat(audit.reading), is_doubt=True)
+        yield Notice("low-coverage", text + text_caveat(audit.evidence), is_doubt=True)
 
 
 def obstacles(audit: Audit, planned: Planned, *, lacks_trust: bool) -> Iterator[str]:
@@ -101,32 +106,33 @@ def obstacles(audit: Audit, planned: Planned, *, lacks_trust: bool) -> Iterator[
     if explanation is None:
         return
     if "low-coverage" in codes:
-        yield f"You can also lower --min-coverage, which drops the unknown entries, {_FLUSH}."
+        yield f"To migrate anyway and drop the unknown entries, lower --min-coverage. {_START_COLD}"
     new = explanation.moved or explanation.new
     refusal = explanation.facts.blocks.refusals.get((new, "lora_path"))
     if refusal and UNHASHABLE in planned.plan.dropped:
         yield (
-            f"{refusal.location}: {refusal.reason} under {explanation.new}, so the adapter's "
-            "pages would be lost. Pass --adapter-path NAME=PATH, as the engine is given it."
+            f"{refusal.location}: {refusal.reason} under {scheme_label(str(explanation.new))}, so "
+            "the adapter's pages would be lost. Pass --adapter-path NAME=PATH, with the path that "
+            "the engine loads it from."
         )
     if lacks_trust:
         remedy = (
-            "Pass --trust-log if the evidence holds every request since the cache was empty"
+            "Pass --trust-log if the evidence has every request since the cache was empty"
             if audit.has_history
-            else "An index holds only what was not evicted. Pass every request since the cache "
-            "was empty with --requests, and --trust-log"
+            else "A snapshot's index does not list evicted entries. Pass a log of every request "
+            "since the cache was empty with --requests, and add --trust-log"
         )
         yield (
-            f"{explanation.old} can give two namespaces one key, and nothing records who wrote "
-            "each page, so a request that is missing from the evidence may have written any of "
-            f"them. {remedy}; {_FLUSH}."
+            f"{scheme_label(str(explanation.old))} can give two namespaces the same key, and the "
+            "cache does not record who wrote each page. A request that is missing from the "
+            f"evidence could have poisoned any of them. {remedy}. {_START_COLD}"
         )
 
 
 def refuse_if_unsafe(
     audit: Audit, planned: Planned, result: ScanResult, options: MigrateOptions
 ) -> None:
-    """A dry run reports its obstacles instead, unless the new release could use no page."""
+    """A dry run only reports obstacles. It still fails if the new release can use no page."""
     if planned.destination and planned.destination.refusals:
         raise InputError(" ".join(planned.destination.refusals))
     lacks_trust = result.needs_trust and not (options.trust_log and audit.has_history)
@@ -143,7 +149,7 @@ def changes_of(audit: Audit, planned: Planned) -> Changes | None:
 
 
 def write_entries(audit: Audit, planned: Planned, options: ScanOptions) -> None:
-    """`--entries`. Names can hold salts, so the file is for its owner alone."""
+    """Writes `--entries`. Names can contain salts, so only the owner may read the file."""
     if options.entries is not None:
         lines = _entry_lines(
             audit.target.entries, audit.status, planned.plan.action, planned.renaming

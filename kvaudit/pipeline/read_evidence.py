@@ -26,7 +26,7 @@ from kvaudit.core.request import Location
 from kvaudit.core.scope import Scope
 from kvaudit.evidence.requests import Tally, require_matches
 from kvaudit.evidence.requests.record import FieldMap
-from kvaudit.pipeline.audit import Prompts, Reading
+from kvaudit.pipeline.audit import EvidenceSummary, Prompts
 from kvaudit.pipeline.detect import Choice
 from kvaudit.pipeline.open import Inputs
 from kvaudit.pipeline.options import ScanOptions
@@ -34,19 +34,19 @@ from kvaudit.pipeline.options import ScanOptions
 _CHAINS_A_BATCH = 256
 
 
-def read_scopes(inputs: Inputs, options: ScanOptions) -> Reading:
-    """For when no scheme fits. A broken log is an error all the same."""
+def read_scopes(inputs: Inputs, options: ScanOptions) -> EvidenceSummary:
+    """Reads the logs without hashing them, when no scheme fits. A broken log is still an error."""
     tally, prompt_tally = Tally(), Tally()
     logged: dict[Scope, Location | None] = {}
     for scope, location in inputs.log.scopes(tally):
         logged.setdefault(scope, location)
     deque(inputs.prompts.scopes(prompt_tally), maxlen=0)
-    return _reading(inputs, options, tally, prompt_tally, logged)
+    return _summarise_evidence(inputs, options, tally, prompt_tally, logged)
 
 
 def hash_evidence(
     inputs: Inputs, stored: StoredKeys, choice: Choice, hasher: Hasher, options: ScanOptions
-) -> tuple[Reading, Facts, Prompts]:
+) -> tuple[EvidenceSummary, Facts, Prompts]:
     builder, tally, prompt_tally = BlocksBuilder(hasher, stored.numbering), Tally(), Tally()
     for links in inputs.log.links(hasher, tally):
         builder.add(links)
@@ -57,14 +57,15 @@ def hash_evidence(
     logged = builder.build()
     firsts = (next(iter(places), None) for places in logged.scopes.sightings)
     scopes = dict(zip(logged.scopes.values, firsts, strict=False))
-    reading = _reading(inputs, options, tally, prompt_tally, scopes)
+    evidence = _summarise_evidence(inputs, options, tally, prompt_tally, scopes)
 
     rows = [add_records(builder, records, logged) for records in inputs.records]
     builder.recorded = slice(len(logged), len(builder))
     as_sent, finder = builder.build(), DropFinder(builder)
     if not choice.has_random_root:
-        # An operator who names the connector has said what it sends.
-        is_settled = "connector" in (options.from_scheme or "")
+        # If --from says whether salts reach the store, there is no need to guess it.
+        lost = inputs.lost_salts
+        is_settled = lost is not None and lost.option in (options.from_scheme or "")
         wanted = partial(
             wanted_keys,
             stored,
@@ -85,15 +86,15 @@ def hash_evidence(
     blocks, index = builder.build(), None
     if inputs.target.index is not None:
         writers, size = choice.index_writers, choice.block_size
-        index = check_index(reading.observed[-1], rows[-1], stored.key, blocks, writers, size)
-    keyed = keyed_streams(inputs, reading, stored.numbering)
+        index = check_index(evidence.observed[-1], rows[-1], stored.key, blocks, writers, size)
+    keyed = keyed_streams(inputs, evidence, stored.numbering)
     streams = [replace(stream, row=row) for stream, row in zip(keyed, rows, strict=False)]
     facts = Facts(stored.entries, stored.key, blocks, streams, index, finder.found, as_sent)
-    return reading, facts, Prompts(_by_location(prompts), slice(logged_rows, len(logged)))
+    return evidence, facts, Prompts(_by_location(prompts), slice(logged_rows, len(logged)))
 
 
-def keyed_streams(inputs: Inputs, reading: Reading, keys: Numbering) -> list[Stream]:
-    observed = reading.observed[: len(inputs.streams)]
+def keyed_streams(inputs: Inputs, evidence: EvidenceSummary, keys: Numbering) -> list[Stream]:
+    observed = evidence.observed[: len(inputs.streams)]
     return [Stream(each, match_keys(each.records, keys)) for each in observed]
 
 
@@ -110,20 +111,20 @@ def _by_location(chains: Iterable[tuple[Location | None, Ids]]) -> dict[Location
     return {location: np.concatenate(rows) for location, rows in found.items()}
 
 
-def _reading(
+def _summarise_evidence(
     inputs: Inputs,
     options: ScanOptions,
     tally: Tally,
     prompt_tally: Tally,
     logged: Mapping[Scope, Location | None],
-) -> Reading:
+) -> EvidenceSummary:
     require_matches(FieldMap.of(options.fields), [tally, prompt_tally])
     recorded = [scope for records in inputs.records for scope in records.scopes]
     _refuse_ambiguous_paths([*logged, *recorded], options.adapter_paths)
     streams = inputs.streams
     observed = [observe(with_logged_paths(each.records, logged), each.restated) for each in streams]
     observed += map(observe, inputs.records[len(streams) :])
-    return Reading(tally, prompt_tally, logged, observed, inputs.log.key_order(tally))
+    return EvidenceSummary(tally, prompt_tally, logged, observed, inputs.log.key_order(tally))
 
 
 def _refuse_ambiguous_paths(scopes: Iterable[Scope], adapter_paths: Mapping[str, str]) -> None:
@@ -132,6 +133,6 @@ def _refuse_ambiguous_paths(scopes: Iterable[Scope], adapter_paths: Mapping[str,
         ids = {number for each, number in adapters if each == name} - {None}
         if len(ids) > 1:
             raise InputError(
-                f"--adapter-path {name}: the evidence shows this name with {len(ids)} ids, so it "
-                "may have stood for several adapters. Put lora_path in the log instead"
+                f"--adapter-path {name}: the evidence has {len(ids)} ids for this name, so it may "
+                "be several adapters. Add lora_path to each line of the log, and drop this option"
             )

@@ -19,7 +19,7 @@ from kvaudit.core.errors import InputError, missing_extra
 from kvaudit.core.findings import Notice
 from kvaudit.core.pages import Mismatch, Unchecked
 from kvaudit.core.results import Recomputed
-from kvaudit.pipeline.audit import Audit, Cause, Explanation, Proof, WrongPages
+from kvaudit.pipeline.audit import Audit, Explanation, ModelCheck, WrongPageCause, WrongPages
 from kvaudit.pipeline.options import ModelOptions, paths
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def check_model_options(options: ModelOptions) -> None:
     if options.model is None:
         return
     if "-" in map(str, paths(options.requests)):
-        raise InputError("--model reads the log a second time: give a file, not standard input")
+        raise InputError("--model reads the log twice, so it needs a file, not standard input")
     if not all(map(find_spec, ("torch", "transformers", "peft"))):
         raise missing_extra("--model", "model")
 
@@ -44,14 +44,14 @@ def recompute(
     """The audit, with each page that is not what the model computes marked as damaged."""
     if options.model is None:
         return audit
-    from kvaudit.pipeline.page_checks import Claims, Weights, settle_claims
+    from kvaudit.pipeline.page_checks import AdapterWeights, Claims, settle_claims
     from kvaudit.stores.pages import page_source
 
     model, known, source = os.fspath(options.model), audit.explanation, page_source(audit.target)
     if known is None:
         unproven = np.ones(len(audit.status), np.bool_)
-        return replace(audit, proof=Proof(Recomputed(model), unproven, {}))
-    weights = Weights(options.adapter_paths, known.facts.blocks.scopes.values)
+        return replace(audit, model_check=ModelCheck(Recomputed(model), unproven, {}))
+    weights = AdapterWeights(options.adapter_paths, known.facts.blocks.scopes.values)
     claims = Claims(known, audit.inputs, source, weights)
     if sample is not None:
         claims.settle(claims.beyond_sample(sample), _NOT_SAMPLED)
@@ -78,7 +78,7 @@ def recompute(
     failed = claims.have(Unchecked) & (claims.verdict != claims.verdicts.id(_NOT_SAMPLED))
     keys = facts.key[claims.entry[deciding[failed[deciding]]]]
     unproven = marked(keys, facts.blocks.key_count)[facts.key]
-    proof = Proof(summary, unproven, _by_cause(known, claims, mismatched, weights.names))
+    model_check = ModelCheck(summary, unproven, _by_cause(known, claims, mismatched, weights.names))
 
     wrong: Mask = np.zeros(len(facts.key), np.bool_)
     wrong[claims.entry[mismatched]] = True
@@ -88,7 +88,7 @@ def recompute(
         status=judgement.status,
         notices=(*audit.notices, Notice("recomputed", compared), *notices),
         explanation=replace(known, judgement=judgement),
-        proof=proof,
+        model_check=model_check,
     )
 
 
@@ -99,44 +99,48 @@ def _notices(
     *,
     is_migration: bool,
 ) -> Iterator[Notice]:
-    """A migration leaves behind what is doubtful, so only the share that was checked stops it."""
+    """A migration drops unchecked entries, so they stop it only if too few were checked."""
     wanted = summary.checked + sum(n for why, n in unchecked.items() if why != _NOT_SAMPLED)
     is_short = summary.checked < max(min_coverage * wanted, min(wanted, 1))
     for why, count in unchecked.items():
         is_doubt = why != _NOT_SAMPLED and (is_short or (why.is_doubt and not is_migration))
-        yield Notice("recomputed", f"Entries not checked, as {why.reason}: {count:,}.", is_doubt)
+        yield Notice(
+            "recomputed", f"Entries not checked because {why.reason}: {count:,}.", is_doubt
+        )
     if is_short and summary.checked:
         yield Notice(
             "recomputed",
-            f"The model checked {summary.checked:,} of {wanted:,} entries, under --min-coverage "
-            f"{min_coverage:g}." + " Lower it to leave the others behind." * is_migration,
+            f"Only {summary.checked:,} of {wanted:,} entries were compared with the model, which "
+            f"is below --min-coverage {min_coverage:g}."
+            + " Lower it to migrate without the others."
+            * is_migration,
             is_doubt=True,
         )
     if summary.wrong and not summary.right:
         yield Notice(
             "recomputed",
-            f"No page is right. Confirm that {summary.model}, with its configuration and "
-            "adapters, is what the engine serves." + " If so, empty the cache." * is_migration,
+            f"No page matches the model. Check that the engine serves {summary.model}, with the "
+            "same configuration and adapters." + " If it does, empty the cache." * is_migration,
             is_doubt=is_migration,
         )
 
 
 def _by_cause(
     known: Explanation, claims: Claims, mismatched: Ids, adapter_names: Mapping[str, str]
-) -> dict[Cause, WrongPages]:
+) -> dict[WrongPageCause, WrongPages]:
     blocks, index = known.facts.blocks, known.facts.index
     pairs = ((claim, claims.verdicts.values[claims.verdict[claim]]) for claim in mismatched)
     mismatches = [(claim, each) for claim, each in pairs if isinstance(each, Mismatch)]
-    # Where a block's layers are files of their own, the first that differs speaks for them all.
+    # If each layer of a block is a file, describe them all by the first layer that differs.
     of_key: dict[int, Mismatch] = {}
-    causes: dict[Cause, WrongPages] = defaultdict(WrongPages)
+    causes: dict[WrongPageCause, WrongPages] = defaultdict(WrongPages)
     for claim, own in sorted(mismatches, key=lambda pair: pair[1].first_layer):
         entry, row = int(claims.entry[claim]), claims.row[claim]
         scope = blocks.scopes.values[blocks.scope[row]]
         mismatch = of_key.setdefault(int(known.facts.key[entry]), own)
         is_tainted = known.judgement.status[entry] == Status.TAINTED
         text = _describe(mismatch, adapter_names, is_tainted=is_tainted)
-        pages = causes[Cause(scope.namespace.adapter, text)]
+        pages = causes[WrongPageCause(scope.namespace.adapter, text)]
         pages.entries += 1
         pages.scopes[scope] = None
         if len(pages.locations) < MOST_LOCATIONS:
@@ -154,7 +158,7 @@ def _describe(mismatch: Mismatch, adapter_names: Mapping[str, str], *, is_tainte
     first = mismatch.first_layer
     text = f"differ from what the model computes, first in layer {first}."
     if is_tainted:
-        return f"{text} They were built on a shared, foreign or damaged block."
+        return f"{text} They were built on a shared, damaged or other namespace's block."
     if first == 0 and first not in mismatch.values:
-        return f"{text} There only K differs, as it does under another RoPE setting."
+        return f"{text} Only K differs in that layer, which points to another RoPE setting."
     return text

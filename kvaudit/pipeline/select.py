@@ -1,4 +1,4 @@
-"""Stage 5 of `invalidate`: from the selectors to the entries that must go."""
+"""Stage 5 of `invalidate`: finds the entries that the selectors remove."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from kvaudit.core.findings import Notice
 from kvaudit.core.request import Location
 from kvaudit.core.scope import Scope
 from kvaudit.core.selection import ByAdapter, ByTenant, Selector
-from kvaudit.engines.catalog import candidates, salt_ids
+from kvaudit.engines.catalog import candidates, salt_ids, scheme_label
 from kvaudit.evidence.salts import read_salts
 from kvaudit.migration.plan import plan_removal
 from kvaudit.pipeline.audit import Audit, Explanation
@@ -33,9 +33,9 @@ from kvaudit.stores.target import UNMOVED, Renaming, Target
 class _Removal(NamedTuple):
     entries: Mask
     unfinished: Mask
-    """Which of the target's temporary files go."""
+    """Which of the target's temporary files are removed."""
     unattributed: int
-    """Entries that stay, and may be the selected ones' for all that the evidence shows."""
+    """How many entries stay although they may match a selector."""
     unmatched: list[str]
     """The selectors that neither the evidence nor a stored name shows."""
     notes: list[str]
@@ -45,7 +45,9 @@ def read_selectors(options: InvalidateOptions) -> list[Selector]:
     words = [options.adapters] if isinstance(options.adapters, str) else options.adapters
     tenants = [each for file in paths(options.salt_files) for each in read_salts(file, salt_ids())]
     if not (words or tenants or paths(options.prompts) or options.unknown):
-        raise InputError("say what to remove: --adapter, --salt-file, --prompts or --unknown")
+        raise InputError(
+            "choose what to remove: pass --adapter, --salt-file, --prompts or --unknown"
+        )
     return [*map(ByAdapter, words), *tenants]
 
 
@@ -59,10 +61,10 @@ def intent_of(selectors: Sequence[Selector], options: InvalidateOptions) -> obje
 
 
 def select(audit: Audit, selectors: Sequence[Selector], options: InvalidateOptions) -> Planned:
-    """Raises NotEnoughEvidence if nothing tells the selected entries from the others."""
+    """Raises NotEnoughEvidence if neither evidence nor file names show which entries match."""
     target = audit.target
-    if paths(options.prompts) and not audit.reading.prompt_tally.requests:
-        raise InputError("--prompts holds no request, so it selects nothing")
+    if paths(options.prompts) and not audit.evidence.prompt_tally.requests:
+        raise InputError("the --prompts file has no request, so it selects nothing")
     named = [_named_for(target, target.entries, selector) for selector in selectors]
     if audit.explanation is None:
         removal = _by_names_alone(audit, selectors, named, unknown=options.unknown)
@@ -83,7 +85,7 @@ def _by_names_alone(
     if len(removed) and (unknown or not removed.any()):
         doubts = (notice.text for notice in audit.notices if notice.is_doubt)
         raise NotEnoughEvidence("\n".join(["nothing was invalidated.", *doubts]))
-    logged = list(audit.reading.logged)
+    logged = list(audit.evidence.logged)
     unmatched = [
         str(each)
         for each, by_name in zip(selectors, named, strict=True)
@@ -124,13 +126,15 @@ def _by_evidence(
     keys = np.any([marked(facts.key[lost], count), *chosen.values()], axis=0)
     keys = with_descendants(facts, schemes, keys | _through_pool(explanation, selectors, keys))
     removed = keys[facts.key]
-    # No engine reads an unfinished write, so one goes unless it is known to be another's.
+    # No engine reads a temporary file, so remove each unless it belongs to a request that stays.
     unfinished = (keys | (explanation.judgement.claims.owner == NONE))[audit.unfinished_key]
 
     if absent := [name for name, keys in chosen.items() if not keys[facts.key].any()]:
         notes.append(f"No entry is known to belong to {listing(absent)}.")
     if missing := np.count_nonzero(target.missing()):
-        notes.append(f"Entries that have no page, and go too with their descendants: {missing:,}.")
+        notes.append(
+            f"Entries without a page, also removed with all that is built on them: {missing:,}."
+        )
     notes += (*_unfinished_note(unfinished), *_what_stays(explanation, ~removed))
     staying = int(np.count_nonzero(unattributed & ~removed))
     return _Removal(removed, unfinished, staying, unmatched, notes)
@@ -139,35 +143,36 @@ def _by_evidence(
 def _what_may_remain(target: Target, removal: _Removal) -> Iterator[str]:
     if removal.unattributed:
         yield (
-            f"Entries that no evidence attributes, and that stay: {removal.unattributed:,}. "
-            "Add their requests, or remove them too with --unknown."
+            f"Entries that stay because their owner is unknown: {removal.unattributed:,}. "
+            "Add their requests to the log, or remove them too with --unknown."
         )
     if removal.unmatched:
         yield (
-            f"No request and no stored name matches {listing(removal.unmatched, most=10)}, so "
-            "nothing was selected there. Check the spelling, and that the log is complete."
+            f"No request or file name matches {listing(removal.unmatched, most=10)}. "
+            "Check the spelling, and that the log is complete."
         )
     if not len(target.entries) and not target.unfinished:
-        yield f"No entry was found in {target.label}. Check the path, and any --only."
+        yield f"No entry was found in {target.label}. Check the path, and --only if you set it."
     if target.unplanned_files:
         yield (
-            f"Temporary files in the listing, which may hold the same KV and are not in the plan: "
-            f"{target.unplanned_files:,}. No engine reads them: delete them, and list again."
+            f"Temporary files in the listing that the plan leaves out: {target.unplanned_files:,}. "
+            "They may hold the same KV, and no engine reads them. Delete them, and make a new "
+            "listing."
         )
 
 
 def _unfinished_note(unfinished: Mask) -> Iterator[str]:
     if count := np.count_nonzero(unfinished):
-        yield f"Temporary files that may hold the same KV, and go too: {count:,}."
+        yield f"Temporary files also removed, because they may hold the same KV: {count:,}."
 
 
 def _prompt_blocks(explanation: Explanation) -> tuple[Mask, list[Location]]:
-    """The prompts' blocks in every spelling of their namespaces, and the unseen prompts."""
+    """The prompts' blocks in any field order, and the prompts that the cache never saw."""
     facts, blocks = explanation.facts, explanation.facts.blocks
     block = _block_numbers(blocks)
     own = np.concatenate(list(explanation.prompts.rows.values()))
     rows = np.isin(block, block[own])
-    # Where a key reaches past its block, equal blocks differ in the tokens after them.
+    # With lookahead, a key also covers later tokens, so equal blocks can have different keys.
     if explanation.old.reach:
         is_respelled = ~np.isin(blocks.scope, blocks.scope[own])
         rows = marked(own, len(blocks))[:-1] | (rows & is_respelled)
@@ -182,7 +187,7 @@ def _prompt_blocks(explanation: Explanation) -> tuple[Mask, list[Location]]:
 
 
 def _block_numbers(blocks: Blocks) -> Words:
-    """By row: equal for the same tokens in the same namespace."""
+    """A number for each row. Rows with the same tokens and namespace get the same one."""
     return blocks.content + blocks.scopes.namespace[blocks.scope].astype(np.uint64)
 
 
@@ -193,7 +198,7 @@ def _through_pool(explanation: Explanation, selectors: Sequence[Selector], keys:
         return keys
     pool = blocks.pool.blocks
     theirs = engine_pool.pool_rows_of(blocks, schemes, keys)
-    for selector in selectors:  # a request of less than a chunk leaves blocks in the pool alone
+    for selector in selectors:  # a request shorter than a chunk is only in the engine in front
         theirs |= np.array(selector.matching(pool.scopes.values), np.bool_)[pool.scope]
     suspect = engine_pool.suspect_blocks(blocks, schemes, explanation.judgement.claims.shared)
     return engine_pool.built_on(
@@ -207,7 +212,7 @@ def _all_scopes(facts: Facts) -> list[Sequence[Scope]]:
 
 
 def _ask(question: Callable[[Sequence[Scope]], list[bool]], facts: Facts) -> list[Mask]:
-    """An answer for each of `_all_scopes`. They go together, so that a word means one thing."""
+    """Answers for each list in `_all_scopes`, asked at once so that all resolve a name alike."""
     parts = _all_scopes(facts)
     answers = np.array(question(list(chain.from_iterable(parts))), np.bool_)
     return np.split(answers, np.cumsum(list(map(len, parts)))[:-1])
@@ -220,7 +225,7 @@ def _selected(explanation: Explanation, selector: Selector) -> tuple[Mask, bool]
     rows = scopes[facts.blocks.scope]
     keys = keys_of(facts, schemes, rows)
     keys |= may_have_copied(facts, explanation.judgement, schemes, scopes)
-    # A record says whose it is, even off a broken chain.
+    # A record names its own scope, so it counts even if its parent is missing.
     for (observed, key), matches in zip(facts.recorded, recorded, strict=True):
         keys |= marked(key[matches[observed.records.scope]], facts.blocks.key_count)
     return keys, any(each.any() for each in (scopes, *recorded))
@@ -245,17 +250,17 @@ def _unattributed(explanation: Explanation, selectors: Sequence[Selector]) -> Ma
 def _what_stays(explanation: Explanation, stays: Mask) -> Iterator[str]:
     unsafe = np.isin(explanation.judgement.status, UNSAFE)
     if count := np.count_nonzero(unsafe & stays):
-        yield f"Unsafe entries that were not selected: {count:,}. `kvaudit scan` says why."
+        yield f"Unsafe entries that were not selected: {count:,}. Run `kvaudit scan` to see why."
     merging = (scheme for scheme, trial in explanation.trials.items() if trial.can_merge())
     if stays.any() and not explanation.facts.records_writers and (scheme := next(merging, None)):
         yield (
-            f"{scheme.name} can give two namespaces one key, so a request that is missing from "
-            "the evidence may have written an entry that stays."
+            f"{scheme_label(scheme.name)} can give two namespaces the same key. If a request is "
+            "missing from the evidence, its KV may remain under another namespace's key."
         )
 
 
 def _named_for(target: Target, entries: Entries | None, selector: Selector) -> Mask:
-    """Entries whose names spell the tenant, as LMCache's do. These need no evidence."""
+    """Entries whose file names contain the tenant. They can be selected without evidence."""
     if entries is None:
         return np.zeros(0, np.bool_)
     spellings = selector.spellings if isinstance(selector, ByTenant) else ()
@@ -268,10 +273,10 @@ def _named_for(target: Target, entries: Entries | None, selector: Selector) -> M
 
 
 def _suffixes(target: Target, scopes: Sequence[Scope]) -> Iterator[list[str]]:
-    """For each scope that names can spell in full, the suffix of its salt or of each tag."""
+    """For each scope that a file name can show in full, the suffix for its salt or each tag."""
     for engine in target.hints.engines:
         scheme = target.view(candidates(engine)[0])
-        # A suffix spells one field. A selector with more means only some of its entries.
+        # A suffix shows one field, so it would match too much for a selector with several.
         for scope in (each for each in scopes if len(each.fields) == 1):
             parts = [Scope((("tags", (tag,)),)) for tag in scope.tags] or [scope]
             with suppress(ValueError):
@@ -281,12 +286,12 @@ def _suffixes(target: Target, scopes: Sequence[Scope]) -> Iterator[list[str]]:
 
 def _other_namespaces(explanation: Explanation, rows: Mask, keys: Mask) -> Iterator[str]:
     facts, blocks = explanation.facts, explanation.facts.blocks
-    # Where a key reaches past its block, the prompt's own namespace has equal blocks too.
+    # With lookahead, the prompt's own namespace can have equal blocks under other keys.
     block = _block_numbers(blocks)
     alike = np.isin(blocks.content, blocks.content[rows]) & ~np.isin(block, block[rows])
     elsewhere = keys_of(facts, explanation.generations, alike) & ~keys
     if count := np.count_nonzero(elsewhere[facts.key]):
         yield (
             f"Entries that hold the same tokens for other namespaces: {count:,}. To remove them, "
-            "give each prompt with those salts and adapters too."
+            "repeat each prompt in --prompts with those salts and adapters."
         )

@@ -20,8 +20,9 @@ from kvaudit.core.request import Location
 from kvaudit.core.results import Pictures, ScanResult, SchemeSummary
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
-from kvaudit.engines.catalog import newest, storage_beside
+from kvaudit.engines.catalog import newest, scheme_label, storage_beside
 from kvaudit.evidence.requests import Reordering
+from kvaudit.pipeline.adapters import front_title
 from kvaudit.pipeline.audit import Audit, Explanation
 from kvaudit.pipeline.options import ScanOptions
 from kvaudit.pipeline.plan import Planned, obstacles
@@ -29,12 +30,8 @@ from kvaudit.schemes.views import in_full
 from kvaudit.stores.target import Destination
 
 STATUS_ORDER = ("sound", "shared", "tainted", "unknown", "damaged")
-_NO_NAME_HOLDS_A_SALT = (
-    " No stored name holds a salt, as under LMCache's TensorRT-LLM connector, which sends none. If "
-    "salts do arrive and these tenants' files are just gone, add connector=vllm to --from."
-)
 _POSITION = re.compile(r"(messages|tool_calls|content|documents)\[\d+\]")
-"""Where in a conversation a client does it is no part of the cause."""
+"""List indexes in a JSON path. Faults that differ only in these go into one finding."""
 
 
 def summarise(command: str, audit: Audit, planned: Planned, options: ScanOptions) -> ScanResult:
@@ -42,7 +39,7 @@ def summarise(command: str, audit: Audit, planned: Planned, options: ScanOptions
     seen = list(_scopes_seen(audit))
     label = Labels(seen, options.reveal)
     known = explanation or audit.presumed
-    summaries, tried = _by_scheme(known, label) if known else ([], [])
+    summaries, tried = _try_schemes(known, label) if known else ([], [])
     findings = [*tried, *_other_findings(audit, label)]
     collides = any(finding.rule == "namespace-collision" for finding in tried)
     needs_trust = explanation is not None and _needs_trust(explanation, collides)
@@ -50,7 +47,7 @@ def summarise(command: str, audit: Audit, planned: Planned, options: ScanOptions
     outlives_upgrade = command == "scan" and target.hints.one_writer is None
     served = _still_served(explanation, label) if explanation and outlives_upgrade else ()
     notices = *(Notice("still-served", text) for text in served), *audit.notices, *planned.notices
-    stoppers = obstacles(audit, planned, lacks_trust=needs_trust and not audit.has_history)
+    blockers = obstacles(audit, planned, lacks_trust=needs_trust and not audit.has_history)
     counts, action = tally(audit.status, Status), planned.plan.action
     by_scheme = {each.scheme: [f for f in tried if f.scheme == each.scheme] for each in summaries}
     return ScanResult(
@@ -63,17 +60,17 @@ def summarise(command: str, audit: Audit, planned: Planned, options: ScanOptions
         entries={"total": len(audit.status)} | {name: counts[name] for name in STATUS_ORDER},
         actions=tally(action, Action),
         findings=worst_first(findings),
-        requests=audit.reading.requests,
-        namespaces=_count_namespaces(seen, is_logged=audit.reading.requests > 0),
+        requests=audit.evidence.requests,
+        namespaces=_count_namespaces(seen, is_logged=audit.evidence.requests > 0),
         schemes=tuple(summaries),
         doubts=tuple(each.text for each in notices if each.is_doubt),
         notes=tuple(each.text for each in notices if not each.is_doubt),
         needs_trust=needs_trust,
-        can_migrate=_is_of_use(planned.destination, is_asked_for=command == "migrate"),
+        can_migrate=_can_migrate(planned.destination, is_asked_for=command == "migrate"),
         unattributed=planned.unattributed,
-        recomputed=audit.proof.summary if audit.proof else None,
+        recomputed=audit.model_check.summary if audit.model_check else None,
         pictures=_pictures(audit, action, by_scheme, findings, label) if options.pictures else None,
-        obstacles=() if command == "invalidate" else tuple(stoppers),
+        obstacles=() if command == "invalidate" else tuple(blockers),
     )
 
 
@@ -86,52 +83,53 @@ def _other_findings(audit: Audit, label: Labels) -> Iterator[Finding]:
     yield from _findings_outside_the_hash(audit, label)
     yield from _observed_findings(audit, scheme, label)
     yield from mismatch_findings(audit.inputs.streams)
-    yield from _key_order_findings(audit.reading.key_order.found, label)
+    yield from _key_order_findings(audit.evidence.key_order.found, label)
     entries, index = (
         (known.facts.entries, known.facts.index) if known else (audit.target.entries, None)
     )
     yield from rules.damage_findings(entries, index, scheme)
-    yield from audit.proof.findings(scheme, label) if audit.proof else ()
+    yield from audit.model_check.findings(scheme, label) if audit.model_check else ()
 
 
-def _is_of_use(destination: Destination | None, *, is_asked_for: bool) -> bool:
+def _can_migrate(destination: Destination | None, *, is_asked_for: bool) -> bool:
     if destination is None:
         return True
     return not destination.refusals and (is_asked_for or not destination.futile)
 
 
 def _scopes_seen(audit: Audit) -> Iterator[tuple[Scope, Location | None]]:
-    yield from audit.reading.logged.items()
+    yield from audit.evidence.logged.items()
     if known := audit.explanation or audit.presumed:
         scopes = known.facts.blocks.scopes
         for scope, sightings in zip(scopes.values, scopes.sightings, strict=True):
             yield scope, next(iter(sightings), None)
-    for observed in audit.reading.observed:
+    for observed in audit.evidence.observed:
         records = observed.records
         for scope_id, row in zip(*np.unique(records.scope, return_index=True), strict=True):
             yield records.scopes[scope_id], records.location(row)
 
 
 def _count_namespaces(seen: Sequence[tuple[Scope, Location | None]], *, is_logged: bool) -> int:
-    """Beside a log, what events show in part is most likely a namespace of the log again."""
+    """With a log, a scope that events show only in part is not counted: the log likely has it."""
     return len({scope.namespace for scope, _ in seen if not (is_logged and scope.unknown)})
 
 
 def _findings_outside_the_hash(audit: Audit, label: Labels) -> Iterator[Finding]:
     if (known := audit.explanation) is None:
         return
-    hint = _NO_NAME_HOLDS_A_SALT * ("salt" in audit.target.hints.never_spelled)
+    hint = f" {lost.advice}" if (lost := audit.inputs.lost_salts) else ""
     yield from outside_the_hash.dropped_field_findings(known.facts, known.old, label, hint)
     yield from outside_the_hash.producer_findings(known.facts, known.generations)
-    yield from outside_the_hash.pool_findings(known.facts.as_sent, known.generations, label)
+    front = front_title(known.old)
+    yield from outside_the_hash.pool_findings(known.facts.as_sent, known.generations, label, front)
 
 
 def _observed_findings(audit: Audit, scheme: str | None, label: Labels) -> Iterator[Finding]:
-    explained: list[Mask | bool] = [False] * len(audit.reading.observed)
+    explained: list[Mask | bool] = [False] * len(audit.evidence.observed)
     if audit.explanation:
         shared, streams = audit.explanation.judgement.claims.shared, audit.explanation.facts.streams
         explained[: len(streams)] = (shared[stream.key] for stream in streams)
-    for observed, is_explained in zip(audit.reading.observed, explained, strict=True):
+    for observed, is_explained in zip(audit.evidence.observed, explained, strict=True):
         yield from rules.observed_findings(observed, scheme, label, is_explained)
         yield from rules.flagged_findings(observed, scheme, label)
 
@@ -139,23 +137,24 @@ def _observed_findings(audit: Audit, scheme: str | None, label: Labels) -> Itera
 def _storage_findings(
     releases: Releases, explanation: Explanation, label: Labels
 ) -> Iterator[Finding]:
-    """Event hashes can keep apart what the same release's pages share."""
+    """Tries the release's storage keys too, which can collide where its event hashes do not."""
     old = explanation.old
     for scheme in storage_beside(old, releases):
         trial = Trial(scheme, explanation.block_size)
-        move = _move(scheme, scheme) if newest(scheme) == scheme else None
+        move = _upgrade_phrase(scheme, scheme) if newest(scheme) == scheme else None
         yield from rules.scheme_report(explanation.facts.as_sent, trial, label, move=move).findings
 
 
-def _move(old: Scheme, new: Scheme) -> str:
+def _upgrade_phrase(old: Scheme, new: Scheme) -> str:
+    """The subject of "... does not fix it" in a finding."""
     if old != new:
-        return f"Upgrading to {new.name}"
+        return f"Upgrading to {scheme_label(new.name)}"
     if newest(in_full(new)) == new:
         return "Upgrading"
-    return f"Staying on {new.name}"
+    return f"Staying on {scheme_label(new.name)}"
 
 
-def _by_scheme(
+def _try_schemes(
     explanation: Explanation, label: Labels
 ) -> tuple[list[SchemeSummary], list[Finding]]:
     facts, old, new = explanation.facts.as_sent, explanation.old, explanation.new
@@ -163,7 +162,7 @@ def _by_scheme(
     findings: list[Finding] = []
     for scheme in dict.fromkeys((old, new, *explanation.generations)):
         trial = explanation.trials[scheme]
-        move = _move(old, new) if scheme == new else None
+        move = _upgrade_phrase(old, new) if scheme == new else None
         report = rules.scheme_report(facts, trial, label, move=move)
         if scheme in (old, new):
             summaries.append(report.summary)
@@ -190,7 +189,7 @@ def _needs_trust(explanation: Explanation, collides: bool) -> bool:
 
 
 def _key_order_findings(found: Sequence[Reordering], label: Labels) -> Iterator[Finding]:
-    """One for each path. The template has the fault, whatever the scheme."""
+    """A finding for each JSON path. The chat template causes this, so it has no scheme."""
     causes: dict[str, list[Reordering]] = {}
     for each in found:
         causes.setdefault(_POSITION.sub(r"\1", each.paths[0]), []).append(each)
@@ -199,12 +198,11 @@ def _key_order_findings(found: Sequence[Reordering], label: Labels) -> Iterator[
         earlier, later = worst.locations
         others = len({each.locations[1] for each in alike}) - 1
         message = (
-            f"Two requests of {label(worst.scope)} spell the keys of {listing(worst.paths)} in "
-            "different orders, and the chat template keeps the order. "
-            f"Tokens recomputed for {later}, which it could have shared with {earlier}: "
-            f"{worst.recomputed:,}. "
+            f"Two requests of {label(worst.scope)} list the JSON keys of {listing(worst.paths)} in "
+            "different orders. The chat template keeps that order, so the later one misses the "
+            f"cache. Tokens that {later} could have reused from {earlier}: {worst.recomputed:,}. "
             + f"At least {others:,} more of the requests missed in the same way. " * bool(others)
-            + "Their pages differ, and are never merged. Have clients send the keys in one order."
+            + "Have clients send the keys in one order. A migration cannot merge these pages."
         )
         names = tuple(dict.fromkeys(label(each.scope) for each in alike))
         yield Finding("order-sensitive", None, message, worst.locations, names)
@@ -223,9 +221,9 @@ def _still_served(explanation: Explanation, label: Labels) -> Iterator[str]:
         most_first = scopes[np.argsort(-counts, kind="stable")]
         readers = dict.fromkeys(label(blocks.scopes.values[scope]) for scope in most_first)
         yield (
-            f"Upgrading alone does not clean this cache. Under {new.name}, "
-            f"{np.count_nonzero(reached):,} of the unsafe entries are still served to "
-            f"{listing(readers)}, whoever wrote them. A migration removes them."
+            f"Upgrading alone does not clean this cache: {scheme_label(new.name)} would still "
+            f"serve {np.count_nonzero(reached):,} of the unsafe entries to {listing(readers)}. "
+            "A migration removes them."
         )
 
 
@@ -236,7 +234,7 @@ def _pictures(
     findings: Sequence[Finding],
     label: Labels,
 ) -> Pictures:
-    """`by_scheme` are those of the findings that come from trying the old and the new scheme."""
+    """`by_scheme` has the findings from trying the old scheme and the new one."""
     flows, met = fates(audit.status, action), meetings(by_scheme, findings)
     if (known := audit.explanation or audit.presumed) is None:
         return Pictures(flows, (), *met)

@@ -18,12 +18,12 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 WORTH_A_POOL = 16 << 20
-"""Bytes of input. Less is done before the processes would have started."""
+"""Bytes of input. A smaller input is hashed faster than worker processes start."""
 _BATCHES_WORTH_A_POOL = 16
 _BACKLOG = 3
-"""Batches for each job, so that none waits for its next."""
+"""Batches queued for each worker, so that no worker waits for its next one."""
 _IDLE_SECONDS = 600
-"""After which a worker ends by itself."""
+"""A worker that is idle for this long exits."""
 _WATCH_SECONDS = 0.5
 
 
@@ -45,7 +45,7 @@ class Workers:
         self._cleanup.close()
 
     def rest(self) -> None:
-        """Ends our own processes, for their memory. They start again if more work comes."""
+        """Ends our own processes to free their memory. They start again if more work comes."""
         if self._is_own_pool:
             self._cleanup.close()
             self._executor, self._is_own_pool, self._batches = None, False, 0
@@ -56,7 +56,7 @@ class Workers:
             self._start()
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """In order, errors too. Only a few items are in flight, however many there are."""
+        """Yields results and raises errors in input order. Only a few items are in flight."""
         pending: deque[Future[R]] = deque()
         try:
             for item in _until_error(items, pending):
@@ -68,7 +68,7 @@ class Workers:
                     continue
                 waiting = sum(not future.done() for future in pending)
                 if self._is_own_pool and waiting >= _BACKLOG * (self._count() - 1):
-                    pending.append(_here(function, item))
+                    pending.append(_run_in_this_process(function, item))
                 else:
                     pending.append(self._executor.submit(function, item))
                 while pending and (pending[0].done() or len(pending) > _BACKLOG * self._count()):
@@ -76,14 +76,14 @@ class Workers:
             while pending:
                 yield pending.popleft().result()
         except BrokenExecutor:
-            raise OperationFailed("a worker process died; if for memory, lower --jobs") from None
+            raise OperationFailed("a worker died. If it ran out of memory, lower --jobs") from None
         finally:
             for future in pending:
                 future.cancel()
 
     def _count(self) -> int:
         if self._jobs is None:
-            from loky import cpu_count  # It knows of affinity, and of a container's quota.
+            from loky import cpu_count  # It respects CPU affinity and container quotas.
 
             self._jobs = cpu_count()
         return self._jobs
@@ -95,7 +95,7 @@ class Workers:
         from loky import ProcessPoolExecutor
 
         one_thread = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
-        # They inherit the mask. A hangup is for this process, which then ends them in order.
+        # Workers inherit this mask. Only this process handles a hangup, and it then ends them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
         try:
             pool = ProcessPoolExecutor(
@@ -109,7 +109,7 @@ class Workers:
             pool.submit(os.getpid)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self._executor, self._is_own_pool = pool, True  # This process is the last of the jobs.
+        self._executor, self._is_own_pool = pool, True  # This process counts as one job.
 
     def _cluster(self, address: str) -> Executor:
         try:
@@ -121,7 +121,9 @@ class Workers:
         except ValueError:
             raise InputError("--scheduler takes an address such as tcp://host:8786") from None
         except OSError:
-            raise OperationFailed("--scheduler: no Dask scheduler answers there") from None
+            raise OperationFailed(
+                "--scheduler: no Dask scheduler answers at that address"
+            ) from None
         threads = sum(client.nthreads().values())
         if not threads:
             raise OperationFailed("--scheduler: the cluster has no workers")
@@ -130,7 +132,7 @@ class Workers:
         return executor
 
 
-def _here(function: Callable[[T], R], item: T) -> Future[R]:
+def _run_in_this_process(function: Callable[[T], R], item: T) -> Future[R]:
     future: Future[R] = Future()
     try:
         future.set_result(function(item))
@@ -140,7 +142,7 @@ def _here(function: Callable[[T], R], item: T) -> Future[R]:
 
 
 def _until_error(items: Iterable[T], pending: Iterable[Future[R]]) -> Iterator[T]:
-    """A fault in an earlier item is the one to report, as it would be without workers."""
+    """If reading the items fails, an earlier item's error is raised first, as without workers."""
     try:
         yield from items
     except KvauditError:
@@ -152,7 +154,7 @@ def _until_error(items: Iterable[T], pending: Iterable[Future[R]]) -> Iterator[T
 def _prepare_worker(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends us.
     Thread(target=_end_with, args=(parent,), daemon=True).start()
-    import kvaudit.evidence.source  # noqa: F401 - while the parent is still reading the target
+    import kvaudit.evidence.source  # noqa: F401 - preloaded while the parent reads the target
 
 
 def _end_with(parent: int) -> None:

@@ -201,10 +201,10 @@ def test_several_models_with_keys_of_their_own_matter_only_if_one_may_be_a_colli
     log = [request({}, 1, model="chat"), request({}, 2, model="sql")]
     assert audit(write_store(tmp_path / "vllm", NEW, log), log).result.verdict == "clean"
     write_l2(tmp_path / "l2", log)
-    assert "An adapter among them" in audit(tmp_path / "l2", log).result.doubts[0]
+    assert "If one is an adapter" in audit(tmp_path / "l2", log).result.doubts[0]
     log.append(request({"salt": "sql"}, 2, model="chat"))
     result = audit(write_store(tmp_path / "old", "vllm-0.29", log), log).result
-    assert "An adapter among them" in result.doubts[0]
+    assert "If one is an adapter" in result.doubts[0]
 
 
 @pytest.mark.parametrize("name", ["model", "model_name"])

@@ -119,6 +119,7 @@ def test_ctrl_c_says_how_to_go_on(scratch):
     )
     assert (run.returncode, run.stdout) == (130, "")
     assert run.stderr == (
-        f"kvaudit: interrupted. {scratch}/cache is half-migrated, and nothing is lost. To go on, "
-        f"repeat the command. To undo the run: kvaudit rollback {scratch}/cache\n"
+        f"kvaudit: interrupted. {scratch}/cache is half-migrated, but no data was lost. To "
+        "continue, run the same command again. To undo the run: "
+        f"kvaudit rollback {scratch}/cache\n"
     )

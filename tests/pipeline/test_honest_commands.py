@@ -159,7 +159,7 @@ def test_sglang_derives_a_moved_adapters_id_anew(tmp_path):
     assert found.of("new_key", [key]) == keys("sglang-0.5.20", moved)
 
 
-@pytest.mark.parametrize(("name", "cause"), [("sql", "with 2 paths"), ("slq", "no request has")])
+@pytest.mark.parametrize(("name", "cause"), [("sql", "has 2 paths"), ("slq", "no request has")])
 def test_a_new_path_for_no_one_adapter_is_refused(store, name, cause):
     with pytest.raises(api.InputError, match=cause):
         migrate(store, [*LOG, MOVED], NEW, dry_run=True, new_adapter_paths={name: "/new"})
@@ -223,7 +223,7 @@ def test_unfinished_writes_go_unless_they_are_anothers(kvaudit, tmp_path, where,
     (store / "notes.tmp").write_text("not the engine's")
     (tmp_path / "salts").write_text("tenant-a")
     run = kvaudit("invalidate", *EVIDENCE, "--salt-file", "salts", *where)
-    assert (run.code, "and go too: 2." in run.words) == (0, True)
+    assert (run.code, "may hold the same KV: 2." in run.words) == (0, True)
     left = tmp_path / where[-1] if where[0] == "--out" else store
     assert {path.name for path in left.rglob("*.tmp")} == {temporary[2].name, "notes.tmp"}
 

@@ -137,7 +137,7 @@ def test_runs_stack_and_roll_back_one_at_a_time(kvaudit, cache):
     for command in (first, ("migrate", cache, "--to", "trtllm-v2-scope")):
         states.append(picture(cache))
         assert kvaudit(*command, "--in-place").code == 0
-    assert "one more rollback each: 1" in kvaudit("rollback", cache).out
+    assert "1 earlier run can still be undone" in kvaudit("rollback", cache).out
     assert picture(cache) == states[1]
     kvaudit("rollback", cache)
     assert picture(cache) == states[0]
@@ -233,13 +233,13 @@ def test_only_a_purge_says_that_anything_is_gone(kvaudit, cache):
     command, original = (*caches.salted_store(cache), "--in-place"), contents(cache)
     runs = [kvaudit(*command, "--format", f) for f in ("text", "json", "sarif", "junit")]
     runs.append(kvaudit("scan", cache, *evidence_of(command)))
-    assert "quarantine is still on disk" in runs[0].words
+    assert "Quarantined files are still on disk" in runs[0].words
     assert "holds a quarantine" in runs[-1].words
     for word in ("erased", "deleted", "destroyed"):
         assert not any(word in run.words.lower() for run in runs)
     after, run = visible(cache), kvaudit("purge", cache)
     assert f"Erased {len(original) - len(after)} quarantined files" in run.out
-    assert "a purge has begun" in run.out
+    assert "No rollback is possible now" in run.out
     assert picture(cache) == after
     assert kvaudit("rollback", cache).code == 2
     assert kvaudit("purge", cache) == (0, f"{cache} has no quarantine.\n", "")

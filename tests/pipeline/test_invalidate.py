@@ -192,7 +192,7 @@ def test_a_bad_salt_file_is_refused(kvaudit, tmp_path, lines, cause):
 
 def test_something_must_be_selected(kvaudit):
     run = kvaudit("invalidate", *store_and_log("vllm-0.30-store"), "--dry-run")
-    assert (run.code, "say what to remove" in run.err) == (2, True)
+    assert (run.code, "choose what to remove" in run.err) == (2, True)
 
 
 def plan(target, log, **options):

@@ -26,7 +26,7 @@ def test_a_page_with_a_link_elsewhere_is_not_called_erased(kvaudit, store, tmp_p
     run = kvaudit("purge", store)
     assert (run.code, "erased" in run.words.lower()) == (0, False)
     assert "2 quarantined files" in run.words
-    assert "pages of 1 of them are still on disk: hard links" in run.words
+    assert "pages of 1 of them are still on disk: another folder has hard links" in run.words
 
 
 @pytest.mark.parametrize("linked", [0, 2])

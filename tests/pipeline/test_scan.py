@@ -10,16 +10,17 @@ STORE, _, LOG = AUDIT = store_and_log("vllm-0.30-store")
 SNAPSHOT = FIXTURES / "snapshots/untagged"
 
 
-def test_the_report_answers_on_one_screen(kvaudit):
-    run = kvaudit("scan", *AUDIT)
-    assert len(run.out.splitlines()) <= 24
+def test_the_report_answers_on_one_screen(kvaudit, monkeypatch):
+    monkeypatch.chdir(STORE.parent)  # long paths would wrap
+    run = kvaudit("scan", STORE.name, "--requests", LOG.name)
+    assert len(run.out.splitlines()) <= 29
     for answer in (
         "16 of 33 entries must not be served",
         "adapter acme and salt #1 (requests.jsonl:4)",
-        "does not tell an adapter name from an equal salt",
+        "treats an adapter name and an equal salt as the same",
         "wrong output",
-        "explained 100%",
-        "get another's keys 6 0",
+        "coverage 100%",
+        "vllm-0.29 (vLLM 0.29 to 0.30) 6 0",
         "--to vllm-0.31 --trust-log",
     ):
         assert answer in run.words

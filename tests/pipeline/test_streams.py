@@ -255,7 +255,11 @@ def test_a_shared_event_hash_is_not_called_a_bad_page(kvaudit):
     ("capture", "options", "words"),
     [
         ("sglang-0.5.23-file", (), "Upgrading does not fix it"),
-        ("vllm-0.30-store", ("--to", "vllm@0.30"), "Staying on vllm-0.29 does not fix it"),
+        (
+            "vllm-0.30-store",
+            ("--to", "vllm@0.30"),
+            "Staying on vllm-0.29 (vLLM 0.29 to 0.30) does not fix it",
+        ),
     ],
 )
 def test_nobody_is_told_of_an_upgrade_to_the_scheme_in_use(kvaudit, capture, options, words):

@@ -43,18 +43,21 @@ def test_the_command_that_verify_suggests_keeps_the_model(
 ):
     monkeypatch.chdir(tmp_path)
     _, *command = shlex.split(kvaudit("verify", cache, *with_model).out.splitlines()[-1])
-    assert "6 of 8 entries in migrated" in kvaudit(*command).words
+    assert "6 of 8 entries migrated to migrated" in kvaudit(*command).words
 
 
 def test_unchecked_pages_are_never_carried(kvaudit, tmp_path, cache, model):
     arguments = cache, *UPGRADE, "--model", model, "--out", tmp_path / "out"
     refused = kvaudit("migrate", *arguments)
     assert (refused.code, (tmp_path / "out").exists()) == (3, False)
-    assert "Lower it to leave the others behind" in refused.words
+    assert "Lower it to migrate without the others" in refused.words
 
     run, lines = audit(kvaudit, tmp_path, *arguments, "--min-coverage", 0.5, command="migrate")
     assert [line["action"] for line in lines] == ["keep"] * 4 + ["invalidate"] * 4
-    assert "Sound entries not carried, as the model has not checked them: 4." in run.json["notes"]
+    assert (
+        "Sound entries that a migration drops because the model has not checked them: 4."
+        in run.json["notes"]
+    )
 
 
 def test_there_is_no_sampled_migration(kvaudit, cache, with_model):

@@ -29,8 +29,8 @@ MESSAGES = {
     "another adapter": "Pages of adapter a hold what adapter b computes",
     "no adapter": "Pages of adapter a hold what the base model computes",
     "other weights": "first in layer 3.",
-    "RoPE factor": "only K differs",
-    "RoPE theta": "only K differs",
+    "RoPE factor": "Only K differs",
+    "RoPE theta": "Only K differs",
     "swapped pages": "first in layer 0.",
     "zeroed page": "hold only zeros",
     "foreign prefix": "first in layer 1.",
@@ -138,7 +138,7 @@ def test_an_adapter_without_weights_is_not_checked(kvaudit, tmp_path, engine, mo
     run = kvaudit("verify", cache, "--model", model)
     assert run.code == 3
     assert "no --adapter-path NAME=PATH gives their adapter's weights: 4." in run.words
-    assert "checked 4 of 8 entries, under --min-coverage" in run.words
+    assert "Only 4 of 8 entries were compared with the model" in run.words
     assert kvaudit("verify", cache, "--model", model, "--min-coverage", 0.5).code == 0
 
 
@@ -161,7 +161,10 @@ def test_blocks_with_media_are_not_checked(kvaudit, tmp_path, engine, with_model
     pages[2:] += 1
     cache = snapshot(tmp_path / "cache", (tokens, scope, pages), scheme="trtllm-v2-scope")
     run, _ = audit(kvaudit, tmp_path, cache, *with_model)
-    assert (run.code, run.json["recomputed"]["unchecked"]) == (3, {"they hold or follow media": 2})
+    assert (run.code, run.json["recomputed"]["unchecked"]) == (
+        3,
+        {"their prefix includes media, such as an image": 2},
+    )
 
 
 def test_a_sample_bounds_the_work_and_is_reported(kvaudit, tmp_path, engine, with_model):
@@ -170,9 +173,9 @@ def test_a_sample_bounds_the_work_and_is_reported(kvaudit, tmp_path, engine, wit
     recomputed = run.json["recomputed"]
     assert (run.code, recomputed["checked"], sum(recomputed["unchecked"].values())) == (0, 3, 5)
     words = kvaudit("verify", cache, *with_model, "--sample", 3).words
-    assert words.startswith("CLEAN 3 of 8 entries were recomputed, and are right")
+    assert words.startswith("CLEAN 3 of 8 entries were recomputed, and match the model")
     assert ": 3 of 8. Right: 3. Wrong: 0." in words
-    assert "as --sample left them out: 5." in words
+    assert "because --sample left them out: 5." in words
     run, _ = audit(kvaudit, tmp_path, cache, *with_model, "--sample", 99)
     assert run.json["recomputed"]["checked"] == 8
 
@@ -243,4 +246,4 @@ def test_a_changed_configuration_is_wrong_content(kvaudit, tmp_path, engine):
     config.write_text(json.dumps(json.loads(config.read_text()) | scaled))
     run, _ = audit(kvaudit, tmp_path, cache, "--model", config.parent)
     assert [finding["entries"] for finding in wrong_content(run)] == [4]
-    assert any(note.startswith("No page is right. Confirm") for note in run.json["notes"])
+    assert any(note.startswith("No page matches the model.") for note in run.json["notes"])

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvaudit.engines.catalog import scheme_label
 from tests.captures import CAPTURES, read_lines, store_and_log, truth
 from tests.stores.support import having, names_in, plan, write_store
 
@@ -67,7 +68,9 @@ def test_requests_that_met_no_other_namespace_have_no_collision(kvaudit, tmp_pat
 
 
 def test_an_upgraded_store_still_serves_tenants_pages_until_it_is_migrated(kvaudit, tmp_path):
-    assert "are still served to the base model" in kvaudit("scan", *store_and_log(UPGRADED)).words
+    assert (
+        "of the unsafe entries to the base model" in kvaudit("scan", *store_and_log(UPGRADED)).words
+    )
 
     options = "--to", "sglang@0.5.23", "--trust-log", "--out", tmp_path / "new"
     assert kvaudit("migrate", *store_and_log(UPGRADED), *options).code == 0
@@ -78,19 +81,20 @@ def test_an_upgraded_store_still_serves_tenants_pages_until_it_is_migrated(kvaud
 
 
 def test_a_store_whose_names_all_change_is_not_said_to_be_served_still(kvaudit):
-    assert "still served" not in kvaudit("scan", *store_and_log("lmcache-0.4.3-l2")).words
+    assert "still serve" not in kvaudit("scan", *store_and_log("lmcache-0.4.3-l2")).words
 
 
 @pytest.mark.parametrize(
-    ("capture", "advice"),
+    ("capture", "scheme", "field"),
     [
-        ("sglang-0.5.19-file", "sglang-0.5.20 does not fix it: give each its own salt"),
-        ("lmcache-0.4.3-l2", "lmcache-mp-0.4.7 does not fix it: give each its own salt"),
-        ("lmcache-0.3.15-fs-sha256_cbor", "lmcache-0.4.6 does not fix it: give each its own tags"),
+        ("sglang-0.5.19-file", "sglang-0.5.20", "salt"),
+        ("lmcache-0.4.3-l2", "lmcache-mp-0.4.7", "salt"),
+        ("lmcache-0.3.15-fs-sha256_cbor", "lmcache-0.4.6", "tags"),
     ],
 )
-def test_the_report_says_what_an_upgrade_leaves_and_what_fixes_it(kvaudit, capture, advice):
-    assert f"Upgrading to {advice}" in kvaudit("scan", *store_and_log(capture)).words
+def test_the_report_says_what_an_upgrade_leaves_and_what_fixes_it(kvaudit, capture, scheme, field):
+    advice = f"Upgrading to {scheme_label(scheme)} does not fix it. Give each of them its own"
+    assert f"{advice} {field}" in kvaudit("scan", *store_and_log(capture)).words
 
 
 def test_the_example_connector_s_folders(kvaudit, tmp_path):

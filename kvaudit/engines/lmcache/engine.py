@@ -5,7 +5,7 @@ from __future__ import annotations
 from kvaudit.engines.lmcache import keys, mp_keys
 from kvaudit.engines.lmcache.mp_store import L2Layout
 from kvaudit.engines.lmcache.store import InProcessLayout
-from kvaudit.engines.row import Engine, InFront, Installed
+from kvaudit.engines.row import Engine, InFront, Installed, LostSalts
 from kvaudit.schemes.table import Caveat
 
 _VLLM = InFront("vllm", options="algo=sha256,seed=0", example="0.30")
@@ -44,4 +44,10 @@ MP_ENGINE = Engine(
     layouts=(L2Layout(),),
     installed=Installed(f"{__package__}.mp_installed", environment=_NO_REPORTS),
     in_front=_VLLM,
+    lost_salts=LostSalts(
+        "connector",
+        "No file name in this store has a salt, which is what LMCache's TensorRT-LLM connector "
+        "causes. If your connector does send salts, and these tenants' files were only evicted, "
+        "add connector=vllm to --from.",
+    ),
 )

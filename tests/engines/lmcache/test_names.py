@@ -135,7 +135,7 @@ def test_unsalted_l2_names_may_be_from_before_salts_were_spelled(kvaudit, tmp_pa
     requests = [BLOCK, BLOCK | {"salt": "red"}]
     run, _ = migrated(kvaudit, tmp_path, files, "--to", "lmcache-mp@0.4.7", requests=requests)
     assert run.code == 3
-    assert "lmcache-mp-0.4.2 gives some of them the same names" in run.words
+    assert "some also match the older lmcache-mp-0.4.2" in run.words
 
 
 def test_a_whole_chunk_is_not_named_as_one_group_of_several(kvaudit, tmp_path):

@@ -230,7 +230,7 @@ def test_coverage_shows_whether_the_template_matched(kvaudit, tmp_path, folder):
         )
         assert bool(result.from_scheme) == (template == start)
         assert "chat template may differ" in result.doubts[-1]
-        assert "holds no output tokens" in result.doubts[-1]
+        assert "lack the output tokens" in result.doubts[-1]
 
     # Every entry descends from the system message.
     for body, kept in ((bodies[0], 0), (bodies[0] | {"cache_salt": "a"}, len(keys))):
