@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kvaudit.core.scheme import Kind, Scheme
     from kvaudit.engines.row import Engine
     from kvaudit.evidence.events.reader import ReaderType
+    from kvaudit.evidence.requests.text.protocol import Rules
     from kvaudit.stores.layout import Layout
 
 ENGINES = {
@@ -54,6 +55,12 @@ def event_readers() -> list[ReaderType]:
 
 def salt_ids() -> list[Callable[[bytes], int]]:
     return [rule for engine in all_engines() for rule in engine.salt_ids]
+
+
+def chat_rules(*specs: str | None) -> tuple[Rules, ...]:
+    """The ways in which a server may have rendered request bodies, given the schemes that ran."""
+    renderers = (engine.chat_rules for engine in all_engines() if engine.chat_rules)
+    return tuple(rules for since in renderers for rules in since(*specs))
 
 
 def get_scheme(spec: str, *, inherit: Scheme | None = None, kind: Kind = "storage") -> Scheme:

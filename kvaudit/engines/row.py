@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvaudit.evidence.events.reader import ReaderType
+from kvaudit.evidence.requests.text.protocol import Rules
 from kvaudit.schemes.table import SchemeTable
 from kvaudit.stores.layout import Layout
 
@@ -62,5 +63,7 @@ class Engine(SchemeTable):
     lost_salts: LostSalts | None = None
     salt_ids: tuple[Callable[[bytes], int], ...] = ()
     """The ways in which it turns a salt into the integer that a log may show instead."""
+    chat_rules: Callable[..., tuple[Rules, ...]] | None = None
+    """The ways in which its releases render a request body, from the oldest scheme given."""
     tried_last: bool = False
     """Whether another engine is likelier when names or events fit both."""

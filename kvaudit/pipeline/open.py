@@ -20,6 +20,7 @@ from kvaudit.core.request import Request
 from kvaudit.core.scope import FIELDS, Scope
 from kvaudit.engines.catalog import (
     candidates,
+    chat_rules,
     event_readers,
     generations_in,
     get_engine,
@@ -27,7 +28,6 @@ from kvaudit.engines.catalog import (
     layouts,
 )
 from kvaudit.engines.row import LostSalts
-from kvaudit.engines.vllm.chat import rules_since
 from kvaudit.evidence.events.reader import is_event_file, read_events
 from kvaudit.evidence.requests import RequestLog, Tokenizer
 from kvaudit.evidence.source import Evidence, LogEvidence
@@ -105,7 +105,7 @@ def open_inputs(
 ) -> Iterator[Inputs]:
     """Opens the inputs once for each engine that may have written the target, likeliest first."""
     path = Path(options.target)
-    rules = rules_since(options.from_scheme, options.engine)
+    rules = () if options.tokenizer is None else chat_rules(options.from_scheme, options.engine)
     tokenizer = Tokenizer.of(options.tokenizer, options.chat_template, rules)
     logs = [_open_log(given, options, tokenizer) for given in (options.requests, prompts)]
     log, prompt_log = (LogEvidence(each, workers) for each in logs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kvaudit.engines.row import Engine, Installed, Server
+from kvaudit.engines.vllm.chat import rules_since
 from kvaudit.engines.vllm.events import VllmReader
 from kvaudit.engines.vllm.example_store import VllmConnectorLayout
 from kvaudit.engines.vllm.keys import GENERATIONS
@@ -19,6 +20,7 @@ ENGINE = Engine(
     ),
     layouts=(VllmLayout(), VllmConnectorLayout()),
     server=Server("--enable-prompt-tokens-details"),
+    chat_rules=rules_since,
     event_readers=(VllmReader,),
     installed=Installed(f"{__package__}.installed", environment={"VLLM_NO_USAGE_STATS": "1"}),
 )
