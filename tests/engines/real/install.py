@@ -20,6 +20,7 @@ RELEASES = {
 }
 """The releases of each distribution. What a new one imports goes in `requirements/`."""
 
+LITELLM_RELEASE = "1.108.22"
 TORCH = "torch==2.13.0"
 WITHOUT_DEPENDENCIES = (  # Resolving theirs would bring in Triton and another torch.
     "apache-tvm-ffi==0.1.11",
@@ -36,6 +37,8 @@ REPOSITORY = Path(__file__).resolve().parents[3]
 ENGINES = REPOSITORY / ".engines"
 PYTHON = ENGINES / "venv/bin/python"
 INSTALLED = ENGINES / "venv/installed.txt"
+LITELLM = ENGINES / "litellm/bin/litellm"
+"""It pins its dependencies, so it has an environment of its own."""
 REQUIREMENTS = Path(__file__).with_name("requirements")
 
 
@@ -43,9 +46,9 @@ def release_folder(distribution, release):
     return ENGINES / f"{distribution}-{release}"
 
 
-def pip(*arguments):
+def pip(*arguments, python=PYTHON):
     options = ("--quiet", "--disable-pip-version-check")
-    subprocess.run([PYTHON, "-m", "pip", *options, *arguments], check=True)
+    subprocess.run([python, "-m", "pip", *options, *arguments], check=True)
 
 
 def install_environment(*, only_vllm):
@@ -78,9 +81,19 @@ def install_release(distribution, release):
         shutil.move(unpacked, folder)
 
 
+def install_litellm():
+    if not LITELLM.exists():
+        print(f"Installing LiteLLM {LITELLM_RELEASE}", flush=True)
+        subprocess.run([sys.executable, "-m", "venv", LITELLM.parents[1]], check=True)
+        wanted = f"litellm[proxy]=={LITELLM_RELEASE}"
+        pip("install", "--no-compile", wanted, python=LITELLM.with_name("python"))
+
+
 if __name__ == "__main__":
     every = [f"{name}-{release}" for name, releases in RELEASES.items() for release in releases]
     chosen = sys.argv[1:] or every
     install_environment(only_vllm=all(name.startswith("vllm-") for name in chosen))
     for name in chosen:
         install_release(*name.split("-"))
+    if not sys.argv[1:]:
+        install_litellm()
