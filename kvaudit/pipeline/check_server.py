@@ -100,7 +100,7 @@ def check_server(options: CheckOptions) -> CheckResult:
         findings=tuple(finding for finding in tested.findings if finding not in waived),
         waived=tuple(waived),
         stale_waivers=tuple(stale),
-        untested=tuple(_not_tested(tested, runs)),
+        untested=tuple(_not_tested(tested, runs, options.replicas)),
         doubts=tuple(_doubts(gaps)),
         routes=tuple(_route_result(run, tested, waived, gaps[run]) for run in runs),
     )
@@ -200,7 +200,9 @@ def _doubts(gaps: dict[RouteRun, str | None]) -> Iterator[str]:
         yield f"Not tested on {listing(routes, len(routes))}: {reason}"
 
 
-def _not_tested(tested: _Tested, runs: Sequence[RouteRun]) -> Iterator[str]:
+def _not_tested(tested: _Tested, runs: Sequence[RouteRun], replicas: int | None) -> Iterator[str]:
+    if replicas is None:
+        yield "other replicas. If several serve this URL, give their number with --replicas"
     if not tested.models.adapters:
         yield "adapters: the server lists none. If it has some, name them with --adapter"
     if count := tested.models.left_out:

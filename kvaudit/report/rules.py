@@ -88,12 +88,13 @@ GUIDES = {
         "A field of the request was lost before the key was computed.",
         meaning="The log shows a salt, an adapter, an extra key or tags, but a stored key matches "
         "only when that field is left out of the request. A gateway, a connector or one of the "
-        "engine's routes lost the field before the hash.",
+        "engine's routes lost the field before the hash. From `check --server`: a request hit "
+        "the cache of one with another salt, adapter or API key.",
         risk="Requests that differ only in that field get each other's cache hits, however good "
         "the hash is. A new hash does not help.",
-        remedy="Find the route that the listed requests took. Block that route, or upgrade the "
-        "component that loses the field. Then run `kvaudit migrate`, which leaves their entries "
-        "behind, or empty the cache.",
+        remedy="Find the route that loses the field; `kvaudit check --server` names it. Block that "
+        "route, or upgrade the component that loses the field. Then empty the cache, or run "
+        "`kvaudit migrate`, which leaves those entries behind.",
         fix="Pass the field on to the engine on every route.",
         before='engine.generate(body["prompt"])',
         after='engine.generate(body["prompt"], cache_salt=body.get("cache_salt"))',

@@ -41,7 +41,7 @@ MARKS: dict[PairOutcome | None, str] = {
 }
 _MARKS_EXPLAINED: dict[PairOutcome | None, str] = {
     "untested": "not tested",
-    "skipped": "not needed, as the field is dropped or the server refuses the pair",
+    "skipped": "not needed",
     None: "does not apply",
 }
 _READ_ONLY_KINDS = {"listing": "a list of stored names", "events": "KV events"}

@@ -65,7 +65,7 @@ def test_a_sound_server_is_clean_within_two_thousand_requests(serve):
     assert result.requests == len(server.calls) <= 2000
     assert {call.model for call in server.calls} == {None, "base", "acme", "sql"}
     assert not [call for call in server.calls if "cohere" in call.path]
-    assert result.untested[0].startswith("1 more of the server's adapters")
+    assert result.untested[1].startswith("1 more of the server's adapters")
 
 
 @pytest.mark.parametrize(
@@ -339,7 +339,10 @@ def test_the_other_formats(kvaudit, serve):
 
     def report(format, *arguments):
         run = kvaudit("check", "--server", server.url, "--format", format, *arguments)
-        assert (run.code, "Content-Type: application/json" in re.sub("</?span[^>]*>", "", run.out)) == (1, True)
+        assert (
+            run.code,
+            "Content-Type: application/json" in re.sub("</?span[^>]*>", "", run.out),
+        ) == (1, True)
         return run
 
     def alerts(*arguments):
