@@ -103,6 +103,8 @@ class Hasher:
             new_keys=new_keys,
             refusals=refusals,
             producers=[request.producer for request in batch],
+            servings=[request.serving for request in batch],
+            prompt_lengths=np.array([request.prompt_length for request in batch], np.int32),
         )
 
     def _chains(self, request: Request, earlier: _Chains | None, refusals: Refusals) -> _Chains:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from kvaudit.core.columns import Ids, KeyBytes, Mask, Words
-from kvaudit.core.request import Location, Producer
+from kvaudit.core.request import Location, Producer, Serving
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Parts, Scope
 
@@ -37,6 +37,9 @@ class Links:
     """For each request, its index into `scopes`."""
     locations: list[Location | None]
     producers: list[Producer]
+    servings: list[Serving]
+    prompt_lengths: Ids
+    """For each request, its number of tokens without the output."""
     counts: Ids
     """For each request, its number of rows."""
     content: Words
@@ -61,6 +64,8 @@ class Links:
             scope=self.scope[chosen],
             locations=list(compress(self.locations, chosen)),
             producers=list(compress(self.producers, chosen)),
+            servings=list(compress(self.servings, chosen)),
+            prompt_lengths=self.prompt_lengths[chosen],
             counts=self.counts[chosen],
             content=self.content[rows],
             prints=[each[rows] for each in self.prints],

@@ -53,6 +53,21 @@ class Producer(NamedTuple):
 NO_PRODUCER = Producer()
 
 
+class Serving(NamedTuple):
+    """What the evidence says about how a request was served. No key or status depends on it."""
+
+    tenant: str | None = None
+    """A label to show. It is never one of its own request's secrets."""
+    request_id: str | None = None
+    cached_tokens: int | None = None
+    """How many of the prompt's tokens the engine served from cache."""
+    time: float | None = None
+    """Unix seconds."""
+
+
+NO_SERVING = Serving()
+
+
 def token_array(ids: Sequence[int]) -> Tokens:
     """32 bits a token where they fit, else 64. Raises OverflowError outside 0..2^64-1."""
     try:
@@ -79,6 +94,11 @@ class Request:
     """How many tokens at the end of `tokens` are output."""
     location: Location | None = None
     producer: Producer = NO_PRODUCER
+    serving: Serving = NO_SERVING
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.tokens) - self.output_length
 
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> Request:
@@ -110,6 +130,7 @@ class Request:
             max(self.output_length - cut, 0),
             self.location,
             self.producer,
+            self.serving,
         )
 
     def __repr__(self) -> str:

@@ -94,6 +94,12 @@ class Scope:
         tags = self._values.get("tags")
         return tags if isinstance(tags, tuple) else ()
 
+    @cached_property
+    def secrets(self) -> frozenset[str]:
+        """The salt, the extra key and the tags' values, as text. No label may be one of them."""
+        values = (self.get("salt"), self.get("extra_key"), *(value for _, value in self.tags))
+        return frozenset(str(value) for value in values if value is not None)
+
     def shown(self, name: str) -> Value | None:
         """Like `get`, but None for a guessed value."""
         return None if name in self.unknown else self.get(name)

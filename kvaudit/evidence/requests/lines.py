@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
-from kvaudit.core.request import Location, Request
+from kvaudit.core.request import Location, Request, Serving
 from kvaudit.core.scope import Scope
 from kvaudit.evidence.requests.producer import (
     PRODUCER_PREFILTER,
@@ -16,6 +16,7 @@ from kvaudit.evidence.requests.producer import (
     with_producer,
 )
 from kvaudit.evidence.requests.record import FieldMap, NoTokens, parse_record
+from kvaudit.evidence.requests.serving import SERVING_PREFILTER, read_serving
 from kvaudit.evidence.requests.tally import MOST_NAMES, FileTally, NearMiss, Tally
 from kvaudit.evidence.requests.text.body import looks_like_body
 from kvaudit.evidence.requests.text.renderer import Tokenizer
@@ -92,6 +93,8 @@ class LineParser:
         words = line.translate(_LOWER_CASE, b"0123456789, ")
         if fields.paths or PRODUCER_PREFILTER.search(words):
             request = self._with_producer(request, line)
+        if fields.paths or SERVING_PREFILTER.search(words):
+            request = self._with_serving(request, line, location)
         is_sampled = (
             CANONICAL.keys().isdisjoint(names) and self._file_tally.requests < _LINES_SEARCHED
         )
@@ -107,6 +110,11 @@ class LineParser:
             self.tally.adapter_from_model = fields.paths["lora_name"]
         return request
 
+    def _with_serving(self, request: Request, line: bytes, location: Location) -> Request:
+        serving, odd = read_serving(line, request.scope, self._options.fields, self.tally.matched)
+        self.tally.odd = dict.fromkeys(odd, location) | self.tally.odd
+        return replace(request, serving=serving)
+
     def _shows_unread_scope(self, words: bytes, names: tuple[str, ...], scope: Scope) -> bool:
         """Whether a field that the scope lacks is mentioned outside the names that were read."""
         for group in FIELD_GROUPS:
@@ -118,12 +126,14 @@ class LineParser:
 
     def _note_unread(self, found: Iterable[UnreadField], scope: Scope, number: int) -> None:
         own, fields = self._file_tally, self._options.fields
+        # A salt that is mapped to `tenant` is still not read as a salt.
+        mapped = [path for field, path in fields.paths.items() if field not in Serving._fields]
         for path, shown, meant, is_weak, is_in_text in found:
             group = next((each for each in FIELD_GROUPS if meant in each.spellings), None)
             is_accounted_for = meant in fields.absent or (
                 group and meant and (group.field in self._ruled_out or not _lacks(scope, meant))
             )
-            if is_accounted_for or path in fields.paths.values():
+            if is_accounted_for or path in mapped:
                 continue
             if meant is None:
                 if len(own.other_names) < MOST_NAMES and shown != "*":

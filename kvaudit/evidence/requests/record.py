@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from kvaudit.core.errors import InputError
-from kvaudit.core.request import Location, Producer, Request, Tokens, token_array
+from kvaudit.core.request import Location, Producer, Request, Serving, Tokens, token_array
 from kvaudit.files.errors import Malformed
 from kvaudit.files.fields import (
     CANONICAL,
@@ -39,7 +39,11 @@ SPELLINGS: Mapping[str, str] = {
 
 NOWHERE = "-"
 """The `--field` path with which the operator says that the log has no such field."""
-_MAPPABLE = {**SPELLINGS, **{name: name for name in Producer._fields}}
+_MAPPABLE = {
+    **SPELLINGS,
+    **{name: name for name in Producer._fields + Serving._fields},
+    "timestamp": "time",
+}
 _Route = tuple[str, str]
 """A field, and what is left of its path."""
 _NULL = msgspec.Raw(b"null")

@@ -17,6 +17,12 @@ from kvaudit.evidence.requests.unread_fields import names_an_owner
 MOST_MODELS = 4
 MOST_NAMES = 64
 _NAMES_SHOWN = 8
+_EXPECTED = {
+    "tenant": "a name",
+    "request_id": "a name",
+    "cached_tokens": "a count",
+    "time": "Unix seconds or an ISO 8601 time",
+}
 _UNTRUSTED = "so the log counts as incomplete, even with --trust-log."
 
 
@@ -142,8 +148,11 @@ class Tally:
     text: TextTally = field(default_factory=TextTally)
     adapter_from_model: str | None = None
     """The path of a `model` field whose every value was taken for an adapter's name."""
+    odd: dict[str, Location] = field(default_factory=dict)
+    """For each field of `Serving`, the first line where its value could not be read."""
 
     def add(self, later: Tally) -> None:
+        self.odd = later.odd | self.odd
         self.matched |= later.matched
         self.text.add(later.text)
         self.adapter_from_model = self.adapter_from_model or later.adapter_from_model
@@ -197,6 +206,8 @@ class Tally:
 
     def notes(self) -> Iterator[str]:
         yield from self.text.notes()
+        for name, place in sorted(self.odd.items()):
+            yield f"{place}: {name} is not {_EXPECTED[name]}, so exposures ignore such values."
         unscoped = {
             file: tally
             for file, tally in self.files.items()

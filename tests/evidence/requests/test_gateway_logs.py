@@ -112,7 +112,7 @@ def test_mapped_fields_keep_the_order_of_the_line(log):
     [
         ("salt=body.salt", "--field salt=body.salt: no line"),
         ("tokens=body.ids", "--field tokens=body.ids: no line"),
-        ("tenant=salt", "FIELD is one of tokens,"),
+        ("customer=salt", "FIELD is one of tokens,"),
         ("salt=a..b", "give a path"),
         ("salt", "FIELD=PATH"),
     ],

@@ -72,6 +72,7 @@ class BodyParser(LineParser):
         if standard != line and LOST_CHARACTER in repr(without_text.scope.fields):
             raise Malformed("a scope field holds half of a surrogate pair")
         without_text = self._with_producer(without_text, standard)
+        without_text = self._with_serving(without_text, standard, location)
         if body.base_model:  # `model_doubts` reports several names, whether or not they share keys
             without_text = replace(
                 without_text, producer=without_text.producer._replace(model=None)
@@ -98,6 +99,9 @@ class BodyParser(LineParser):
             raise Malformed("a request with media must give its prompt as token ids")
         if without_text.output_length and len(prompts) > 1:
             raise Malformed("output_tokens cannot be used with several prompts")
+        if len(prompts) > 1:  # one count cannot be shared out among them
+            serving = without_text.serving._replace(cached_tokens=None)
+            without_text = replace(without_text, serving=serving)
         self._file_tally.requests += len(prompts)
         tally.rendered += len(prompts)
         # Keep one request for each distinct rendering, since any release may have served it.
