@@ -40,7 +40,7 @@ def vllm_serve(release, models, scratch, *flags, environment=None):
 
 
 @contextmanager
-def litellm_proxy(backend, scratch):
+def litellm_proxy(backend, key, scratch):
     """Offers the base model of the vLLM at `backend` as `tiny`. Never send it a /cohere/ path."""
     from tests.engines.tiny_llama import MODEL
 
@@ -54,7 +54,9 @@ def litellm_proxy(backend, scratch):
         "LITELLM_LOCAL_MODEL_COST_MAP": "True",
         "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
     }
-    with _listening(command, scratch, scratch / "litellm.log", offline) as url:
+    with _listening(
+        command, scratch, scratch / "litellm.log", offline | {"LITELLM_MASTER_KEY": key}
+    ) as url:
         yield url
 
 
@@ -90,6 +92,7 @@ def _listening(command, cwd, log, environment):
 
 def _answers(url):
     try:
-        return httpx.get(f"{url}/v1/models", trust_env=False).is_success
+        httpx.get(f"{url}/v1/models", trust_env=False)
     except httpx.TransportError:
         return False
+    return True

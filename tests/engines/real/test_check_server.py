@@ -1,5 +1,6 @@
 """`check --server` finds the faults that real releases have, and no others."""
 
+import secrets
 import subprocess
 
 import pytest
@@ -45,8 +46,10 @@ def test_only_scoring_drops_the_salt_in_0_31(vllm_0_31):
     assert result.requests <= 2000
 
 
-def test_litellm_drops_the_salt_on_responses(vllm_0_31, tmp_path):
-    with litellm_proxy(vllm_0_31, tmp_path) as url:
+def test_litellm_drops_the_salt_on_responses(vllm_0_31, tmp_path, monkeypatch):
+    key = f"sk-{secrets.token_hex(32)}"
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    with litellm_proxy(vllm_0_31, key, tmp_path) as url:
         result = kvaudit.check(server=url, routes=("chat", "responses"))
     assert faults(result) == {"/v1/responses": SALT_DROPPED}
     assert statuses(result) == {"chat": "clean", "responses": "findings"}
