@@ -14,7 +14,7 @@ from typing import ParamSpec, TypeVar, get_type_hints
 from kvaudit.core.results import CheckResult, ScanResult
 from kvaudit.migration.quarantine import PurgeResult, RollbackResult, purge, rollback
 from kvaudit.pipeline.apply import apply_changes, open_applier
-from kvaudit.pipeline.check import check_keys
+from kvaudit.pipeline.check import check_digest, check_keys
 from kvaudit.pipeline.detect import detect
 from kvaudit.pipeline.judge import judge
 from kvaudit.pipeline.open import open_inputs, start
@@ -140,7 +140,7 @@ def invalidate(options: InvalidateOptions) -> ScanResult:
 
 @_takes(CheckOptions)
 def check(options: CheckOptions) -> CheckResult:
-    """Probes one of: a scheme, a `hasher` of `fields`, an `installed` engine, or a `server`.
+    """Probes one of: a scheme, a `hasher`, an `installed` engine, a `digest` or a `server`.
 
     Raises InputError if a key function crashes, hangs, returns nothing or refuses a plain request.
     Raises OperationFailed if a server cannot be reached, refuses the key or fails on every route.
@@ -149,4 +149,4 @@ def check(options: CheckOptions) -> CheckResult:
         from kvaudit.pipeline.check_server import check_server  # it loads httpx
 
         return check_server(options)
-    return check_keys(options)
+    return check_keys(options) if options.digest is None else check_digest(options)

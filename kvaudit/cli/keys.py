@@ -36,7 +36,8 @@ def check_command(
     """Test that a key function gives different requests different keys, and equal ones the same."""
     from kvaudit.api import check
 
-    code = paths(options.python or None, str(options.hasher or "").rpartition(":")[0] or None)
+    file = str(options.hasher or options.digest or "").rpartition(":")[0]
+    code = paths(options.python or None, file or None, options.against_file)
     if options.update_lock:
         check_outputs(output, code, {"--lock": options.lock})
     else:

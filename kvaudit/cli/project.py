@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kvaudit.core.errors import InputError, OperationFailed
-from kvaudit.pipeline.options import KEY_FUNCTION_OPTIONS, SERVER_OPTIONS
+from kvaudit.pipeline.options import KEY_FUNCTION_OPTIONS, REQUEST_OPTIONS, SERVER_OPTIONS
 
 PROJECT_FILES = ("kvaudit.toml", "pyproject.toml")
 """Only the first that exists is read."""
@@ -24,7 +24,7 @@ _COMMAND_LINE_ONLY = {
     "reveal": "it prints salts",
     "update-lock": "it would make every check accept changed keys",
 }
-_SUBJECTS = {"scheme", "hasher", "installed", "server"}
+_SUBJECTS = {"scheme", "hasher", "installed", "digest", "server"}
 """The ways to say what `check` tests."""
 _SUBJECT_OPTIONS = {*_SUBJECTS, *KEY_FUNCTION_OPTIONS, "waive"}
 
@@ -63,6 +63,7 @@ def _not_for_this_check(given: set[str], in_file: Iterable[str]) -> set[str]:
     on_command_line, subjects = given & _SUBJECTS, _SUBJECTS.intersection(in_file)
     is_server = "server" in (on_command_line or subjects)
     unwanted = set(KEY_FUNCTION_OPTIONS if is_server else SERVER_OPTIONS)
+    unwanted.update(REQUEST_OPTIONS if "digest" in (on_command_line or subjects) else ())
     # If the command line names another subject, the file's lock and waivers do not apply.
     return unwanted | _SUBJECT_OPTIONS if on_command_line and subjects else unwanted
 

@@ -27,6 +27,7 @@ RULES: dict[str, Severity] = {
     "event-mismatch": "medium",
     "damaged-entry": "high",
     "wrong-content": "high",
+    "scope-mismatch": "medium",
 }
 
 MAX_LOCATIONS = 200
@@ -77,6 +78,9 @@ class Finding:
     """
     commands: tuple[str, ...] = ()
     """From `check --server`: shell lines that show the fault again."""
+    values: tuple[str, ...] = ()
+    """What the message ends by pointing to: Python expressions from `check --digest`, or lines
+    of a request log from `check --against`."""
 
     @property
     def severity(self) -> Severity:

@@ -121,7 +121,7 @@ class CheckResult(Judged):
     source: Location | None
     """Where the function of `--hasher` is defined."""
     block_size: int
-    """0 for a server, which does not show it."""
+    """0 for a server, which does not show it, and for a digest function."""
     table: Mapping[str, Mapping[Property, Outcome]]
     """Outcomes by field, `tokens` first. Properties that do not apply to a field are left out."""
     requests: int
@@ -137,6 +137,10 @@ class CheckResult(Judged):
     """For an installed engine: the built-in schemes that give the same keys."""
     routes: tuple[RouteResult, ...] = ()
     """For a server, in place of `table`."""
+    against: str | None = None
+    """The second key function, if one was compared with the subject."""
+    requirements: Mapping[Property, str] = field(default_factory=PROPERTIES.copy)
+    """What each column of `table` requires."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from kvaudit.core.columns import KeyBytes
 from kvaudit.core.request import Request
 from kvaudit.core.scope import Scope
 
-Kind = Literal["storage", "event"]
+Kind = Literal["storage", "event", "router"]
+"""A router's keys only choose a worker. No store or event stream holds them."""
 
 
 class MissingField(ValueError):

@@ -28,6 +28,7 @@ ENGINES = {
     "sglang": "kvaudit.engines.sglang.engine:ENGINE",
     "lmcache": "kvaudit.engines.lmcache.engine:ENGINE",
     "lmcache-mp": "kvaudit.engines.lmcache.engine:MP_ENGINE",
+    "dynamo": "kvaudit.engines.dynamo.engine:ENGINE",
 }
 """Each engine's name, and where its row is."""
 
@@ -75,6 +76,17 @@ def get_scheme(spec: str, *, inherit: Scheme | None = None, kind: Kind = "storag
     if engine is None:
         raise InputError(f"unknown scheme {name!r}.{_hint(name)} `kvaudit schemes` lists them all")
     return engine.parse(spec, inherit, kind)
+
+
+def get_cache_scheme(spec: str, *, inherit: Scheme | None = None, kind: Kind = "storage") -> Scheme:
+    """As `get_scheme`, for the commands on a cache. They have no use for a router's hash."""
+    scheme = get_scheme(spec, inherit=inherit, kind=kind)
+    if scheme.kind == "router":
+        raise InputError(
+            f"{scheme.name} is a router's hash. It names no stored page, so only `hash` and "
+            "`check` take it. Give the scheme of the workers' engine"
+        )
+    return scheme
 
 
 def scheme_label(spec: str) -> str:

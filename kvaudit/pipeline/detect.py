@@ -19,7 +19,7 @@ from kvaudit.core.scheme import Scheme
 from kvaudit.engines.catalog import (
     also_announced,
     candidates,
-    get_scheme,
+    get_cache_scheme,
     lineage,
     newest,
     only_generation,
@@ -230,7 +230,7 @@ class Detector:
 
     def _recorded_scheme(self) -> Scheme | None:
         try:
-            return None if self._hints.scheme is None else get_scheme(self._hints.scheme)
+            return None if self._hints.scheme is None else get_cache_scheme(self._hints.scheme)
         except InputError as error:
             raise InputError(f"{self._target.label}/manifest.json: {error}") from None
 
@@ -238,7 +238,7 @@ class Detector:
         if spec is None:
             return None
         try:
-            scheme = get_scheme(spec, inherit=inherit, kind=self._hints.key_kind)
+            scheme = get_cache_scheme(spec, inherit=inherit, kind=self._hints.key_kind)
         except InputError as error:
             raise InputError(f"{flag}: {error}") from None
         engines = self._hints.engines

@@ -14,7 +14,6 @@ from pathlib import Path
 from kvaudit.core.errors import InputError
 from kvaudit.core.request import Request
 from kvaudit.core.scheme import Scheme
-from kvaudit.engines.catalog import ENGINES as ENGINES
 from kvaudit.engines.catalog import all_engines, candidates, get_engine, get_scheme
 from kvaudit.engines.row import Installed
 from kvaudit.probes.fields import Fields, Record

@@ -23,6 +23,7 @@ from kvaudit.engines.catalog import (
     chat_rules,
     event_readers,
     generations_in,
+    get_cache_scheme,
     get_engine,
     get_scheme,
     layouts,
@@ -179,7 +180,7 @@ def _streams_for(target: Target, options: ScanOptions) -> list[EventStream]:
 def _named_engine(options: ScanOptions) -> str | None:
     spec = options.from_scheme or options.to_scheme
     try:
-        return get_scheme(spec).engine if spec else None
+        return get_cache_scheme(spec).engine if spec else None
     except InputError:
         return None  # it is reported with its flag when the schemes are chosen
 

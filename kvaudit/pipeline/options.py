@@ -6,6 +6,7 @@ The command line reads this module to print its help, so it imports nothing heav
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import KW_ONLY, dataclass, field
@@ -14,12 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvaudit.core.errors import InputError
-from kvaudit.engines.catalog import ENGINES
 from kvaudit.files.limits import MAX_BLOCK_SIZE
 
 if TYPE_CHECKING:
     from kvaudit.core.scheme import Scheme
-    from kvaudit.probes.hasher import KeyFunction
+    from kvaudit.probes.hasher import DigestFunction, KeyFunction
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -245,8 +245,10 @@ SERVER_OPTIONS = (
     "concurrency",
 )
 """The options of `check` that need `server`."""
-KEY_FUNCTION_OPTIONS = ("fields", "python", "seed", "lock")
+KEY_FUNCTION_OPTIONS = ("fields", "python", "seed", "lock", "against")
 """Those that do not go with it."""
+REQUEST_OPTIONS = ("fields", "lock", "against")
+"""Those that do not go with `digest`."""
 
 
 @dataclass(frozen=True)
@@ -260,7 +262,15 @@ class CheckOptions:
         "--fields LIST", "The request fields that it takes, such as lora_id:int,salt."
     )
     installed: str | None = _subject(
-        "--installed ENGINE", f"Run an installed engine's own code: {', '.join(ENGINES)}."
+        "--installed ENGINE", "Run an installed engine's own code, such as vllm or sglang."
+    )
+    digest: str | DigestFunction | None = _subject(
+        "--digest FILE.py:FUNCTION", "Your function that gives a media input its id."
+    )
+    against: str | Scheme | KeyFunction | None = _subject(
+        "--against OTHER",
+        "A router's or connector's FILE.py:FUNCTION, or a scheme. It must agree with the key "
+        "function on which requests are equal.",
     )
     python: str | None = _subject(
         "--python PATH", "The Python to run the key function or engine in."
@@ -297,13 +307,15 @@ class CheckOptions:
     waive: str | Iterable[str] = _gate("--waive RULE[:FIELD]", "Accept a finding.", ())
 
     def __post_init__(self) -> None:
-        subjects = self.scheme, self.hasher, self.installed, self.server
+        subjects = self.scheme, self.hasher, self.installed, self.digest, self.server
         is_scheme, is_server = self.scheme is not None, self.server is not None
         mistakes = {
-            "give one of SCHEME, --hasher, --installed, --server": subjects.count(None)
+            "give one of SCHEME, --hasher, --installed, --digest, --server": subjects.count(None)
             != len(subjects) - 1,
-            "--hasher and --fields go together": (self.hasher is None) != (self.fields is None),
-            "--python is for --hasher and --installed": is_scheme and self.python is not None,
+            "--fields needs --hasher": self.hasher is None and self.fields is not None,
+            "--python is for a function in a file, and for --installed": is_scheme
+            and self.python is not None
+            and not self.against_file,
             "give a scheme's seed as SCHEME:seed=VALUE": is_scheme and self.seed is not None,
             "--timeout is a positive number of seconds": not (
                 self.timeout is None or 0 < self.timeout < 1e6
@@ -316,6 +328,8 @@ class CheckOptions:
             "--max-requests must be 1 or more": self.max_requests is not None
             and self.max_requests < 1,
         }
+        for name in REQUEST_OPTIONS if self.digest is not None else ():
+            mistakes[f"--{name} does not go with --digest"] = getattr(self, name) is not None
         for name in KEY_FUNCTION_OPTIONS if is_server else SERVER_OPTIONS:
             flag = self.__dataclass_fields__[name].metadata["flag"].names[0]
             problem = "does not go with --server" if is_server else "needs --server"
@@ -323,6 +337,12 @@ class CheckOptions:
         for message, is_made in mistakes.items():
             if is_made:
                 raise InputError(message)
+
+    @property
+    def against_file(self) -> str | None:
+        """The file that `against` names, if it is not a scheme or a function."""
+        match = isinstance(self.against, str) and re.fullmatch(r"(.*\.py)(:[^:]*)?", self.against)
+        return match[1] if match else None
 
 
 def names(given: str | Iterable[str]) -> list[str]:

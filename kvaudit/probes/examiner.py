@@ -7,11 +7,11 @@ from dataclasses import replace
 from itertools import chain
 from operator import ne
 
-from kvaudit.core.errors import InputError
 from kvaudit.core.findings import CONSEQUENCES, Example, Finding, Impact
 from kvaudit.core.results import Property
 from kvaudit.core.scope import SECRET_FIELDS
 from kvaudit.probes import strength
+from kvaudit.probes.agreement import Comparer
 from kvaudit.probes.contents import media_probes, token_probes
 from kvaudit.probes.counterexamples import collisions, mismatch, shrink
 from kvaudit.probes.fields import Record
@@ -19,23 +19,25 @@ from kvaudit.probes.kit import TOKENS, MustDiffer, MustMatch, Pair, ProbeKit
 from kvaudit.probes.scopes import chain_probes, presence_probes, sameness_probes, scope_probes
 from kvaudit.probes.scoreboard import Scoreboard
 from kvaudit.probes.stability import Baseline
-from kvaudit.probes.subject import Answer, Subject, is_extreme
+from kvaudit.probes.subject import NOT_RESTARTED, Answer, Subject, is_extreme
 
-NOT_RESTARTED = (
-    "Keys in a fresh process. That needs a function defined at the top level of a module."
+MISROUTING = (
+    "The harm is misrouting: a request goes to a worker that does not hold its prefix. No page is "
+    "shared unless that worker's own keys collide too."
 )
 
 
 class Examiner:
-    def __init__(self, subject: Subject, kit: ProbeKit) -> None:
+    def __init__(self, subject: Subject, kit: ProbeKit, against: Subject | None = None) -> None:
         self._subject, self._kit = subject, kit
         self._unhashed: set[str] = set()
         self.board = Scoreboard([*TOKENS, *kit.fields.kinds])
+        self._comparer = against and Comparer(subject, against, kit, self.board)
 
     def run(self) -> Scoreboard:
         """Raises InputError for a subject that cannot be probed."""
         kit = self._kit
-        first_key = self._plain_keys()[0]
+        first_key = self._subject.plain_keys(kit.request({}, kit.prompt(4)), kit.block_size)[0]
         if not self._is_repeatable():
             return self.board
         for probe in token_probes(kit):
@@ -46,21 +48,12 @@ class Examiner:
         for probe in chain(scope_probes(kit), chain_probes(kit, first_key), media):
             self._must_differ(probe)
         self._strength()
+        self._linear_fields()
         for sameness in sameness_probes(kit):
             self._must_match(sameness)
         self.board.untested.update(_never_probed(kit))
         self.board.untested.update({line: line for line in self._subject.untested})
         return self.board
-
-    def _plain_keys(self) -> Sequence[str]:
-        name, size = self._subject.name, self._kit.block_size
-        request = self._kit.request({}, self._kit.prompt(4))
-        (answer,) = self._subject.ask([(request, size)])
-        if answer.refusal:
-            raise InputError(f"{name} refuses a plain request: {answer.refusal}")
-        if wrong_count := self._wrong_count(request, answer, size):
-            raise InputError(f"{name} {wrong_count}. It must return one key for each block")
-        return answer.keys
 
     def _is_repeatable(self) -> bool:
         board, baseline = self.board, Baseline(self._subject, self._kit)
@@ -80,6 +73,7 @@ class Examiner:
     def _presence(self, probe: MustDiffer) -> None:
         (name,) = probe.fields
         answers = self._ask(probe.requests, probe.block_size, probe.fields)
+        self._compare(probe, answers)
         if refusal := next((a.refusal for a in answers if a.refusal), None):
             self.board.doubts[name] = f"The key function refused an ordinary {name}: {refusal}."
         elif all(answer == answers[1] for answer in answers[1:]):
@@ -100,12 +94,20 @@ class Examiner:
             self.board.mark(probe.property, probe.fields, tested=False)
             return []
         answers = self._ask(probe.requests, probe.block_size, probe.fields)
+        self._compare(probe, answers)
         self._record_collisions(probe, answers)
         return answers
+
+    def _compare(self, probe: MustDiffer, answers: Sequence[Answer]) -> None:
+        if self._comparer and probe.block_size == self._kit.block_size and not probe.constructed:
+            self._comparer.compare(probe.requests, answers, probe.fields)
 
     def _record_collisions(self, probe: MustDiffer, answers: Sequence[Answer]) -> None:
         fields, size = self._kit.fields, probe.block_size
         self.board.mark(probe.property, probe.fields, tested=sum(bool(a.keys) for a in answers) > 1)
+        if probe.only_with_first:
+            first = set(answers[0].keys)
+            answers = [each if first.intersection(each.keys) else Answer(()) for each in answers]
         for rule, found in collisions(fields, probe.requests, answers, size).items():
 
             def fails(pair: Pair, rule: str = rule) -> Example | None:
@@ -134,7 +136,10 @@ class Examiner:
         if fields == TOKENS != probe.fields:
             message = "Blocks with different tokens get one key."
         impact: Impact = "wrong output"
-        if fields != TOKENS and set(SECRET_FIELDS).issuperset(differing):
+        if self._subject.routes_only:
+            impact = "misrouting"
+            message += f" {MISROUTING}"
+        elif fields != TOKENS and set(SECRET_FIELDS).issuperset(differing):
             impact = "leak"
             message += f" {CONSEQUENCES[impact]}"
         elif example.blocks[0] and fields == TOKENS and probe.property == "hashed":
@@ -160,7 +165,31 @@ class Examiner:
             message = "Keys are linear in the tokens, so a tenant can solve for a collision."
         else:
             return
-        self.board.fail("strong", Finding("weak-key", self._subject.name, message, fields=TOKENS))
+        self._weak(message, TOKENS)
+
+    def _linear_fields(self) -> None:
+        linear: dict[str, None] = {}
+        for probe in strength.paired_fields(self._kit):
+            if not self._unhashed.isdisjoint(probe.fields):
+                continue
+            answers = self._ask(probe.requests, probe.block_size, probe.fields)
+            blocks = zip(*(answer.keys for answer in answers), strict=False)
+            if any(map(strength.is_mixed_linearly, blocks)):
+                linear |= dict.fromkeys(probe.fields)
+        if linear:
+            *others, last = fields = tuple(name for name in self.board.rows if name in linear)
+            self._weak(
+                f"Keys are linear in {', '.join(others)} and {last}: a change to one moves the key "
+                "by the same XOR or sum, whatever the rest is. So a tenant can solve for a "
+                "collision.",
+                fields,
+            )
+
+    def _weak(self, message: str, fields: tuple[str, ...]) -> None:
+        finding = Finding("weak-key", self._subject.name, message, fields=fields)
+        if self._subject.routes_only:
+            finding = replace(finding, message=f"{message} {MISROUTING}", impact="misrouting")
+        self.board.fail("strong", finding)
 
     def _random_keys(self, scope: Record) -> list[Sequence[str]]:
         """The keys of random prompts. Empty if too few prompts got keys."""
@@ -174,6 +203,9 @@ class Examiner:
         def fails(pair: Pair) -> Example | None:
             return mismatch(pair, self._ask_pair(pair, size), size)
 
+        if self._comparer:
+            for pair in probe.pairs:
+                self._comparer.compare(pair, self._ask_pair(pair, size), probe.fields)
         found = next(filter(None, map(fails, probe.pairs)), None)
         self.board.mark(probe.property, probe.fields, tested=not found)
         if found:
@@ -193,7 +225,7 @@ class Examiner:
             [(request, size) for request in requests], may_crash=size != self._kit.block_size
         )
         for number, (request, answer) in enumerate(zip(requests, answers, strict=True)):
-            problem = answer.refusal or self._wrong_count(request, answer, size)
+            problem = answer.refusal or self._subject.wrong_count(request, answer, size)
             if not problem:
                 continue
             answers[number] = Answer((), problem)
@@ -205,13 +237,6 @@ class Examiner:
             else:
                 self.board.doubts.setdefault("count", f"Probing {fields[0]}, it {problem}.")
         return answers
-
-    def _wrong_count(self, request: Record, answer: Answer, size: int) -> str | None:
-        """A last block may have no key yet, and a short one may have a key."""
-        length, count = len(request["tokens"]), len(answer.keys)
-        if (length - self._kit.reach) // size - 1 <= count <= -(-length // size):
-            return None
-        return f"returned {count} keys for {length} tokens in blocks of {size}"
 
 
 def _property_shown(finding: Finding) -> Property | None:
@@ -235,6 +260,8 @@ def _never_probed(kit: ProbeKit) -> dict[str, str]:
         "inner": "Whether a longer key is built from a short hash (17 to 127 bits), unless that "
         "hash is a common one."
     }
+    if not kit.fields.kinds:
+        limits["fields"] = "Adapters and tenants. If the function takes any, list them in --fields."
     if kit.fields.kinds.get("salt") == "int":
         limits["salt id"] = "How a salt string becomes an integer id."
     if "mm" not in kit.fields.kinds:

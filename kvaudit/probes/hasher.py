@@ -1,4 +1,4 @@
-"""A user's key function as the subject of `check`."""
+"""A user's key function or digest function as the subject of `check`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from kvaudit.core.errors import InputError
 from kvaudit.core.request import Location
@@ -23,27 +24,30 @@ from kvaudit.probes.subject import (
 )
 
 KeyFunction = Callable[[Record, int], object]
+DigestFunction = Callable[[Any], object]
 
 
 @contextmanager
 def hasher_subject(
-    hasher: str | KeyFunction,
+    hasher: str | KeyFunction | DigestFunction,
     fields: Fields,
     *,
+    flag: str = "--hasher",
     python: str | None,
     seed: str | None,
     timeout: float | None,
 ) -> Iterator[Subject]:
     """A function runs in this process, with its fixtures, unless an option needs another."""
-    program = _named_program(hasher) if isinstance(hasher, str) else _program_of(hasher)
+    is_digest = flag == "--digest"
+    program = _named_program(hasher, flag) if isinstance(hasher, str) else _program_of(hasher)
+    program = program and replace(program, is_digest=is_digest)
     if not isinstance(hasher, str) and (python, seed, timeout) == (None, None, None):
         code = getattr(hasher, "__code__", None)
         source = Location(code.co_filename, code.co_firstlineno) if code else None
         name = program.label if program else getattr(hasher, "__qualname__", "the function")
         literals = source_literals(Path(source.file)) if source else []
-        yield Subject(
-            name, fields, in_this_process(hasher), program, source=source, literals=literals
-        )
+        exchange = in_this_process(hasher, is_digest=is_digest)
+        yield Subject(name, fields, exchange, program, source=source, literals=literals)
         return
     if program is None:
         raise InputError("python, seed and timeout need a function that can be imported by name")
@@ -67,16 +71,17 @@ def find_python(given: str | None) -> str:
     return found
 
 
-def _named_program(spec: str) -> Program:
+def _named_program(spec: str, flag: str) -> Program:
     file, _, function = spec.rpartition(":")
     if not (file and function):
-        raise InputError(f"--hasher takes FILE.py:FUNCTION, such as {spec.rstrip(':')}:block_keys")
+        usual = "digest" if flag == "--digest" else "block_keys"
+        raise InputError(f"{flag} takes FILE.py:FUNCTION, such as {spec.rstrip(':')}:{usual}")
     if not Path(file).is_file():
-        raise InputError(f"--hasher {file}: no such file")
+        raise InputError(f"{flag} {file}: no such file")
     return Program(spec, Path(file), function)
 
 
-def _program_of(function: KeyFunction) -> Program | None:
+def _program_of(function: KeyFunction | DigestFunction) -> Program | None:
     module, name = sys.modules.get(function.__module__), getattr(function, "__qualname__", "")
     file = getattr(module, "__file__", None)
     # Importing a script would run it again, and that may well call `check`.

@@ -27,6 +27,8 @@ class MustDiffer:
     block_size: int
     constructed: bool = False
     """Whether a collision here was worked out from the arithmetic of a weak hash."""
+    only_with_first: bool = False
+    """Whether only a collision with the first request counts. Other probes cover the rest."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,7 +22,7 @@ from kvaudit.files.output import check_output, write_output
 from kvaudit.files.text import TextInput
 from kvaudit.probes.kit import ProbeKit
 from kvaudit.probes.scoreboard import Scoreboard
-from kvaudit.probes.stability import Case, by_kind, fields_of, fixed_cases
+from kvaudit.probes.stability import PLAIN, Case, by_kind, fields_of, fixed_cases
 from kvaudit.probes.subject import Subject
 
 FORMAT, VERSION = "kvaudit-lock", 1
@@ -37,6 +37,7 @@ class _Locked(msgspec.Struct):
     kind: str
     keys: Annotated[list[str], msgspec.Meta(min_length=1)]
     request: dict[str, Any]
+    name: str | None = None
 
 
 class _Document(msgspec.Struct):
@@ -51,6 +52,8 @@ class Lock:
     block_size: int
     cases: list[Case]
     keys: list[list[str]]
+    names: list[str | None]
+    """The stored name of each case's first block, if the subject had one."""
     lines: Sequence[int] = ()
     """Each case's line in the file that was read, even if that was reformatted."""
 
@@ -59,7 +62,9 @@ class Lock:
         cases = fixed_cases(kit)
         answers = subject.ask([(case.request, kit.block_size) for case in cases])
         kept = [(case, list(a.keys)) for case, a in zip(cases, answers, strict=True) if a.keys]
-        return cls(kit.block_size, [case for case, _ in kept], [keys for _, keys in kept])
+        cases = [case for case, _ in kept]
+        names = [_stored_name(subject, case, kit.block_size) for case in cases]
+        return cls(kit.block_size, cases, [keys for _, keys in kept], names)
 
     @classmethod
     def read(cls, path: Path) -> Lock:
@@ -81,7 +86,8 @@ class Lock:
             raise bad_input(path, error) from None
         cases = [Case(locked.kind, locked.request) for locked in document.cases]
         keys = [locked.keys for locked in document.cases]
-        return cls(document.block_size, cases, keys, _lines(rb'"keys"\s*:\s*\[', text))
+        names = [locked.name for locked in document.cases]
+        return cls(document.block_size, cases, keys, names, _lines(rb'"keys"\s*:\s*\[', text))
 
     @staticmethod
     def is_lock_file(path: Path) -> bool:
@@ -91,8 +97,12 @@ class Lock:
     def dumps(self) -> str:
         header = json.dumps({"format": FORMAT, "version": VERSION, "block_size": self.block_size})
         lines = (
-            json.dumps({"kind": case.kind, "keys": keys, "request": case.request})
-            for case, keys in zip(self.cases, self.keys, strict=True)
+            json.dumps(
+                {"kind": case.kind, "keys": keys}
+                | ({"name": name} if name else {})
+                | {"request": case.request}
+            )
+            for case, keys, name in zip(self.cases, self.keys, self.names, strict=True)
         )
         return f'{header[:-1]}, "cases": [\n' + ",\n".join(lines) + "\n]}\n"
 
@@ -110,19 +120,49 @@ class Lock:
             or subject.ask([(case.request, self.block_size)])[0].keys != keys
         ]
         for kind, cases in by_kind(changed, self.cases).items():
-            yield Finding(
-                "key-drift",
-                subject.name,
-                f"The keys of {kind} requests differ from {path}, so their stored pages become "
-                "cache misses. If that is intended, say so in the release notes and pass "
-                "--update-lock.",
-                tuple(
-                    Location(str(path), line)
-                    for case, line in zip(self.cases, self.lines, strict=False)
-                    if case in cases
-                ),
-                fields=fields_of(cases),
+            message = f"The keys of {kind} requests differ from {path}"
+            yield self._finding(subject, path, cases, message)
+        renamed = [
+            (case, old, new)
+            for case, old in zip(self.cases, self.names, strict=True)
+            if old and case not in changed
+            if (new := _stored_name(subject, case, self.block_size)) not in (None, old)
+        ]
+        for kind, cases in by_kind([case for case, *_ in renamed], self.cases).items():
+            spellings = next(names for case, *names in renamed if case is cases[0])
+            message = f"The stored names of {kind} requests differ from {path}"
+            finding = self._finding(subject, path, cases, message)
+            yield replace(
+                finding,
+                message=f"{finding.message} The keys are unchanged. One block's old and new name:",
+                values=tuple(map(str, spellings)),
             )
+
+    def gaps(self, subject: Subject, path: Path) -> Iterator[str]:
+        """What the file cannot hold this subject to."""
+        for name in subject.fields.kinds:
+            if name not in self.fields:
+                yield f"{path} has no case for {name}: --update-lock adds one."
+        plain = Case(PLAIN, {"tokens": self.cases[0].request["tokens"]})
+        has_names = _stored_name(subject, plain, self.block_size) is not None
+        if has_names and not any(self.names):
+            yield f"{path} has no stored names, so only keys are compared: --update-lock adds them."
+        elif any(self.names) and not has_names:
+            yield f"The stored names of {subject.name} are not known, so only keys are compared."
+
+    def _finding(self, subject: Subject, path: Path, cases: list[Case], change: str) -> Finding:
+        return Finding(
+            "key-drift",
+            subject.name,
+            f"{change}, so their stored pages become cache misses. If that is intended, say so in "
+            "the release notes and pass --update-lock.",
+            tuple(
+                Location(str(path), line)
+                for case, line in zip(self.cases, self.lines, strict=False)
+                if case in cases
+            ),
+            fields=fields_of(cases),
+        )
 
 
 class LockFile:
@@ -141,8 +181,7 @@ class LockFile:
         if self._locked:
             for finding in self._locked.drift(subject, path):
                 board.fail("stable", finding)
-            unlocked = [name for name in subject.fields.kinds if name not in self._locked.fields]
-            return [f"{path} has no case for {name}: --update-lock adds one." for name in unlocked]
+            return list(self._locked.gaps(subject, path))
         if any(rule == "unstable-key" for rule, _ in board.failed):
             board.doubts["lock"] = (
                 f"{path} was not written, because the same request does not always get the same "
@@ -151,6 +190,10 @@ class LockFile:
             return ["Pin the keys with a seed, or make them stable, before locking them."]
         write_output(path, [Lock.of(subject, kit).dumps().encode()], private=False)
         return [f"Wrote {path}."]
+
+
+def _stored_name(subject: Subject, case: Case, block_size: int) -> str | None:
+    return subject.stored_name(case.request, block_size) if subject.stored_name else None
 
 
 def _lines(pattern: bytes, text: bytes) -> list[int]:

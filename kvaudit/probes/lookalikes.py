@@ -67,6 +67,17 @@ LONG_TEXTS = [
     *(text for n in (100, 300, 1100, 5000) for text in _one_place(n, (n - 1, n // 2, 0))),
 ]
 DIGEST_TEXTS = [f"{number:064x}" for number in _random_numbers()]
+SHORT_TEXT = "sql"
+NEAR_SHORT_TEXT = [
+    text
+    for character in sorted(map(chr, range(128)), key=lambda each: not each.isalnum())
+    for text in (SHORT_TEXT[:-1] + character, character + SHORT_TEXT[1:])
+    if text != SHORT_TEXT
+]
+"""Where each field is hashed with its own seed, one changed byte can cancel the difference.
+
+XXH3 mixes its seed into the last of three bytes. CRC and FNV mix theirs into the first.
+"""
 MEDIA_NAMES = ["image", "Image", "/a/x.png", "/b/x.png", "/a/x.jpg", "/a/x.png?v=2"]
 
 TEXTS: dict[str, list[str | None]] = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations, permutations, product
 
 from kvaudit.core.results import Property
@@ -15,7 +15,9 @@ from kvaudit.probes.lookalikes import (
     INTEGERS,
     MOVED_DIGITS,
     MULTIPLIERS,
+    NEAR_SHORT_TEXT,
     SEPARATORS,
+    SHORT_TEXT,
     TAG_SEPARATORS,
     TEXTS,
 )
@@ -110,6 +112,11 @@ def _between(kit: ProbeKit, first: Slot, second: Slot) -> Iterator[MustDiffer]:
     moved = [slot(text) for text in ("acme", "7") for slot in (first, second)]
     moved += (scope for one, other in either_way for scope in _imitations(kit, one, other))
     yield kit.probe("tagged", names, f"that move a value between {both}", filter(None, moved))
+
+    if not (first.is_integer or second.is_integer or "mm" in names):
+        near = [first(SHORT_TEXT), *map(second, NEAR_SHORT_TEXT)]
+        difference = f"with a short {first.field} and a similar {second.field}"
+        yield replace(kit.probe("tagged", names, difference, near), only_with_first=True)
 
     swapped = (one(a) | other(b) for one, other in either_way for a, b in permutations("35"))
     yield kit.probe("ordered", names, f"that swap the values of {both}", swapped)
@@ -243,9 +250,13 @@ def sameness_probes(kit: ProbeKit) -> Iterator[MustMatch]:
 
     if "mm" in names:
         (early,) = fields.sample("mm")
-        late = fields.sample("mm", 1)[0] | {"offset": 2 * size}
-        pairs = [pair({}, {"mm": [late]}), pair({"mm": [early]}, {"mm": [early, late]})]
-        pairs = [(start | {"tokens": kit.prompt(1)}, whole) for start, whole in pairs]
-        # If shrinking drops the media, SARIF's fingerprint hashes these words. Do not edit them.
+        # Both requests have the same tokens, so that only the media can be the cause.
+        start = 2 * size + kit.reach
+        late = fields.sample("mm", 1)[0] | {"offset": start}
+        prompt = {"tokens": extended[: start + 1]}
+        pairs = [
+            pair(prompt, prompt | {"mm": [late]}),
+            pair(prompt | {"mm": [early]}, prompt | {"mm": [early, late]}),
+        ]
         fault = "A block's key changes with media after it, so a longer prompt misses its prefix."
         yield MustMatch("stable", ("mm",), "unstable-key", fault, pairs)

@@ -42,11 +42,17 @@ class Scoreboard:
     def mark(self, property: Property, fields: Iterable[str], *, tested: bool) -> None:
         self._marks.append((property, fields, "pass" if tested else "untested"))
 
-    def fail(self, property: Property, finding: Finding) -> None:
+    def add(self, finding: Finding) -> Cause:
+        """Records a finding without a cell of the table."""
         cause = finding.rule, frozenset(finding.fields)
         self._findings.setdefault(cause, finding)
+        return cause
+
+    def fail(self, property: Property, finding: Finding, rows: Iterable[str] = ()) -> None:
+        """The rows that fail are the finding's fields, unless `rows` are given."""
+        cause = self.add(finding)
         self.failed.setdefault(cause, {})[property] = None
-        self._marks.append((property, finding.fields, cause))
+        self._marks.append((property, rows or finding.fields, cause))
 
     def table(self, waived: Sequence[Finding]) -> dict[str, dict[Property, Outcome]]:
         cells: dict[tuple[str, Property], Outcome] = {}

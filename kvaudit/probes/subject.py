@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from kvaudit.core.errors import InputError
 from kvaudit.core.request import Location
 from kvaudit.probes.fields import Fields, Record
-from kvaudit.probes.worker import answer
+from kvaudit.probes.worker import answer, answer_digest
 
 WORKER = Path(__file__).with_name("worker.py")
 DEFAULT_TIMEOUT = 30.0
@@ -34,6 +34,9 @@ FEWEST_RESTARTS, MOST_RESTARTS = 2, 12
 """A set of two names comes out in the same order in half of all processes, so more is better."""
 RESTART_SECONDS = 4
 ORDINARY_LIMIT = 2**31
+NOT_RESTARTED = (
+    "Keys in a fresh process. That needs a function defined at the top level of a module."
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class Program:
     """For the file's `setup` function."""
     search_path: Sequence[str] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
+    is_digest: bool = False
+    """Whether the function gives a media input its id, and not a request its keys."""
 
 
 class Process:
@@ -82,6 +87,7 @@ class Process:
             "function": program.function,
             "options": program.options and dict(program.options),
             "search_path": list(program.search_path),
+            "is_digest": program.is_digest,
         }
         try:
             (loaded,) = self.exchange([job])
@@ -173,6 +179,10 @@ class Subject:
     most_restarts: int = MOST_RESTARTS
     untested: Sequence[str] = ()
     """What the engine does to its keys that this function leaves out."""
+    routes_only: bool = False
+    """Whether its keys only choose a worker, and name no page."""
+    stored_name: Callable[[Record, int], str | None] | None = None
+    """The name under which the engine would store a request's first block, if that is known."""
     asked: int = field(default=0, init=False)
 
     def ask(
@@ -187,6 +197,22 @@ class Subject:
         replies = (exchange or self.exchange)(questions) if questions else []
         answered = zip(questions, replies, strict=True)
         return [self._read(request, reply, may_crash) for (request, _), reply in answered]
+
+    def plain_keys(self, request: Record, size: int) -> Sequence[str]:
+        """The keys of a request that has only tokens. Raises InputError if it gets too few."""
+        (answer,) = self.ask([(request, size)])
+        if answer.refusal:
+            raise InputError(f"{self.name} refuses a plain request: {answer.refusal}")
+        if wrong_count := self.wrong_count(request, answer, size):
+            raise InputError(f"{self.name} {wrong_count}. It must return one key for each block")
+        return answer.keys
+
+    def wrong_count(self, request: Record, answer: Answer, size: int) -> str | None:
+        """A last block may have no key yet, and a short one may have a key."""
+        length, count = len(request["tokens"]), len(answer.keys)
+        if (length - self.reach) // size - 1 <= count <= -(-length // size):
+            return None
+        return f"returned {count} keys for {length} tokens in blocks of {size}"
 
     def restarts(self) -> Iterator[Exchange]:
         """Starts the subject in one fresh process after another, until the time is used up."""
@@ -219,8 +245,9 @@ def is_extreme(value: object) -> bool:
     return value >= ORDINARY_LIMIT if isinstance(value, int) else len(str(value)) > 255
 
 
-def in_this_process(function: Callable[[Record, int], object]) -> Exchange:
+def in_this_process(function: Callable[..., object], *, is_digest: bool = False) -> Exchange:
     """Each call gets its own copy of the request, as it would in another process."""
+    reply = answer_digest if is_digest else answer
     return lambda questions: [
-        answer(function, json.loads(json.dumps(request)), size) for request, size in questions
+        reply(function, json.loads(json.dumps(request)), size) for request, size in questions
     ]

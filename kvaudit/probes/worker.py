@@ -2,7 +2,8 @@
 
 This file is run by path, under any Python from 3.8, and imports only the standard library: that
 environment need not have kvaudit. It reads one JSON line and writes one, again and again. The first
-line says what to load; each later one is `[request, block_size]`.
+line says what to load; each later one is `[request, block_size]`. For a digest function, the
+request holds one value, as a Python expression.
 
 If the first line has options, the file is one of kvaudit's own programs. Its `setup(options)` is
 called, and the result is passed on. Such a program may give up with `SystemExit(reason)`.
@@ -37,6 +38,17 @@ def answer(function: Callable[..., Any], request: dict[str, Any], size: int) -> 
         return {"overflowed": _describe(error)}
     except (Exception, SystemExit) as error:
         return {"crashed": _describe(error)}
+
+
+def answer_digest(function: Callable[..., Any], request: dict[str, Any], _: int) -> dict[str, Any]:
+    """A digest function may take only some kinds of value, so any exception is a refusal."""
+    try:
+        # The expression is one of kvaudit's own, from media_values.py.
+        text = request["value"]
+        value = eval(text, {"np": importlib.import_module("numpy")} if "np." in text else {})
+        return {"keys": [_spell(function(value))]}
+    except (Exception, SystemExit) as error:
+        return {"refused": _describe(error)}
 
 
 def _spell(key: object) -> str:
@@ -110,15 +122,17 @@ def serve() -> None:
     def send(message: dict[str, Any]) -> None:
         print(json.dumps(message), file=answers, flush=True)
 
+    job = json.loads(questions.readline())
     try:
-        function, loaded = _load(json.loads(questions.readline()))
+        function, loaded = _load(job)
     except (Exception, SystemExit) as error:
         explained = isinstance(error, SystemExit) and isinstance(error.code, str)
         send({"crashed": " ".join(str(error).split()) if explained else _describe(error)})
         return
     send(loaded)
+    reply = answer_digest if job["is_digest"] else answer
     for line in questions:
-        send(answer(function, *json.loads(line)))
+        send(reply(function, *json.loads(line)))
 
 
 if __name__ == "__main__":

@@ -119,6 +119,7 @@ def details(finding: Finding) -> list[str]:
     shown = [comparison(example), *pair(example)] if example else []
     return [
         finding.message,
+        *finding.values,
         *shown,
         *([TO_REPRODUCE, *finding.commands] if finding.commands else []),
     ]

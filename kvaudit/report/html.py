@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from kvaudit.audit.labels import listing
 from kvaudit.core.entries import UNSAFE
-from kvaudit.core.results import PROPERTIES, CheckResult
+from kvaudit.core.results import CheckResult
 from kvaudit.engines.catalog import scheme_label
 from kvaudit.report import common, pictures, words
 from kvaudit.report.common import Result, Run, counted, printable
@@ -72,6 +72,5 @@ _TEMPLATES.globals.update(
     pictures=pictures,
     words=words,
     GUIDES=GUIDES,
-    PROPERTIES=PROPERTIES,
     UNSAFE={status.name.lower() for status in UNSAFE},
 )

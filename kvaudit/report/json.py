@@ -81,10 +81,11 @@ def _check(result: CheckResult) -> dict[str, Any]:
         "untested": list(result.untested),
         "doubts": list(result.doubts),
         "notes": list(result.notes),
-    }
+    } | ({"against": result.against} if result.against else {})
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
+    shown = {"commands": finding.commands, "values": finding.values}
     return {
         "rule": finding.rule,
         "severity": finding.severity,
@@ -96,4 +97,4 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "entries": finding.entries,
         "fields": list(finding.fields),
         "example": asdict(finding.example) if finding.example else None,
-    } | ({"commands": list(finding.commands)} if finding.commands else {})
+    } | {name: list(lines) for name, lines in shown.items() if lines}

@@ -117,14 +117,15 @@ GUIDES = {
         "Different tokens or media give the same key.",
         meaning="Two different prefixes get the same key. The hash skips a position, truncates "
         "large token ids or long media ids, joins tokens without a boundary, or leaves out the "
-        "earlier blocks.",
+        "earlier blocks. Or, under `--digest`, two media inputs get the same id.",
         risk="A page depends on every token before it, so such a cache hit gives wrong output. A "
         "tenant who can predict another's prompt can plant a wrong page for it.",
         remedy="Move to a release or a connector without this fault; `kvaudit check SCHEME` tests "
         "one. Then run `kvaudit migrate`. If the old keys left out the earlier blocks, empty the "
         "cache instead: nobody can tell which prompt its pages belong to.",
         fix="Hash the parent's key, every token at full width, and the whole id of each media "
-        "input that the block overlaps.",
+        "input that the block overlaps. In that id, hash each array's shape and dtype, and the "
+        "length of each list and item.",
         before=_CHAIN.format(
             key="sha256(parent + bytes(token % 256 for token in tokens)).digest()"
         ),
@@ -161,7 +162,7 @@ GUIDES = {
     "weak-key": Guide(
         "Keys have fewer than 128 bits, or a collision can be constructed.",
         meaning="The key is too short, or its hash is so simple that one change to the prompt "
-        "can cancel another.",
+        "or to a field can cancel another.",
         risk="Finding two prompts with the same 64-bit key takes about 2^32 tries, and with a "
         "linear hash it takes no search at all. Both prompts are then served the same page.",
         remedy="Move to a release or a hash setting that keeps the whole of a SHA-256 or BLAKE3 "
@@ -176,7 +177,8 @@ GUIDES = {
     "key-drift": Guide(
         "Keys differ from the lock file.",
         meaning="The lock file records the keys of some fixed requests, and those requests now "
-        "get other keys. The finding says which kinds of request are affected.",
+        "get other keys or other stored names. The finding says which kinds of request are "
+        "affected.",
         risk="After the release, those requests miss every stored page. Pages whose keys did not "
         "change are still served, whoever wrote them.",
         remedy="Before you start the new release on an existing store, run `kvaudit migrate`, or "
@@ -239,6 +241,23 @@ GUIDES = {
         before="kvaudit scan store",
         after="kvaudit scan store --requests requests.jsonl",
         language="sh",
+    ),
+    # SARIF refers to a rule by its place here, so new rules go at the end.
+    "scope-mismatch": Guide(
+        "Two components disagree on which requests are equal, or only one refuses a value.",
+        meaning="`check --against` asked two key functions the same requests, such as an engine's "
+        "and its router's or connector's. One gives two requests the same key and the other does "
+        "not, or one refuses a value that the other takes. The finding names the field.",
+        risk="A connector that joins what the engine separates serves one tenant's or adapter's "
+        "pages to another. A router that does so picks a worker that does not hold the prefix. "
+        "The opposite costs cache hits, and a refused value fails a request that the other "
+        "component has accepted.",
+        remedy="Move to releases that agree on the field. Until then, have the gateway refuse the "
+        "values that they disagree on. If the field never varies in your deployment, accept the "
+        "finding with `--waive scope-mismatch:FIELD`.",
+        fix="Hash the same fields in both components, and give both the same limits on a value.",
+        before=_ROOT.format(values='[request.get("lora_name")]'),
+        after=_SOUND_ROOT,
     ),
 }
 

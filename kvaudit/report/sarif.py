@@ -172,6 +172,7 @@ def _properties(finding: Finding) -> Json:
         "fields": finding.fields,
         "route": finding.commands and str(finding.locations[0]),
         "example": finding.example and asdict(finding.example),
+        "values": finding.values,
     }
     return {name: value for name, value in known.items() if value}
 
@@ -214,6 +215,10 @@ def _category(result: Result, root: Path) -> str:
         name = f"{_artifact(result.source.file, root)['uri']}:{_uri(Path(function))}"
     else:
         name = _uri(Path(_stable_name(result)))
+    if isinstance(result, CheckResult) and result.against:
+        file, _, function = result.against.rpartition(":")
+        other = f"{_artifact(file, root)['uri']}:{function}" if file.endswith(".py") else None
+        name += f"/against/{other or _uri(Path(result.against))}"
     return f"kvaudit/{command(result)}/{name}/"
 
 

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from kvaudit.audit.labels import listing
 from kvaudit.core.findings import Finding
-from kvaudit.core.results import PROPERTIES, CheckResult, PairOutcome, ScanResult
+from kvaudit.core.results import CheckResult, PairOutcome, ScanResult
 from kvaudit.engines.catalog import scheme_label
 from kvaudit.report import words
 from kvaudit.report.common import (
@@ -198,7 +198,7 @@ def _show_legend(console: Console, result: CheckResult) -> None:
     if marks := [f"{mark} {meaning}" for mark, meaning in words.mark_legend(result).items()]:
         _show(console, _plain(f"({', '.join(marks)})", "dim"), 2)
     failed = Table.grid(padding=(0, 2))
-    for column, meaning in PROPERTIES.items():
+    for column, meaning in result.requirements.items():
         if any(row.get(column) in ("fail", "waived") for row in result.table.values()):
             failed.add_row(_plain(column, "bold"), _plain(meaning))
     if failed.rows:
@@ -211,6 +211,8 @@ def _show_finding(console: Console, finding: Finding) -> None:
     facts = [", ".join(finding.fields), finding.impact]
     _show_heading(console, finding, ": ".join(filter(None, facts)))
     _show(console, _plain(finding.message), 2)
+    for value in finding.values:
+        _show_unwrapped(console, _plain(f"    {value}"))
     if finding.commands:
         _show(console, _plain(TO_REPRODUCE), 2)
         for command in finding.commands:

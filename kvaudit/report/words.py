@@ -94,7 +94,10 @@ def facts(result: Result) -> list[str]:
         if result.routes:
             return [name, counted(result.requests, "test request")]
         where = f"{name} ({source})" if source else scheme_label(name)
-        return [where, size, counted(result.requests, "test request")]
+        if not result.block_size:
+            return [where, counted(result.requests, "test value")]
+        against = [f"against {scheme_label(result.against)}"] if result.against else []
+        return [where, *against, size, counted(result.requests, "test request")]
     kind = _READ_ONLY_KINDS.get(result.kind)
     parts = [f"{result.target} ({kind})" if kind else result.target]
     if result.from_scheme:

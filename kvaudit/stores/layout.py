@@ -133,6 +133,13 @@ class Layout(ABC):
         A name may begin with any folders, as in a listing. Keep them in the form.
         """
 
+    def sample_form(self, scheme: Scheme, suffix: str) -> Form | None:
+        """How the scheme's release names a page of a made-up model, for `check --lock`.
+
+        Write this if releases with the same keys can spell a name in different ways.
+        """
+        return None
+
     def settle(self, entries: Entries) -> Entries:
         """Decides the form of each ambiguous name, by looking at the other names."""
         return entries

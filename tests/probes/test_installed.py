@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from kvaudit.core.errors import InputError
-from kvaudit.pipeline.installed import ENGINES, installed_subject
+from kvaudit.engines.catalog import all_engines
+from kvaudit.pipeline.installed import installed_subject
 
 # The shape of vLLM's API, around keys that no release has.
 FAKE_VLLM = {
@@ -93,7 +94,7 @@ def test_an_algorithm_that_the_release_lacks(vllm):
     assert "release 7.0 has no algo 'md5'" in complaint("vllm:algo=md5")
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", [row.name for row in all_engines() if row.installed])
 def test_a_missing_engine(engine, tmp_path, monkeypatch):
     package = {"lmcache-mp": "lmcache", "trtllm": "tensorrt_llm"}.get(engine, engine)
     (tmp_path / package).mkdir()  # A checkout's top folder is not the package.

@@ -126,3 +126,55 @@ def test_drift_says_which_requests_go_cold(tmp_path, old, new, cold):
     check(old, lock=tmp_path / "lock", update_lock=True)
     drift = [f for f in check(new, lock=tmp_path / "lock").findings if f.rule == "key-drift"]
     assert [finding.message.split()[3] for finding in drift] == cold
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "drifts"),
+    [
+        ("lmcache-mp@0.4.6", "lmcache-mp@0.4.7", True),
+        ("lmcache-mp@0.4.7", "lmcache-mp@0.5.6", False),
+        ("lmcache@0.3.5", "lmcache@0.3.6", True),
+        ("lmcache@0.3.9", "lmcache@0.3.10", True),
+        ("lmcache@0.3.12", "lmcache@0.3.13", True),
+        ("lmcache@0.3.13", "lmcache-0.3.4", False),
+        ("lmcache@0.4.5", "lmcache@0.4.6", False),
+        ("sglang@0.5.1", "sglang@0.5.2", True),
+        ("sglang@0.5.20", "sglang@0.5.23", False),
+        ("sglang@0.5.23", "sglang@1.0.1", True),
+    ],
+)
+@pytest.mark.usefixtures("lock_only")
+def test_a_new_spelling_of_the_same_keys_is_drift(tmp_path, old, new, drifts):
+    check(old, lock=tmp_path / "lock", update_lock=True)
+    findings = check(new, lock=tmp_path / "lock").findings
+    assert ["stored names of all" in finding.message for finding in findings] == [True] * drifts
+
+
+@pytest.mark.usefixtures("lock_only")
+def test_a_lock_with_names_holds_its_scheme_and_one_without_says_so(tmp_path):
+    named = FIXTURES / "locks/version-1-names.lock"
+    assert check("lmcache-mp@0.4.6", lock=named).verdict == "clean"
+    (drift,) = check("lmcache-mp@0.4.7", lock=named).findings
+    assert drift.values[1] == drift.values[0].replace("@0x01000100@", "@0x01000100@0@")
+    document = json.loads(named.read_text())
+    for case in document["cases"]:
+        del case["name"]
+    (tmp_path / "lock").write_text(json.dumps(document))
+    result = check("lmcache-mp@0.4.7", lock=tmp_path / "lock")
+    assert (result.verdict, "has no stored names" in result.notes[0]) == ("clean", True)
+
+
+def test_an_adapter_meets_a_salt_in_dynamo_and_the_harm_is_misrouting():
+    collision, weak = checked("dynamo").findings
+    assert faults(checked("dynamo")) == [f"{COLLISION} lora_name salt", "weak-key tokens"]
+    first, second = collision.example.requests
+    assert (first["lora_name"], second["salt"]) == ("sql", "sqk")
+    assert {collision.impact, weak.impact} == {"misrouting"}
+
+
+@pytest.mark.parametrize("target", ["vllm-0.30-store/store", "vllm-0.30-collision/events.msgpack"])
+@pytest.mark.parametrize("command", ["scan --from", "migrate --dry-run --to"])
+def test_a_routers_hash_is_no_scheme_for_a_cache(kvaudit, target, command):
+    name, *options = command.split()
+    run = kvaudit(name, FIXTURES / "captures" / target, *options, "dynamo")
+    assert (run.code, "dynamo is a router's hash" in run.err) == (2, True)

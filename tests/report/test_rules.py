@@ -8,7 +8,11 @@ from kvaudit.report.rules import GUIDES, INCONCLUSIVE
 
 
 def test_every_rule_has_a_guide():
-    assert list(GUIDES) == [*RULES, INCONCLUSIVE]
+    assert [name for name in GUIDES if name != INCONCLUSIVE] == list(RULES)
+
+
+def test_new_rules_come_after_the_released_ones():
+    assert list(GUIDES).index(INCONCLUSIVE) == 12  # SARIF's ruleIndex
 
 
 def test_the_manual_page_is_current():

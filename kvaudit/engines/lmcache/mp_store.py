@@ -74,6 +74,9 @@ class L2Layout(Layout):
     engines = ("lmcache-mp",)
     hash_pattern = r"@0[xX]H{8,}(?:@H{1,8})?@H{16,64}(?=(?:@[^/]*)?\.data\Z)"
 
+    def sample_form(self, scheme: Scheme, suffix: str) -> Form:
+        return Object(0, worker="model@0x01000100").under(scheme, suffix)
+
     def parse(self, name: str) -> tuple[Form, bytes] | None:
         folder, slash, file = name.rpartition("/")
         match = _FILE.fullmatch(file)

@@ -109,6 +109,10 @@ class InProcessLayout(Layout):
     engines = ("lmcache",)
     hash_pattern = r"@[0-9]+@[0-9]+@-?H+(?=(?:@[^/]*)?\.(?:data|pt)\Z)"
 
+    def sample_form(self, scheme: Scheme, suffix: str) -> Form | None:
+        parsed = names.parse_chunk("vllm@org-SEP-model@1@0@0@bfloat16.data")  # it has every part
+        return parsed and replace(parsed[0], spelling=names.CURRENT).under(scheme, suffix)
+
     def parse(self, name: str) -> tuple[Form, bytes] | None:
         return names.parse_chunk(name)
 

@@ -178,6 +178,13 @@ class SglangLayout(Layout):
     spells_keys_in_hex = True
     hash_pattern = r"(?<![^/])H{64}(?=(?:[._][^/]*)?\.bin\Z)"
 
+    def sample_form(self, scheme: Scheme, suffix: str) -> Form:
+        _, release = _span(scheme, as_given=True)
+        served = "_model" if release >= MODEL_IN_NAME else ""
+        has_dtype = _span(scheme)[0] >= DTYPE_IN_NAME
+        dtype = scheme.options.get("dtype", "bfloat16") if has_dtype else ""
+        return Page(scheme.key_size, served=served, dtype=dtype, ranks="_0_2")
+
     def parse(self, name: str) -> tuple[Form, bytes] | None:
         folder, slash, file = name.rpartition("/")
         match = _FILE.fullmatch(file)

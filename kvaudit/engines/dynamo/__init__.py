@@ -1,0 +1,1 @@
+"""NVIDIA Dynamo: the hashes with which its router chooses a worker."""
