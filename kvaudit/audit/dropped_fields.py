@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvaudit.audit.blocks import Blocks, BlocksBuilder
+from kvaudit.audit.exposures import Traffic
 from kvaudit.core.columns import NONE, Ids, Mask, marked
 from kvaudit.core.entries import StoredKeys
 from kvaudit.core.findings import MAX_LOCATIONS
@@ -92,14 +93,19 @@ class DropFinder:
         self._builder = builder
         self.found: dict[Parts, Dropped] = {}
 
-    def claim(self, stripped: Links, wanted: WantedKeys) -> list[tuple[Location | None, Ids]]:
+    def claim(
+        self, stripped: Links, wanted: WantedKeys, traffic: Traffic | None = None
+    ) -> list[tuple[Location | None, Ids]]:
         """Adds the whole chain of each stripped request that matches a wanted key.
 
-        Returns the location and the rows of each.
+        Returns the location and the rows of each. Logged requests are added to `traffic` too.
         """
         matches = self._matches(stripped, wanted)
         links = stripped.of_requests(np.isin(np.arange(len(stripped.lost)), list(matches)))
-        chains = links.by_request(self._builder.add(links))
+        rows = self._builder.add(links)
+        if traffic is not None:
+            traffic.add(links, rows)
+        chains = links.by_request(rows)
         for number, (matched, chain) in enumerate(zip(matches.values(), chains, strict=True)):
             dropped = self.found.setdefault(links.lost[number][1], Dropped())
             dropped.matched |= matched

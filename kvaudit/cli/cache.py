@@ -28,6 +28,7 @@ from kvaudit.pipeline.options import (
     PathLike,
     ScanOptions,
     VerifyOptions,
+    paths,
 )
 
 ChangedCache = Annotated[
@@ -35,7 +36,11 @@ ChangedCache = Annotated[
 ]
 
 
-@with_options(ScanOptions)
+@with_options(
+    ScanOptions,
+    argument="A snapshot, an engine's store folder, a listing of one, or an event file. Without "
+    "it, the requests are audited alone.",
+)
 def scan_command(
     options: ScanOptions,
     format: ReportFormat = Format.text,
@@ -145,7 +150,7 @@ def _keywords(options: ScanOptions, format: Format, output: Path | None) -> dict
     """The arguments for the command's function in `kvaudit.api`, once its outputs are checked."""
     given = keywords(options)
     files, folders = {"--entries": options.entries}, {"--out": given.get("out")}
-    check_outputs(output, options.inputs, files, folders, cache=Path(options.target))
+    check_outputs(output, options.inputs, files, folders, *paths(options.target))
     return given | {"pictures": format is Format.html}
 
 

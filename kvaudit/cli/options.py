@@ -18,7 +18,7 @@ Options = ScanOptions | CheckOptions
 
 _PATH_METAVARS = ("TARGET", "FILE", "DIR", "CONFIG_JSON")
 _LAST_PANELS = ("Output", "Speed")
-_NOT_REPEATED = ("out", "in_place", "dry_run", "trust_log", "entries", "reveal")
+_NOT_REPEATED = ("out", "in_place", "dry_run", "trust_log", "entries", "reveal", "require")
 """Options of `migrate` that a suggested command does not take over from this one."""
 
 

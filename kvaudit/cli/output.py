@@ -98,7 +98,7 @@ def _what_was_done(result: Result) -> str:
     done = f". Only the report is lost: `kvaudit {result.command}` finished"
     done += f" ({outcome.word}: {outcome.summary})"
     if can_roll_back(result):
-        done += f". To undo it: kvaudit rollback {shlex.quote(result.target)}"
+        done += f". To undo it: kvaudit rollback {shlex.quote(result.written)}"
     return done
 
 

@@ -51,7 +51,7 @@ class Table(Generic[T]):
 class Column(Generic[Number]):
     """An array that grows at its end."""
 
-    def __init__(self, dtype: type[Number], *row_shape: int) -> None:
+    def __init__(self, dtype: type[Number] | np.dtype[Number], *row_shape: int) -> None:
         self._data: NDArray[Number] = np.empty((1024, *row_shape), dtype)
         self._length = 0
 

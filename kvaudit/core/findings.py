@@ -28,6 +28,7 @@ RULES: dict[str, Severity] = {
     "damaged-entry": "high",
     "wrong-content": "high",
     "scope-mismatch": "medium",
+    "missing-scope": "high",
 }
 
 MAX_LOCATIONS = 200
@@ -69,7 +70,7 @@ class Finding:
     pattern: str | None = None
     """The message without the namespaces. The text report groups findings with equal patterns."""
     fields: tuple[str, ...] = ()
-    """From `check`: the request fields at fault, which may include `tokens`."""
+    """From `check` and `--require`: the request fields at fault, which may include `tokens`."""
     example: Example | None = None
     cause: str | None = None
     """A name that never changes, such as `short-key`, for a finding with no namespaces or fields.

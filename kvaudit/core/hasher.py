@@ -86,7 +86,7 @@ class Hasher:
             keys = b"".join(c[column].ljust(w, b"\0") for c, w in zip(chains, widths, strict=True))
             matrix = np.frombuffer(keys, np.uint8).reshape(-1, scheme.key_size)
             key_words.append(fingerprints(matrix, scheme.key_size))
-            suffixes = [_suffix(scheme, each) for each in scopes.values]
+            suffixes = [suffix_of(scheme, each) for each in scopes.values]
             if any(suffixes):
                 key_words[-1] ^= np.repeat(suffix_marks(suffixes)[scope], counts, axis=0)
             if scheme == self.keep:
@@ -121,7 +121,7 @@ class Hasher:
         return _Chains(request, keys)
 
 
-def _suffix(scheme: Scheme, scope: Scope) -> str:
+def suffix_of(scheme: Scheme, scope: Scope) -> str:
     try:
         return scheme.suffix(scope)
     except ValueError:

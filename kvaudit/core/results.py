@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Literal
 
 from kvaudit.core.findings import Finding, Impact, Judged
 from kvaudit.core.request import Location
 
-TargetKind = Literal["snapshot", "store", "listing", "events"]
+TargetKind = Literal["snapshot", "store", "listing", "events", "evidence"]
+Basis = Literal["observed", "inferred"]
 Property = Literal[
     "hashed", "exact", "tagged", "framed", "ordered", "strong", "canonical", "stable"
 ]
@@ -34,7 +36,8 @@ class ScanResult(Judged):
     """The result of `scan`, `verify`, `migrate` or `invalidate`."""
 
     command: str
-    target: str
+    target: str | None
+    """None for a scan of evidence alone."""
     kind: TargetKind
     from_scheme: str | None
     to_scheme: str | None
@@ -66,12 +69,35 @@ class ScanResult(Judged):
     """Set with `pictures=True`."""
     obstacles: tuple[str, ...] = ()
     """Why `migrate` would refuse this cache, even with `--trust-log`. It includes the doubts."""
+    exposures: tuple[Exposure, ...] | None = None
+    """From `scan` and `verify`: who was served whose pages, the worst first."""
 
     @property
     def coverage(self) -> float:
         """The share of the entries that are not unknown."""
         total = self.entries["total"]
         return (total - self.entries["unknown"]) / total if total else 0.0
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """Pages of one namespace, the owner, that another was or may have been served."""
+
+    reader: str
+    owner: str
+    reader_tenants: tuple[str, ...]
+    """The `tenant` labels of the reader's requests that were served."""
+    owner_tenants: tuple[str, ...]
+    """Those of the owner's requests that may have written the pages."""
+    basis: Basis
+    """`observed` if cached counts show the hit, and only the owner can have written the page."""
+    requests: int
+    """The reader's. So are the times and the locations."""
+    tokens: int
+    """The tokens in those pages, not in what was built on them."""
+    first: datetime | None
+    last: datetime | None
+    locations: tuple[Location, ...]
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from kvaudit.audit.exposures import Traffic
 from kvaudit.audit.labels import Labels, listing
 from kvaudit.audit.observed import Observed
+from kvaudit.audit.required import Requirement
 from kvaudit.audit.statuses import Facts, Judgement
 from kvaudit.audit.trials import Trial
 from kvaudit.core.columns import Ids, Mask
@@ -36,6 +38,9 @@ class EvidenceSummary:
     observed: Sequence[Observed]
     """One for each of the inputs' `records`."""
     key_order: KeyOrder
+    required: Sequence[Requirement] = ()
+    traffic: Traffic = field(default_factory=Traffic)
+    """The logged requests, if they were hashed."""
 
     @property
     def requests(self) -> int:

@@ -198,7 +198,8 @@ class Detector:
         new = self._target.new_scheme(new, is_default=spec is None)
         if new.release and any(old == each for each in also_announced(new)):
             new = newest(old)
-        if new.kind == "event" and self._hints.one_writer is None and not self.recorded:
+        is_store = self._hints.one_writer is None and self._hints.key_kind == "storage"
+        if new.kind == "event" and is_store and not self.recorded:
             raise InputError(
                 f"--to {new.name} is a scheme of event hashes, and a store needs storage keys. "
                 f"Name a release instead, as in --to {new.engine}@RELEASE"

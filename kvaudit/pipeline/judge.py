@@ -99,6 +99,9 @@ def _evidence_notices(
 ) -> Iterator[Notice]:
     yield from notices.on_logs(inputs, evidence)
     yield from notices.on_streams(inputs, evidence)
+    if options.require and not evidence.requests:
+        text = "--require had no request to check. Pass a log or a ledger with --requests."
+        yield Notice("require", text, is_doubt=True)
     if not options.uses_model:  # with a model, --adapter-path also says where the weights are
         yield from adapters.unused_paths(options.adapter_paths, evidence.logged)
 

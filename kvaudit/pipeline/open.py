@@ -35,6 +35,7 @@ from kvaudit.evidence.source import Evidence, LogEvidence
 from kvaudit.files.output import check_output
 from kvaudit.files.text import TextInput
 from kvaudit.migration.unfinished import blaming_unfinished_run, in_place_run_notices
+from kvaudit.pipeline.no_target import evidence_target
 from kvaudit.pipeline.options import Paths, ScanOptions, paths
 from kvaudit.pipeline.workers import Workers
 from kvaudit.schemes.views import SHORT
@@ -91,11 +92,11 @@ class Inputs:
 @contextmanager
 def start(options: ScanOptions) -> Iterator[Workers]:
     """Starts the hashing workers. If a stage fails, an unfinished migration is reported first."""
-    path = Path(options.target)
+    path = None if options.target is None else Path(options.target)
     if options.entries is not None:
         check_output(Path(options.entries), options.inputs, path)
     with (
-        blaming_unfinished_run(in_place_run_notices(path)),
+        blaming_unfinished_run(in_place_run_notices(path) if path else []),
         Workers(options.jobs, options.executor, options.scheduler) as workers,
     ):
         yield workers
@@ -105,19 +106,23 @@ def open_inputs(
     options: ScanOptions, workers: Workers, depth: Depth, prompts: Paths = ()
 ) -> Iterator[Inputs]:
     """Opens the inputs once for each engine that may have written the target, likeliest first."""
-    path = Path(options.target)
     rules = () if options.tokenizer is None else chat_rules(options.from_scheme, options.engine)
     tokenizer = Tokenizer.of(options.tokenizer, options.chat_template, rules)
     logs = [_open_log(given, options, tokenizer) for given in (options.requests, prompts)]
     log, prompt_log = (LogEvidence(each, workers) for each in logs)
     workers.expect(logs[0].size)
+    name = tokenizer.name if tokenizer else None
+    if options.target is None:
+        target = evidence_target(log, options)
+        yield Inputs(target, log, prompt_log, _streams_for(target, options), name)
+        return
+    path = Path(options.target)
     before = [notice for notice in in_place_run_notices(path) if notice.is_doubt]
     for target in _possible_targets(path, options):
         target = target.with_pages_read(depth)
         after = in_place_run_notices(path, target.nested)  # a run may have begun meanwhile
         target = replace(target, notices=(*dict.fromkeys([*before, *after]), *target.notices))
-        streams = _streams_for(target, options)
-        yield Inputs(target, log, prompt_log, streams, tokenizer.name if tokenizer else None)
+        yield Inputs(target, log, prompt_log, _streams_for(target, options), name)
 
 
 def _open_log(given: Paths, options: ScanOptions, tokenizer: Tokenizer | None) -> RequestLog:
@@ -169,7 +174,7 @@ def _streams_for(target: Target, options: ScanOptions) -> list[EventStream]:
     """The target's own stream, if it is one, and then those of `--events`."""
     own = [target.stream] if target.stream is not None else []
     engine = next(iter(target.hints.engines), None)
-    files = (file for file in dict.fromkeys(paths(options.events)) if file != Path(options.target))
+    files = (file for file in dict.fromkeys(paths(options.events)) if file != target.path)
     read = (
         read_events(file, event_readers(), engine=engine, adapter_paths=options.adapter_paths)
         for file in files

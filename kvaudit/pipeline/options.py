@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvaudit.core.errors import InputError
+from kvaudit.core.scope import ADAPTER_FIELDS, SECRET_FIELDS
 from kvaudit.files.limits import MAX_BLOCK_SIZE
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
+
+REQUIRABLE = (*SECRET_FIELDS, "adapter", *ADAPTER_FIELDS)
 
 
 class Flag(NamedTuple):
@@ -54,7 +57,8 @@ _evidence, _schemes, _result, _model, _remove, _output, _speed = (
 class ScanOptions:
     """The options of `scan`, which `verify`, `migrate` and `invalidate` take too."""
 
-    target: PathLike
+    target: PathLike | None = None
+    """Without one, `scan` audits the requests alone."""
     _: KW_ONLY
     requests: Paths = _evidence(
         "--requests FILE", "A request log, a folder of logs, or - for standard input.", ()
@@ -86,6 +90,9 @@ class ScanOptions:
         "--min-coverage SHARE",
         "The share of entries, from 0 to 1, that the evidence must explain.",
         0.95,
+    )
+    require: str | Sequence[str] = _evidence(
+        "--require FIELD", "Report the requests that lack this field, such as salt or adapter.", ()
     )
     from_scheme: str | None = _schemes(
         "--from SCHEME",
@@ -122,6 +129,12 @@ class ScanOptions:
             raise InputError("give a scheduler or an executor, not both")
         if not 0 <= self.min_coverage <= 1:
             raise InputError("--min-coverage must be between 0 and 1")
+        if not set(names(self.require)) <= set(REQUIRABLE):
+            raise InputError(f"--require takes one of {', '.join(REQUIRABLE)}")
+        if self.target is None and not paths(self.requests):
+            raise InputError("give a TARGET, or --requests to audit requests without a cache")
+        if self.target is None and self.only:
+            raise InputError("--only filters file names, so it needs a TARGET")
 
     @property
     def names_entries(self) -> bool:
@@ -140,6 +153,7 @@ class ScanOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(ScanOptions):
+    target: PathLike = field(kw_only=False)
     model: PathLike | None = _model(
         "--model NAME_OR_DIR",
         "Compare pages with what this model computes. --adapter-path says where its adapters are.",
@@ -163,6 +177,7 @@ class ModelOptions(ScanOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class WriteOptions(ScanOptions):
+    target: PathLike = field(kw_only=False)
     out: PathLike | None = _result("--out DIR", "Write a new cache here.")
     in_place: bool = _result(
         "--in-place", "Change the cache itself. `kvaudit rollback` undoes it.", False

@@ -85,7 +85,7 @@ def _not_carried(plan: Plan) -> Iterator[Notice]:
 
 def _coverage_notices(audit: Audit, options: ScanOptions) -> Iterator[Notice]:
     total, explained = len(audit.status), np.count_nonzero(audit.status != Status.UNKNOWN)
-    if not total:
+    if not total and not any(each.code == "no-scheme" for each in audit.notices):
         yield Notice("no-entries", f"No entry was found in {audit.target.label}.", is_doubt=True)
     elif audit.explanation and explained / total < options.min_coverage:
         text = (

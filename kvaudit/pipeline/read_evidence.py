@@ -12,8 +12,10 @@ import numpy as np
 
 from kvaudit.audit.blocks import BlocksBuilder
 from kvaudit.audit.dropped_fields import DropFinder, wanted_keys
+from kvaudit.audit.exposures import Traffic
 from kvaudit.audit.observed import match_keys, observe, with_logged_paths
 from kvaudit.audit.recorded import add_records
+from kvaudit.audit.required import Requirement
 from kvaudit.audit.statuses import Facts, Stream, check_index
 from kvaudit.core.columns import Ids
 from kvaudit.core.entries import StoredKeys
@@ -29,7 +31,7 @@ from kvaudit.evidence.requests.record import FieldMap
 from kvaudit.pipeline.audit import EvidenceSummary, Prompts
 from kvaudit.pipeline.detect import Choice
 from kvaudit.pipeline.open import Inputs
-from kvaudit.pipeline.options import ScanOptions
+from kvaudit.pipeline.options import ScanOptions, names
 
 _CHAINS_A_BATCH = 256
 
@@ -38,18 +40,25 @@ def read_scopes(inputs: Inputs, options: ScanOptions) -> EvidenceSummary:
     """Reads the logs without hashing them, when no scheme fits. A broken log is still an error."""
     tally, prompt_tally = Tally(), Tally()
     logged: dict[Scope, Location | None] = {}
+    required = list(map(Requirement, names(options.require)))
     for scope, location in inputs.log.scopes(tally):
         logged.setdefault(scope, location)
+        for each in required:
+            each.check([(scope, location)])
     deque(inputs.prompts.scopes(prompt_tally), maxlen=0)
-    return _summarise_evidence(inputs, options, tally, prompt_tally, logged)
+    evidence = _summarise_evidence(inputs, options, tally, prompt_tally, logged)
+    return replace(evidence, required=required)
 
 
 def hash_evidence(
     inputs: Inputs, stored: StoredKeys, choice: Choice, hasher: Hasher, options: ScanOptions
 ) -> tuple[EvidenceSummary, Facts, Prompts]:
     builder, tally, prompt_tally = BlocksBuilder(hasher, stored.numbering), Tally(), Tally()
+    traffic, required = Traffic(), list(map(Requirement, names(options.require)))
     for links in inputs.log.links(hasher, tally):
-        builder.add(links)
+        traffic.add(links, builder.add(links))
+        for each in required:
+            each.check(zip((links.scopes[n] for n in links.scope), links.locations, strict=True))
     logged_rows = len(builder)
     prompts: list[tuple[Location | None, Ids]] = []
     for links in inputs.prompts.links(hasher, prompt_tally):
@@ -58,6 +67,7 @@ def hash_evidence(
     firsts = (next(iter(places), None) for places in logged.scopes.sightings)
     scopes = dict(zip(logged.scopes.values, firsts, strict=False))
     evidence = _summarise_evidence(inputs, options, tally, prompt_tally, scopes)
+    evidence = replace(evidence, required=required, traffic=traffic)
 
     rows = [add_records(builder, records, logged) for records in inputs.records]
     builder.recorded = slice(len(logged), len(builder))
@@ -74,7 +84,7 @@ def hash_evidence(
         )
         if keys := wanted(logged, scopes):
             for links in inputs.log.stripped_links(hasher):
-                finder.claim(links, keys)
+                finder.claim(links, keys, traffic)
             for links in inputs.prompts.stripped_links(hasher):
                 prompts += finder.claim(links, keys)
         # An engine's events can show a salt that the store behind it never got.

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from kvaudit.audit import outside_the_hash, rules
+from kvaudit.audit.exposures import Exposures, find_exposures
 from kvaudit.audit.labels import Labels, listing
 from kvaudit.audit.observed import mismatch_findings
 from kvaudit.audit.pictures import fates, holdings, meetings, prefix_trees
@@ -30,6 +31,11 @@ from kvaudit.schemes.views import in_full
 from kvaudit.stores.target import Destination
 
 STATUS_ORDER = ("sound", "shared", "tainted", "unknown", "damaged")
+_EXPOSURES_CUT = (
+    "So many namespaces share keys that not every inferred exposure is listed. Each reader has "
+    "only the first {:,} of the namespaces that may have written a page. Observed exposures are "
+    "all listed."
+)
 _POSITION = re.compile(r"(messages|tool_calls|content|documents)\[\d+\]")
 """List indexes in a JSON path. Faults that differ only in these go into one finding."""
 
@@ -44,15 +50,19 @@ def summarise(command: str, audit: Audit, planned: Planned, options: ScanOptions
     collides = any(finding.rule == "namespace-collision" for finding in tried)
     needs_trust = explanation is not None and _needs_trust(explanation, collides)
 
-    outlives_upgrade = command == "scan" and target.hints.one_writer is None
+    has_cache = target.kind != "evidence"
+    outlives_upgrade = command == "scan" and has_cache and target.hints.one_writer is None
     served = _still_served(explanation, label) if explanation and outlives_upgrade else ()
     notices = *(Notice("still-served", text) for text in served), *audit.notices, *planned.notices
+    exposures = _exposures(audit, seen, label) if command in ("scan", "verify") else None
+    if exposures and exposures.cut_at:
+        notices += (Notice("exposures-cut", _EXPOSURES_CUT.format(exposures.cut_at)),)
     blockers = obstacles(audit, planned, lacks_trust=needs_trust and not audit.has_history)
     counts, action = tally(audit.status, Status), planned.plan.action
     by_scheme = {each.scheme: [f for f in tried if f.scheme == each.scheme] for each in summaries}
     return ScanResult(
         command=command,
-        target=target.label,
+        target=target.label if has_cache else None,
         kind=target.kind,
         from_scheme=str(explanation.old) if explanation else None,
         to_scheme=str(explanation.new) if explanation else None,
@@ -71,6 +81,24 @@ def summarise(command: str, audit: Audit, planned: Planned, options: ScanOptions
         recomputed=audit.model_check.summary if audit.model_check else None,
         pictures=_pictures(audit, action, by_scheme, findings, label) if options.pictures else None,
         obstacles=() if command == "invalidate" else tuple(blockers),
+        exposures=exposures.found if exposures else None,
+    )
+
+
+def _exposures(
+    audit: Audit, seen: Sequence[tuple[Scope, Location | None]], label: Labels
+) -> Exposures:
+    known = audit.explanation or audit.presumed
+    if known is None or in_full(known.old).kind == "event":  # no page is found by an event hash
+        return Exposures(())
+    return find_exposures(
+        audit.evidence.traffic,
+        known.facts.blocks,
+        known.judgement.claims.shared,
+        known.old,
+        known.block_size,
+        label,
+        (secret for scope, _ in seen for secret in scope.secrets),
     )
 
 
@@ -82,6 +110,7 @@ def _other_findings(audit: Audit, label: Labels) -> Iterator[Finding]:
         yield from _storage_findings(releases, known, label)
     yield from _findings_outside_the_hash(audit, label)
     yield from _observed_findings(audit, scheme, label)
+    yield from (finding for each in audit.evidence.required for finding in each.findings())
     yield from mismatch_findings(audit.inputs.streams)
     yield from _key_order_findings(audit.evidence.key_order.found, label)
     entries, index = (

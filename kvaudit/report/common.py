@@ -9,7 +9,7 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from kvaudit.core.findings import Example, Finding, Severity
-from kvaudit.core.results import CheckResult, PairOutcome, ScanResult
+from kvaudit.core.results import CheckResult, Exposure, PairOutcome, ScanResult
 
 Result = ScanResult | CheckResult
 
@@ -54,7 +54,7 @@ def command(result: Result) -> str:
 
 
 def subject(result: Result) -> str:
-    return result.subject if isinstance(result, CheckResult) else result.target
+    return result.subject if isinstance(result, CheckResult) else result.target or "evidence"
 
 
 def waived(result: Result) -> tuple[Finding, ...]:
@@ -88,7 +88,7 @@ def main_causes(findings: Sequence[Finding], most: int) -> list[list[Finding]]:
     return [causes[number] for number in sorted(in_turn[:most])]
 
 
-def places(finding: Finding) -> str:
+def places(finding: Finding | Exposure) -> str:
     """The first few lines of its first file, such as `requests.jsonl:3, 4, ...`."""
     file, line = finding.locations[0]
     if not line:

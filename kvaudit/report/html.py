@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from base64 import b64encode
+from datetime import datetime, timezone
 from hashlib import sha256
 from importlib.resources import files
 
@@ -29,6 +30,7 @@ def dumps(result: Result, run: Run) -> str:
     template = "check.html" if isinstance(result, CheckResult) else "cache.html"
     page = _TEMPLATES.get_template(template).render(
         result=result,
+        today=datetime.now(timezone.utc).date(),
         steps=words.steps(result, run.repeated),
         style=Markup(style),
         style_digest=b64encode(sha256(style.encode()).digest()).decode(),

@@ -6,9 +6,11 @@ import json
 from dataclasses import asdict
 from typing import Any
 
+import msgspec
+
 from kvaudit.core.entries import Action, Status
 from kvaudit.core.findings import Finding
-from kvaudit.core.results import CheckResult, Recomputed, ScanResult
+from kvaudit.core.results import CheckResult, Exposure, Recomputed, ScanResult
 from kvaudit.report.common import Result, Run
 
 SCHEMA = 1
@@ -46,6 +48,7 @@ def _scan(result: ScanResult) -> dict[str, Any]:
         "namespaces": result.namespaces,
         "schemes": [asdict(summary) for summary in result.schemes],
         "findings": [_finding(finding) for finding in result.findings],
+        "exposures": None if result.exposures is None else list(map(_exposure, result.exposures)),
         "doubts": list(result.doubts),
         "notes": list(result.notes),
         "obstacles": list(result.obstacles),
@@ -54,6 +57,12 @@ def _scan(result: ScanResult) -> dict[str, Any]:
         "written": result.written,
         "in_place": result.in_place,
     }
+
+
+def _exposure(exposure: Exposure) -> dict[str, Any]:
+    first, last = msgspec.to_builtins((exposure.first, exposure.last))
+    places = [str(location) for location in exposure.locations]
+    return vars(exposure) | {"first": first, "last": last, "locations": places}
 
 
 def _recomputed(recomputed: Recomputed) -> dict[str, Any]:

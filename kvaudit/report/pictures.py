@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from itertools import accumulate
 from statistics import fmean
 from typing import NamedTuple, TypeVar
 
+from kvaudit.core.results import Exposure
 from kvaudit.report.words import STATUSES
 
 T = TypeVar("T")
@@ -31,6 +33,24 @@ class Fan(NamedTuple):
     path: str
     x: int
     y: float
+
+
+class Timeline(NamedTuple):
+    ends: list[datetime]
+    """The earliest time and the latest. One if they are equal, and none if no time is known."""
+    rows: list[tuple[Exposure, list[float]]]
+    """Each exposure, the earliest first, with the positions of its first and last request."""
+
+
+def timeline(exposures: Sequence[Exposure]) -> Timeline:
+    times = [time for each in exposures for time in (each.first, each.last) if time]
+    ends = sorted({min(times), max(times)}) if times else []
+
+    def position(time: datetime) -> float:
+        return round(100 * (time - ends[0]) / (ends[1] - ends[0]), 2) if ends[1:] else 0
+
+    rows = [(each, [position(t) for t in (each.first, each.last) if t]) for each in exposures]
+    return Timeline(ends, sorted(rows, key=lambda row: (not row[1], row[1])))
 
 
 def widths(counts: Mapping[T, int], length: float = 1.0) -> dict[T, float]:

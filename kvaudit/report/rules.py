@@ -259,6 +259,18 @@ GUIDES = {
         before=_ROOT.format(values='[request.get("lora_name")]'),
         after=_SOUND_ROOT,
     ),
+    "missing-scope": Guide(
+        "A request lacks a field that `--require` names.",
+        meaning="Every request must have this field, and these have none, or an empty one. No "
+        "hash can separate them: to the engine, all requests without a salt come from one tenant.",
+        risk="Their senders share cached pages. Without a salt, a fast cache hit tells one sender "
+        "what another has asked.",
+        remedy="Find the client or the gateway route that sent these lines, and have the gateway "
+        "set the field on every request. Then empty the cache, or remove their pages with "
+        "`kvaudit invalidate --prompts`.",
+        before="forward(body)",
+        after='body["cache_salt"] = tenant.secret\nforward(body)',
+    ),
 }
 
 

@@ -27,6 +27,7 @@ from kvaudit.report.common import (
     notes,
     printable,
     release,
+    subject,
     untested,
     waived,
 )
@@ -202,14 +203,14 @@ def _default_location(result: Result, root: Path) -> Location:
     """For a result that has no line of its own. A built-in scheme's name stands in for a file."""
     if isinstance(result, CheckResult):
         return result.source or Location(str(root / _stable_name(result)), 1)
-    is_snapshot = result.kind == "snapshot"
-    return Location(os.path.join(result.target, MANIFEST) if is_snapshot else result.target, 1)
+    target = subject(result)
+    return Location(os.path.join(target, MANIFEST) if result.kind == "snapshot" else target, 1)
 
 
 def _category(result: Result, root: Path) -> str:
     """An upload replaces the last one of its category, so each subject and target has its own."""
     if not isinstance(result, CheckResult):
-        name = _artifact(result.target, root)["uri"]
+        name = _artifact(subject(result), root)["uri"]
     elif result.source:
         function = result.subject.rpartition(":")[2]
         name = f"{_artifact(result.source.file, root)['uri']}:{_uri(Path(function))}"

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from kvaudit.audit.labels import listing
 from kvaudit.core.findings import Finding
-from kvaudit.core.results import CheckResult, PairOutcome, ScanResult
+from kvaudit.core.results import CheckResult, Exposure, PairOutcome, ScanResult
 from kvaudit.engines.catalog import scheme_label
 from kvaudit.report import words
 from kvaudit.report.common import (
@@ -38,6 +38,7 @@ FILE_WIDTH = 100
 PROBE_TABLE_WIDTH = 80
 CAUSES_SHOWN = 5
 EXAMPLES_SHOWN = 3
+EXPOSURES_SHOWN = 3
 
 _GAP = "  "
 _SEVERITY_STYLES = {"high": "bold red", "medium": "yellow", "low": "dim"}
@@ -79,13 +80,14 @@ def _show_cache(console: Console, result: ScanResult) -> None:
     if result.entries["total"]:
         console.line()
         _show(console, _status_table(result), 2)
-    removes = result.command == "invalidate"
-    if result.schemes and not removes:
+    if words.schemes(result):
         console.line()
         _show(console, _scheme_table(result), 2)
         _show(console, _plain(words.NAMESPACE, "dim"), 2)
-    if not (result.written or removes):
-        _show_main_causes(console, result.findings)
+    if not (result.written or result.command == "invalidate"):
+        _show_main_causes(console, result)
+    if result.exposures:
+        _show_exposures(console, result.exposures)
     _show_remarks(console, "Doubt", result.doubts, "yellow")
     _show_remarks(console, "To migrate", words.obstacles(result), "yellow")
     _show_remarks(console, "Note", result.notes)
@@ -102,40 +104,53 @@ def _status_table(result: ScanResult) -> Table:
         if count := result.entries[status]:
             style = _STATUS_STYLES.get(status, "red")
             table.add_row(_plain(status, style), f"{count:,}", _plain(meaning, "dim"))
-    share = words.percent(result.coverage)
-    table.add_row("coverage", share, _plain("of the entries are explained by the evidence", "dim"))
+    if result.target is not None:
+        meaning = "of the entries are explained by the evidence"
+        table.add_row("coverage", words.percent(result.coverage), _plain(meaning, "dim"))
     return table
 
 
 def _scheme_table(result: ScanResult) -> Table:
     table = Table.grid(padding=(0, 3))
     table.add_column()
-    table.add_column(justify="right", no_wrap=True)
-    table.add_column(justify="right", no_wrap=True)
-    table.add_row(
-        "", "Namespaces\nthat share\nkeys", "Namespaces whose\nkeys depend on\nfield order"
-    )
+    table.add_column(justify="right")
+    table.add_column(justify="right")
+    table.add_row("Namespaces", "sharing keys", "affected by field order")
     for each in result.schemes:
         label = _plain(scheme_label(each.scheme), "bold")
         table.add_row(label, f"{each.colliding:,}", f"{each.order_sensitive:,}")
     return table
 
 
-def _show_main_causes(console: Console, findings: Sequence[Finding]) -> None:
-    shown = sum(_show_cause(console, alike) for alike in main_causes(findings, CAUSES_SHOWN))
+def _show_exposures(console: Console, exposures: Sequence[Exposure]) -> None:
+    title = _plain("Who was served whose pages", "bold")
+    if len(exposures) > EXPOSURES_SHOWN:
+        more = f"  the worst {EXPOSURES_SHOWN} of {len(exposures):,}: --format json lists them all"
+        title = Text.assemble(title, _plain(more, "dim"))
+    table = Table.grid(padding=(0, 2))
+    for each in exposures[:EXPOSURES_SHOWN]:
+        style = "red" if each.basis == "observed" else "yellow"
+        table.add_row(_plain(each.basis, style), _plain(words.exposure(each)))
+    console.line()
+    _show(console, title)
+    _show(console, table, 2)
+
+
+def _show_main_causes(console: Console, result: ScanResult) -> None:
+    findings = result.findings
+    shown = sum(_show_cause(console, result, each) for each in main_causes(findings, CAUSES_SHOWN))
     if shown < len(findings):
         console.line()
         more = counted(len(findings) - shown, "more finding")
         _show(console, _plain(f"{more}: --format json lists them all."))
     if findings:
-        console.line()
         _show(console, _plain(f"For what to do, see `{words.explain_command(findings)}`.", "dim"))
 
 
-def _show_cause(console: Console, alike: Sequence[Finding]) -> int:
+def _show_cause(console: Console, result: ScanResult, alike: Sequence[Finding]) -> int:
     """Returns how many of the findings it showed."""
     first = alike[0]
-    _show_heading(console, first, ", ".join(words.cause_facts(alike)))
+    _show_heading(console, first, ", ".join(words.cause_facts(result, alike)))
     if len(alike) == 1 or not first.pattern:
         _show(console, _plain(first.message), 2)
         if first.locations:

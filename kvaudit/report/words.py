@@ -6,6 +6,7 @@ import math
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -13,10 +14,17 @@ from typing import NamedTuple
 from kvaudit.audit.labels import listing
 from kvaudit.core.errors import InputError
 from kvaudit.core.findings import Finding, Verdict
-from kvaudit.core.results import PROPERTIES, CheckResult, PairOutcome, ScanResult
+from kvaudit.core.results import (
+    PROPERTIES,
+    CheckResult,
+    Exposure,
+    PairOutcome,
+    ScanResult,
+    SchemeSummary,
+)
 from kvaudit.core.scope import Scope
 from kvaudit.engines.catalog import get_scheme, scheme_label
-from kvaudit.report.common import Result, counted, outcomes
+from kvaudit.report.common import Result, counted, outcomes, subject
 
 NAMESPACE = "A namespace is a request's adapter and tenant (salt, extra key or tags)."
 STATUSES = {
@@ -31,6 +39,7 @@ ACTIONS = {
     "rekey": "the page gets its new key",
     "invalidate": "the page is dropped, and the engine computes it again if needed",
 }
+SERVED = {"observed": "was served", "inferred": "may have been served"}
 MARKS: dict[PairOutcome | None, str] = {
     "pass": "ok",
     "fail": "FAIL",
@@ -81,8 +90,10 @@ def headline(result: Result) -> Headline:
         summary = f"{invalidated:,} of {entries(total)} {fate}"
         return Headline(word, "inconclusive" if result.doubts else "clean", summary)
     if result.written:
-        summary = f"{total - invalidated:,} of {entries(total)} migrated to {result.written}"
-        return Headline("DONE", "clean", summary)
+        where = (
+            "migrated in place" if result.in_place else f"carried to the folder {result.written}"
+        )
+        return Headline("DONE", "clean", f"{total - invalidated:,} of {entries(total)} {where}")
     return Headline(result.verdict.upper(), result.verdict, _scan_summary(result))
 
 
@@ -99,9 +110,9 @@ def facts(result: Result) -> list[str]:
         against = [f"against {scheme_label(result.against)}"] if result.against else []
         return [where, *against, size, counted(result.requests, "test request")]
     kind = _READ_ONLY_KINDS.get(result.kind)
-    parts = [f"{result.target} ({kind})" if kind else result.target]
+    parts = [f"{result.target} ({kind})" if kind else result.target or "the evidence alone"]
     if result.from_scheme:
-        parts += [f"keys of {scheme_label(result.from_scheme)}", size]
+        parts += [f"keys of {_scheme(result, result.from_scheme)}", size]
     if result.requests:
         parts.append(counted(result.requests, "request"))
     if result.namespaces:
@@ -109,10 +120,16 @@ def facts(result: Result) -> list[str]:
     return parts
 
 
-def cause_facts(alike: Sequence[Finding]) -> list[str]:
+def _scheme(result: Result, name: str) -> str:
+    """A scheme with its releases, unless the report's table of schemes gives them."""
+    is_listed = isinstance(result, ScanResult) and name in (s.scheme for s in schemes(result))
+    return name if is_listed else scheme_label(name)
+
+
+def cause_facts(result: Result, alike: Sequence[Finding]) -> list[str]:
     """For the heading of findings with one cause: its fields or scheme, its impact and its size."""
     first, stored = alike[0], sum(finding.entries for finding in alike)
-    where = ", ".join(first.fields) or scheme_label(first.scheme or "")
+    where = ", ".join(first.fields) or _scheme(result, first.scheme or "")
     return list(filter(None, (where, first.impact, entries(stored) if stored else None)))
 
 
@@ -134,6 +151,30 @@ def entries(count: int) -> str:
     return counted(count, "entry", "entries")
 
 
+def schemes(result: ScanResult) -> Sequence[SchemeSummary]:
+    """The rows of the table of schemes."""
+    return () if result.command == "invalidate" else result.schemes
+
+
+def exposure(each: Exposure) -> str:
+    reader, owner = _party(each.reader, each.reader_tenants), _party(each.owner, each.owner_tenants)
+    text = f"{reader} {SERVED[each.basis]} {counted(each.tokens, 'token')} of {owner}"
+    text += f" in {each.requests:,} requests" if each.requests > 1 else ""
+    return f"{text}, {period(each.first, each.last)}" if each.first else text
+
+
+def _party(namespace: str, tenants: Sequence[str]) -> str:
+    return f"{listing(tenants, 3)} [{namespace}]" if tenants else namespace
+
+
+def period(first: datetime | None, last: datetime | None) -> str:
+    """To the minute, such as `2026-01-01 00:03 to 00:10 UTC`. Empty if the times are unknown."""
+    if first is None or last is None:
+        return ""
+    start, end = (f"{time:%Y-%m-%d %H:%M}" for time in (first, last))
+    return f"{start} UTC" if start == end else f"{start} to {end.removeprefix(start[:-5])} UTC"
+
+
 def by_status(counts: Mapping[str, int]) -> dict[str, int]:
     """The count of each status, in the order in which reports show them."""
     return {status: counts[status] for status in STATUSES}
@@ -152,6 +193,8 @@ def outcome(result: ScanResult) -> str | None:
     """What becomes of the entries, if there is a plan for them."""
     if result.command == "invalidate":
         return _removal(result)
+    if result.target is None:
+        return _advice(result)
     changes_nothing = result.command != "migrate" and _is_unchanged(result)
     has_plan = result.from_scheme and result.can_migrate and not changes_nothing
     return _plan(result) if has_plan else None
@@ -160,7 +203,7 @@ def outcome(result: ScanResult) -> str | None:
 def obstacles(result: ScanResult) -> list[str]:
     """What would stop a migration, apart from the doubts."""
     is_needless = result.command != "migrate" and (_is_unchanged(result) or result.doubts)
-    if is_needless or not result.can_migrate:
+    if is_needless or not (result.target and result.can_migrate):
         return []
     return [each for each in result.obstacles if each not in result.doubts]
 
@@ -181,6 +224,8 @@ def _scan_summary(result: ScanResult) -> str:
     hurts_pages = any(finding.impact not in (None, "misrouting") for finding in present)
     if unsafe and result.kind == "events" and not hurts_pages:
         return f"{unsafe:,} of {total} have or follow a shared event hash"
+    if unsafe and result.target is None:
+        return f"{unsafe:,} of {counted(stored['total'], 'key')} are shared or follow a shared key"
     if unsafe:
         return f"{unsafe:,} of {total} must not be served"
     if result.verdict == "inconclusive":
@@ -188,6 +233,8 @@ def _scan_summary(result: ScanResult) -> str:
     if dropped := sum(f.entries for f in result.findings if f.rule == "field-dropped"):
         affected = min(dropped, stored["total"])
         return f"{affected:,} of {total} have a key that leaves out a request field"
+    if missing := [f.fields[0] for f in result.findings if f.rule == "missing-scope" and f.fields]:
+        return f"some requests lack the required {listing(missing)}"
     if result.findings:
         return f"the faults below are not known to affect any of {total} yet"
     if result.recomputed:
@@ -197,27 +244,27 @@ def _scan_summary(result: ScanResult) -> str:
 
 def _plan(result: ScanResult) -> str:
     keep, rekey, invalidate = (f"{result.actions[action]:,}" for action in ACTIONS)
-    new = scheme_label(result.to_scheme or "")
+    new = _scheme(result, result.to_scheme or "")
     if result.written:
         fate = "quarantined" if result.in_place else "left behind"
         return f"Migrated to {new}: {keep} kept, {rekey} rekeyed, {invalidate} {fate}."
     kept = entries(result.actions["keep"])
-    effect = f"keeps {kept}, rekeys {rekey} and invalidates {invalidate}."
-    if _upgrade_ends_collisions(result):
-        return f"Use {new}, which does not have these collisions. Migrating to it {effect}"
-    return f"Migrating to {new} {effect}"
+    effect = f"keeps {kept}, rekeys {rekey}, invalidates {invalidate}."
+    advice = _advice(result)
+    return f"{advice} Migrating {effect}" if advice else f"Migrating to {new} {effect}"
 
 
-def _upgrade_ends_collisions(result: ScanResult) -> bool:
-    """Not if a field is lost before the hash, or if a scheme besides the old one has a fault."""
+def _advice(result: ScanResult) -> str | None:
+    """To upgrade, unless a field is lost before the hash, or another scheme has a fault too."""
     if len(result.schemes) != 2:
-        return False
+        return None
     old, new = result.schemes
     remains = any(
         each.rule == "field-dropped" or (each.severity == "high" and each.scheme != old.scheme)
         for each in result.findings
     )
-    return bool(old.colliding) and not new.colliding and not remains
+    helps = old.colliding and not new.colliding and not remains
+    return f"Use {new.scheme}, which has no such collisions." if helps else None
 
 
 def _removal(result: ScanResult) -> str:
@@ -231,7 +278,7 @@ def _removal(result: ScanResult) -> str:
 def _scan_steps(result: ScanResult, repeated: Sequence[str] | None) -> Iterator[Step]:
     if can_roll_back(result):
         for name, purpose in _AFTER_IN_PLACE.items():
-            yield Step(purpose, shlex.join(["kvaudit", name, _argument(result.target)]))
+            yield Step(purpose, shlex.join(["kvaudit", name, _argument(subject(result))]))
     if repeated is not None and (command := _migrate_command(result, repeated)):
         yield Step(_migrate_purpose(result), shlex.join(command))
 
@@ -239,9 +286,9 @@ def _scan_steps(result: ScanResult, repeated: Sequence[str] | None) -> Iterator[
 def _migrate_purpose(result: ScanResult) -> str:
     if result.kind in _READ_ONLY_KINDS:
         return "To write the plan for each entry to a file:"
-    stop = "Stop every engine that writes to this cache."
+    stop = "Stop all engines on this cache."
     if result.needs_trust:
-        return f"{stop} Then, if the evidence has every request since the cache was empty, run:"
+        return f"{stop} If the evidence has every request since the cache was empty, run:"
     return f"{stop} Then run:"
 
 
@@ -249,9 +296,9 @@ def _migrate_command(result: ScanResult, repeated: Sequence[str]) -> list[str] |
     """None unless the command would work and change something."""
     if result.written or result.doubts or result.obstacles or _is_unchanged(result):
         return None
-    if not (result.to_scheme and result.can_migrate):
+    if not (result.target and result.to_scheme and result.can_migrate):
         return None
-    command = ["kvaudit", "migrate", _argument(result.target), *repeated]
+    command = ["kvaudit", "migrate", _argument(subject(result)), *repeated]
     command += [] if "--to" in repeated else ["--to", result.to_scheme]
     if any(word.startswith("/dev/fd/") for word in command):  # from <(...), and gone by now
         return None

@@ -58,9 +58,9 @@ def transcript(kvaudit, tmp_path, monkeypatch, no_syncs):
 
 
 def printed(text):
-    """JSON with a line for each field or item. Of a page, only its words."""
+    """JSON with a line for each field or item. Of a page, only its words, without its date."""
     if text.startswith("<!DOCTYPE html>"):
-        words = re.sub(r"(?s)<style>.*?</style>|<[^>]*>", " ", text)
+        words = re.sub(r"(?s)<style>.*?</style>|<time>.*?</time>|<[^>]*>", " ", text)
         return "\n".join(re.findall(r"\S.{0,99}(?: |$)", " ".join(html.unescape(words).split())))
     if not text.startswith("{"):
         return text.rstrip()

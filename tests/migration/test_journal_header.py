@@ -69,7 +69,16 @@ def test_a_command_has_the_digests_that_the_release_gave_it(
 def test_every_option_that_decides_a_result_is_in_the_digests():
     """Otherwise a run with another value of a new option would pass for done already."""
     in_intent = {"adapters", "unknown"}
-    immaterial = {"target", "out", "in_place", "dry_run", "trust_log", "entries", "reveal"}
+    immaterial = {
+        "require",
+        "target",
+        "out",
+        "in_place",
+        "dry_run",
+        "trust_log",
+        "entries",
+        "reveal",
+    }
     immaterial |= {"pictures", "jobs", "executor", "scheduler", "device"}
     options = _names(MigrateOptions) | _names(InvalidateOptions)
     assert options - in_intent - immaterial == {*_names(RunSettings), *EVIDENCE_OPTIONS}
@@ -92,7 +101,12 @@ def test_a_result_comes_back_from_the_header_as_it_went_in(cache):
     header = msgspec.convert(json.loads(json.dumps(msgspec.structs.asdict(header))), Header)
     assert result.findings
     assert recorded_result(header, result.target, reveal=False) == result
-    assert _names(ScanResult) - header.report.keys() == {"written", "in_place", "pictures"}
+    assert _names(ScanResult) - header.report.keys() == {
+        "written",
+        "in_place",
+        "pictures",
+        "exposures",
+    }
     assert _names(Finding) - header.report["findings"][0].keys() == {"fields", "example"}  # check's
 
 

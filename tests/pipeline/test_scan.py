@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -13,7 +14,9 @@ SNAPSHOT = FIXTURES / "snapshots/untagged"
 def test_the_report_answers_on_one_screen(kvaudit, monkeypatch):
     monkeypatch.chdir(STORE.parent)  # long paths would wrap
     run = kvaudit("scan", STORE.name, "--requests", LOG.name)
-    assert len(run.out.splitlines()) <= 29
+    (exposures,) = re.findall(r"(?m)^Who was served.*\n(?:.+\n)+\n", run.out)
+    assert exposures.count("\n") <= 5
+    assert run.out.replace(exposures, "").count("\n") <= 24
     for answer in (
         "16 of 33 entries must not be served",
         "adapter acme and salt #1 (requests.jsonl:4)",

@@ -43,7 +43,7 @@ def test_the_command_that_verify_suggests_keeps_the_model(
 ):
     monkeypatch.chdir(tmp_path)
     _, *command = shlex.split(kvaudit("verify", cache, *with_model).out.splitlines()[-1])
-    assert "6 of 8 entries migrated to migrated" in kvaudit(*command).words
+    assert "6 of 8 entries carried to the folder migrated" in kvaudit(*command).words
 
 
 def test_unchecked_pages_are_never_carried(kvaudit, tmp_path, cache, model):

@@ -1,10 +1,11 @@
 """Results made by hand, for the states and names that a real run seldom has."""
 
 from dataclasses import replace
+from datetime import datetime, timedelta, timezone
 
 from kvaudit.core.findings import Example, Finding
 from kvaudit.core.request import Location
-from kvaudit.core.results import PROPERTIES, CheckResult, ScanResult
+from kvaudit.core.results import PROPERTIES, CheckResult, Exposure, ScanResult
 
 AWKWARD = "a\x00\x1b[2J\r\n\udc80\ufffe]]></b>&\"'[bold]{0}[x](y) é漢#?%"
 
@@ -32,6 +33,14 @@ def scanned(*findings, **changes):
     return replace(result, **changes)
 
 
+def exposed(basis, minutes=(None, None), **changes):
+    """`minutes` count from the start of 2026."""
+    start = datetime(2026, 1, 1, tzinfo=timezone.utc)
+    times = (None if each is None else start + timedelta(minutes=each) for each in minutes)
+    parties = "salt #1", "adapter a", ("Red",), ("Acme",)
+    return replace(Exposure(*parties, basis, 2, 32, *times, (Location("log", 4),)), **changes)
+
+
 def awkward_results():
     """With an awkward name in every place that a user's files or code can fill."""
     place = Location(AWKWARD.replace("\x00", ""), 2)
@@ -39,8 +48,9 @@ def awkward_results():
     pair = Example(({"tokens": [1], AWKWARD: AWKWARD}, {"tokens": [1]}), 1, (0, 0), equal=True)
     probed = Finding("order-blind", AWKWARD, AWKWARD, (place,), fields=(AWKWARD,), example=pair)
     found = Finding("foreign-prefix", AWKWARD, AWKWARD, (place,), (AWKWARD, AWKWARD))
+    hit = exposed("observed", (0, 5), reader=AWKWARD, owner_tenants=(AWKWARD,), locations=(place,))
     return [
-        scanned(found, target=place.file, **remarks),
+        scanned(found, target=place.file, exposures=(hit,), **remarks),
         checked(
             probed,
             subject=place.file,

@@ -22,7 +22,12 @@ def sections(page):
 @pytest.mark.parametrize(
     ("arguments", "code", "headline", "anchors"),
     [
-        (["scan", *VLLM], 1, "Findings 16 of 33", [*AUDIT, "migration", "findings", "next"]),
+        (
+            ["scan", *VLLM],
+            1,
+            "Findings 16 of 33",
+            ["status", "exposures", *AUDIT[1:], "migration", "findings", "next"],
+        ),
         (
             ["verify", FIXTURES / "snapshots/trtllm-v2-lora"],
             1,

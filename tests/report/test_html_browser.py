@@ -9,7 +9,7 @@ import kvaudit
 from kvaudit.core.results import PROPERTIES
 from tests.captures import FIXTURES, store_and_log
 from tests.report.pages import HOSTILE, lookalikes, namesakes, page_of, scan_of
-from tests.report.results import HIGH, awkward_results, checked
+from tests.report.results import HIGH, awkward_results, checked, exposed, scanned
 
 pytestmark = pytest.mark.browser
 
@@ -36,6 +36,12 @@ RESULTS = {
     "waived": lambda _: replace(checked(HIGH), table=WAIVED),
     "crowd": lambda folder: scan_of(folder, namesakes(10_000)),
     "hostile": lambda folder: scan_of(folder, lookalikes([*HOSTILE, "W" * 500]), reveal=True),
+    "timeline": lambda _: scanned(
+        exposures=(
+            exposed("observed", (0, 9)),
+            exposed("inferred", (5, 5000), owner_tenants=("W" * 500,)),
+        )
+    ),
     "awkward": lambda _: awkward_results()[1],
 }
 
