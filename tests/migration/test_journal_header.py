@@ -96,6 +96,7 @@ def test_a_result_comes_back_from_the_header_as_it_went_in(cache):
         unattributed=3,
         recomputed=Recomputed("a-model", 2, 1, {"a reason": 4}),
         obstacles=("an obstacle",),
+        exposures=None,  # no command that writes computes them
     )
     header = RunFingerprint("migrate", RunSettings(), []).header(result, reveal=False)
     header = msgspec.convert(json.loads(json.dumps(msgspec.structs.asdict(header))), Header)
