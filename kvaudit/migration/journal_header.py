@@ -144,6 +144,7 @@ class _Finding(msgspec.Struct):
     entries: int = 0
     pattern: str | None = None
     cause: str | None = None
+    fields: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.rule not in RULES:
@@ -160,6 +161,7 @@ class _Finding(msgspec.Struct):
             entries=self.entries,
             pattern=self.pattern,
             cause=self.cause,
+            fields=self.fields,
         )
 
 

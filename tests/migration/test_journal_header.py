@@ -108,7 +108,8 @@ def test_a_result_comes_back_from_the_header_as_it_went_in(cache):
         "pictures",
         "exposures",
     }
-    assert _names(Finding) - header.report["findings"][0].keys() == {"fields", "example"}  # check's
+    only_from_check = {"example", "commands", "values"}
+    assert _names(Finding) - header.report["findings"][0].keys() == only_from_check
 
 
 def _names(kind):
