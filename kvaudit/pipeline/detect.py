@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,11 @@ from kvaudit.schemes.views import in_full, shortened
 
 SAMPLES = ((48, 8), (256, 48))
 """Requests to try, and blocks of each: a quick look, then a deeper one if nothing fits."""
+_REVERSED = Notice(
+    "layout",
+    "These names hold the first 8 bytes of each key, reversed, as llm-d wrote them before February "
+    "2026. A migration keeps that spelling, and a later llm-d does not look it up.",
+)
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,7 @@ def detect(possible_inputs: Iterable[Inputs], options: ScanOptions) -> Detected:
         warnings = (each.warning for each in (detector.stated, detector.asked) if each)
         notices = tuple(Notice("release", f"{warning}.") for warning in warnings if warning)
         if choice := detector.choose():
+            notices += (_REVERSED,) * detector.has_reversed_keys
             return Detected(inputs, stored, choice, notices)
         unexplained.append(Detected(inputs, stored, detector.with_random_root(), notices))
     return unexplained[0]
@@ -227,7 +233,23 @@ class Detector:
     def _as_shown(self, schemes: Sequence[Scheme]) -> list[Scheme]:
         """Adapts the schemes to the way the target's names show keys, such as shortened."""
         viewed = map(self._target.view, schemes)
-        return [shortened(scheme) if self._hints.short_keys else scheme for scheme in viewed]
+        if not self._hints.short_keys:
+            return list(viewed)
+        return [shortened(scheme, is_reversed=self.has_reversed_keys) for scheme in viewed]
+
+    @cached_property
+    def has_reversed_keys(self) -> bool:
+        """A store's short names have two spellings, and only recomputing tells them apart."""
+        if not self._hints.short_keys or self._hints.one_writer is not None:
+            return False
+        stated = lineage(self.stated) if self.stated and not self.stated.unstable else []
+        whole = [*stated, *(each for engine in self._hints.engines for each in candidates(engine))]
+
+        def fits(*, is_reversed: bool) -> bool:
+            schemes = [shortened(scheme, is_reversed=is_reversed) for scheme in whole]
+            return self._best_fit(schemes, self.block_size) is not None
+
+        return not fits(is_reversed=False) and fits(is_reversed=True)
 
     def _recorded_scheme(self) -> Scheme | None:
         try:

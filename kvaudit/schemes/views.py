@@ -23,17 +23,19 @@ class Shortened(Scheme):
     key_size = SHORT
     resumable = False
 
-    def __init__(self, whole: Scheme) -> None:
+    def __init__(self, whole: Scheme, *, is_reversed: bool = False) -> None:
+        """With `is_reversed`, it is the first 8 bytes backwards, as in llm-d's oldest names."""
         self.whole = whole
+        self.shown = slice(SHORT - 1, None, -1) if is_reversed else slice(-SHORT, None)
         for trait in _SHORTENED_TRAITS:
             setattr(self, trait, getattr(whole, trait))
 
     def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
-        return [key[-SHORT:] for key in self.whole.keys(request, block_size, parent)]
+        return [key[self.shown] for key in self.whole.keys(request, block_size, parent)]
 
 
-def shortened(scheme: Scheme) -> Scheme:
-    return scheme if scheme.key_size == SHORT else Shortened(scheme)
+def shortened(scheme: Scheme, *, is_reversed: bool = False) -> Scheme:
+    return scheme if scheme.key_size == SHORT else Shortened(scheme, is_reversed=is_reversed)
 
 
 def in_full(scheme: Scheme) -> Scheme:

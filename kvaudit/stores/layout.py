@@ -125,6 +125,8 @@ class Layout(ABC):
     It lets a listing spell that part in upper case. It must match nowhere else, since a model, a
     salt or a tag can be upper-case hex too.
     """
+    sidecar = ""
+    """What follows an entry's name in that of a second file, which moves and goes with it."""
 
     @abstractmethod
     def parse(self, name: str) -> tuple[Form, bytes] | None:

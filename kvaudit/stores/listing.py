@@ -94,6 +94,9 @@ def read_listing(
     reader.read(backend, text.size)
     store = Store(sorter.entries(), backend)
     notices = [*notices_on_names(sorter, store), Notice("sizes", _SIZES_UNSEEN)]
+    if layout.sidecar:
+        advice = f"When you delete or rename an entry, do the same to its {layout.sidecar} file."
+        notices.append(Notice("layout", advice))
     if any(phase.is_midway for _, phase in filter(None, map(parse_run, reader.runs))):
         doubt = HALFWAY.format("The store that was listed")
         notices.insert(0, Notice("half-migrated", doubt, is_doubt=True))

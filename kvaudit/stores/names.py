@@ -92,6 +92,10 @@ class NameSorter:
     def wants(self, name: str) -> bool:
         return (self._only or "") in name
 
+    def is_sidecar(self, name: str) -> bool:
+        entry = name.removesuffix(self.layout.sidecar)
+        return entry != name and self.wants(entry) and self.layout.parse(entry) is not None
+
     def number(self, form: Form) -> int:
         return self._forms.id(form)
 

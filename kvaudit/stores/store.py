@@ -46,6 +46,8 @@ class StoreTarget(NamedTarget):
     """The names that are not entries, or that `--only` leaves out."""
     unfinished_names: list[str]
     """Those of `others` that `unfinished` describes, in its order."""
+    sidecars: frozenset[str]
+    """The names of `Layout.sidecar`, which are not among `others`."""
 
     def with_pages_read(self, depth: Depth) -> Target:
         """No engine stores a checksum, so this finds only unreadable files and pages of zeros."""
@@ -100,8 +102,15 @@ class StoreTarget(NamedTarget):
 
         def moves() -> Iterator[Move]:
             yield from (Move(name, None if name in removed else name) for name in self.others)
+            ending, alone = self.layout.sidecar, set(self.sidecars)
             for entry, new_name in enumerate(renaming.names()):
-                yield Move(self.entries.name(entry), new_name, int(self.stamps[entry]))
+                name = self.entries.name(entry)
+                yield Move(name, new_name, int(self.stamps[entry]))
+                if alone and name + ending in alone:
+                    alone.remove(name + ending)
+                    yield Move(name + ending, new_name and new_name + ending)
+            # A sidecar without its entry makes the engine report a hit that it cannot load.
+            yield from (Move(name, None) for name in sorted(alone))
 
         like = next(filter(self.layout.is_metadata, self.others), None)
         new_files = [
@@ -109,7 +118,8 @@ class StoreTarget(NamedTarget):
             for name, text in destination.files.items()
             if name not in self.others
         ]
-        return Changes(self.path, moves, new_files, count=len(self.others) + len(self.entries))
+        count = len(self.others) + len(self.sidecars) + len(self.entries)
+        return Changes(self.path, moves, new_files, count=count)
 
 
 def read_store(
@@ -139,6 +149,7 @@ def read_store(
             f"{linked_folders:,}. Give each real folder as the target."
         )
         notices.append(Notice("linked-folders", text, is_doubt=True))
+    sidecars = frozenset(filter(sorter.is_sidecar, others))
     unfinished_names, unfinished = _unfinished(layout, filter(sorter.wants, others))
     return StoreTarget(
         path=path,
@@ -152,7 +163,8 @@ def read_store(
         backend=backend,
         sizes=size,
         stamps=np.asarray(stamps, np.int64),
-        others=others,
+        others=[name for name in others if name not in sidecars],
+        sidecars=sidecars,
         unfinished_names=unfinished_names,
     )
 

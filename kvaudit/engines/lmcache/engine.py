@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kvaudit.engines.lmcache import keys, mp_keys
+from kvaudit.engines.lmcache.gds_store import GdsLayout
 from kvaudit.engines.lmcache.mp_store import L2Layout
 from kvaudit.engines.lmcache.store import InProcessLayout
 from kvaudit.engines.row import Engine, InFront, Installed, LostSalts
@@ -25,7 +26,7 @@ ENGINE = Engine(
         "Blocks from the first media input on get no key. vLLM's xxhash algorithms, and the "
         "integer ones of vLLM up to 0.10.1, are not covered.",
     ),
-    layouts=(InProcessLayout(),),
+    layouts=(InProcessLayout(), GdsLayout()),
     installed=Installed(f"{__package__}.installed", environment=_NO_REPORTS),
     in_front=_VLLM,
 )

@@ -6,11 +6,13 @@ import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
+from urllib.parse import quote
 
 from kvaudit.core.entries import Form
 from kvaudit.core.scheme import Scheme
 
 DISK, CONNECTOR = "pt", "data"
+GDS = ("kvcache.safetensors", "weka1")
 DASH, SEPARATOR = "-", "-SEP-"
 AXES = ("KLNHD", "LNKHD", "LNHKD")
 """The orders in which a chunk's tensor may be stored."""
@@ -39,7 +41,7 @@ _OLDER_GENERATIONS = {
 
 _FILE = re.compile(
     r"(.+?)(@[0-9]+@[0-9]+)@([0-9a-f]{64}|0|-?[1-9a-f][0-9a-f]{0,77})"
-    r"(@[a-z][a-z0-9_]*|)(@[0-9]+|)(@.*%.*|)\.(data|pt)",
+    r"(@[a-z][a-z0-9_]*|)(@[0-9]+|)(@.*%.*|)\.(data|pt|kvcache\.safetensors|weka1)",
     re.DOTALL,
 )
 _FORMATS = ("vllm", "sgl", "huggingface")
@@ -50,6 +52,8 @@ def _spellings(scheme: Scheme) -> tuple[Spelling, ...]:
 
 
 def _slash(backend: str, spelling: Spelling) -> str:
+    if backend in GDS:
+        return "/"  # the whole key is percent-encoded
     return SEPARATOR if backend == CONNECTOR and spelling.has_dtype else DASH
 
 
@@ -81,6 +85,10 @@ class Chunk(Form):
         digits = format(value, "d" if self.spelling.decimal else "x")
         digits = key.hex() if self.number == "bytes" else digits
         text = f"{self.fmt}{self.model}{self.ranks}@{digits}{self.dtype}{self.layer}{self.suffix}"
+        if self.backend in GDS:
+            # The folders come from the hash as Python prints it, which is decimal for an integer.
+            shown = str(key if self.number == "bytes" else value)
+            text = f"{shown[:2]}/{shown[2:4]}/{quote(text, safe='', errors='surrogateescape')}"
         return f"{self.folder}{text.replace('/', self.slash)}.{self.backend}"
 
     def allows(self, scheme: Scheme) -> bool:
@@ -111,9 +119,13 @@ class Chunk(Form):
 
 
 def parse_chunk(name: str, untyped: Spelling = DECIMAL) -> tuple[Chunk, bytes] | None:
-    """`untyped` is the spelling of a name without a dtype whose hash can be decimal or hex."""
     folder, slash, file = name.rpartition("/")
-    match = _FILE.fullmatch(file) if file.endswith((".data", ".pt")) else None
+    return parse_file(folder + slash, file, untyped) if file.endswith((".data", ".pt")) else None
+
+
+def parse_file(folder: str, file: str, untyped: Spelling = DECIMAL) -> tuple[Chunk, bytes] | None:
+    """`untyped` is the spelling of a name without a dtype whose hash can be decimal or hex."""
+    match = _FILE.fullmatch(file)
     if match is None:
         return None
     head, ranks, digits, dtype, layer, tags, backend = match.groups()
@@ -132,7 +144,7 @@ def parse_chunk(name: str, untyped: Spelling = DECIMAL) -> tuple[Chunk, bytes] |
         number, key = _hash(digits, spelling)
     except OverflowError:
         return None
-    parts = folder + slash, head, ranks, dtype, layer, tags, backend
+    parts = folder, head, ranks, dtype, layer, tags, backend
     return _form(len(key), spelling, number, parts), key
 
 

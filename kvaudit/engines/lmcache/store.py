@@ -160,7 +160,8 @@ class InProcessLayout(Layout):
         """A name cannot hold `/`, so tags that differ only by how it is spelled share a file."""
         if not isinstance(scheme, Tagged):
             return scheme
-        slash = DASH if any(chunk.slash == DASH for chunk in _chunks(store)) else SEPARATOR
+        slashes = {chunk.slash for chunk in _chunks(store)}
+        slash = DASH if DASH in slashes else min(slashes, default=SEPARATOR)
         viewed = copy(scheme)
         viewed.respell = partial(names.read_back, slash=slash)
         return viewed
