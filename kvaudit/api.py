@@ -12,7 +12,8 @@ from dataclasses import replace
 from typing import ParamSpec, TypeVar, get_type_hints
 
 from kvaudit.core.results import CheckResult, ScanResult
-from kvaudit.migration.quarantine import PurgeResult, RollbackResult, purge, rollback
+from kvaudit.migration.quarantine import PurgeResult, RollbackResult, rollback
+from kvaudit.migration.quarantine import purge as purge_quarantine
 from kvaudit.pipeline.apply import apply_changes, open_applier
 from kvaudit.pipeline.check import check_digest, check_keys
 from kvaudit.pipeline.detect import detect
@@ -22,10 +23,12 @@ from kvaudit.pipeline.options import (
     CheckOptions,
     InvalidateOptions,
     MigrateOptions,
+    PathLike,
     ScanOptions,
     VerifyOptions,
 )
 from kvaudit.pipeline.plan import changes_of, plan_migration, refuse_if_unsafe, write_entries
+from kvaudit.pipeline.receipts import check_receipt, write_invalidate_receipt, write_purge_receipt
 from kvaudit.pipeline.recompute import check_model_options, recompute
 from kvaudit.pipeline.select import intent_of, read_selectors, select
 from kvaudit.pipeline.summarise import summarise
@@ -126,16 +129,28 @@ def invalidate(options: InvalidateOptions) -> ScanResult:
     The result has doubts if some of those may remain.
     """
     selectors = read_selectors(options)
+    others = {"--entries": options.entries, "--out": options.out}
+    check_receipt(options.receipt, options.target, options.inputs, others)
     with open_applier(options, intent_of(selectors, options)) as applier:
-        if earlier := applier.resume():
-            return earlier
-        with start(options) as workers:
-            inputs = open_inputs(options, workers, Depth.NAMES, options.prompts)
-            audit = judge(detect(inputs, options), options)
-        planned = select(audit, selectors, options)
-        write_entries(audit, planned, options)
-        result = summarise("invalidate", audit, planned, options)
-        return apply_changes(applier, changes_of(audit, planned), result, audit.target.nested)
+        if (result := applier.resume()) is None:
+            with start(options) as workers:
+                inputs = open_inputs(options, workers, Depth.NAMES, options.prompts)
+                audit = judge(detect(inputs, options), options)
+            planned = select(audit, selectors, options)
+            write_entries(audit, planned, options)
+            result = summarise("invalidate", audit, planned, options)
+            changes = changes_of(audit, planned)
+            result = apply_changes(applier, changes, result, audit.target.nested)
+        write_invalidate_receipt(applier, result, selectors, options)
+    return result
+
+
+def purge(target: PathLike, *, receipt: PathLike | None = None) -> PurgeResult:
+    """Deletes the quarantine and the journals. No rollback is possible afterwards."""
+    check_receipt(receipt, target)
+    result = purge_quarantine(target)
+    write_purge_receipt(receipt, result)
+    return result
 
 
 @_takes(CheckOptions)

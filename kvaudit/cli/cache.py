@@ -124,13 +124,18 @@ def rollback_command(target: ChangedCache) -> None:
     print("kvaudit: warning:", effect, file=sys.stderr)
 
 
-def purge_command(target: ChangedCache) -> None:
+def purge_command(
+    target: ChangedCache,
+    receipt: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a JSON record of what was deleted.")
+    ] = None,
+) -> None:
     """Delete the files that in-place runs have quarantined. No rollback is possible afterwards."""
     from kvaudit.api import purge
     from kvaudit.report.common import counted, printable
 
     with _advice_on_interrupt(target):
-        result = purge(target)
+        result = purge(target, receipt=receipt)
     if not result.runs:
         print(printable(f"{target} has no quarantine."))
         return
@@ -138,7 +143,8 @@ def purge_command(target: ChangedCache) -> None:
     if result.linked:
         print(
             f"Removed {files}, but the pages of {result.linked:,} of them are still on disk: "
-            "another folder has hard links to them, such as one written by --out or `cp -l`. "
+            "another folder has hard links to them, such as one written by --out or `cp -l`, "
+            "or they were symbolic links into another folder. "
             "Invalidate and purge that folder too, or delete it."
         )
     else:
@@ -149,7 +155,8 @@ def purge_command(target: ChangedCache) -> None:
 def _keywords(options: ScanOptions, format: Format, output: Path | None) -> dict[str, Any]:
     """The arguments for the command's function in `kvaudit.api`, once its outputs are checked."""
     given = keywords(options)
-    files, folders = {"--entries": options.entries}, {"--out": given.get("out")}
+    files = {"--entries": options.entries, "--receipt": given.get("receipt")}
+    folders = {"--out": given.get("out")}
     check_outputs(output, options.inputs, files, folders, *paths(options.target))
     return given | {"pictures": format is Format.html}
 

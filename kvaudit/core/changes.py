@@ -34,7 +34,10 @@ class Move(NamedTuple):
     new_name: str | None
     """None if the file is dropped from the cache. Equal to `name` if it is kept unchanged."""
     stamp: int | None = None
-    """The file's `file_stamp` at the audit. A different stamp means that it has changed since."""
+    """The file's `file_stamp` at the audit. A different stamp means that it has changed since.
+
+    In a store, only entries have one.
+    """
 
 
 class NewFile(NamedTuple):
@@ -49,6 +52,17 @@ class NewFile(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Amount:
+    """Some entries, and the bytes of their pages. Temporary files and metadata do not count."""
+
+    entries: int = 0
+    bytes: int = 0
+
+    def __add__(self, other: Amount) -> Amount:
+        return Amount(self.entries + other.entries, self.bytes + other.bytes)
+
+
+@dataclass(frozen=True)
 class Changes:
     root: Path
     moves: Callable[[], Iterable[Move]]
@@ -59,6 +73,8 @@ class Changes:
     """Whether the files are only usable together. If so, one changed file fails the migration."""
     count: int | None = None
     """The number of moves, for the progress bar."""
+    dropped: Amount = Amount()
+    """The entries that are not carried."""
 
     def tracked_moves(self, title: str) -> Iterable[Move]:
         return tracked(self.moves(), Stage(title, "files", self.count))

@@ -71,6 +71,8 @@ class ScanResult(Judged):
     """Why `migrate` would refuse this cache, even with `--trust-log`. It includes the doubts."""
     exposures: tuple[Exposure, ...] | None = None
     """From `scan` and `verify`: who was served whose pages, the worst first."""
+    prompts: int | None = None
+    """How many requests `--prompts` gave. None if the result is from a journal that lacks it."""
 
     @property
     def coverage(self) -> float:

@@ -88,4 +88,7 @@ def write_output(path: Path, chunks: Iterable[bytes], *, private: bool) -> None:
 
 
 def _is_stream(path: Path) -> bool:
-    return path.is_fifo() or path.is_char_device() or path.is_socket()
+    try:
+        return path.is_fifo() or path.is_char_device() or path.is_socket()
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
-from kvaudit.core.changes import Changes, Phase
+from kvaudit.core.changes import Amount, Changes, Phase
 from kvaudit.core.errors import KvauditError, OperationFailed
 from kvaudit.core.findings import Notice
 from kvaudit.core.results import ScanResult
@@ -33,6 +33,16 @@ _NO_ENTRIES_FILE = Notice(
 )
 
 
+class Removal(NamedTuple):
+    """What one command took out of a cache."""
+
+    amount: Amount
+    kept_in: Literal["quarantine", "source", "links"] | None
+    """Where the pages still are."""
+    earlier: Amount = Amount()
+    """What the same command had removed, if it had already finished once."""
+
+
 class Applier(Protocol):
     """Writes changes to one kind of store. Its callers know nothing of files or renames."""
 
@@ -50,6 +60,9 @@ class Applier(Protocol):
 
     def apply(self, changes: Changes, result: ScanResult) -> ScanResult:
         """Makes the checks of `preflight`, then the changes. Adds the outcome to `result`."""
+
+    def removal(self) -> Removal:
+        """What `resume` and `apply` have removed."""
 
 
 @dataclass(frozen=True)
@@ -79,14 +92,18 @@ class DryRun:
     def apply(self, changes: Changes, result: ScanResult) -> ScanResult:
         return _with_notices(result, *self.preflight(changes))
 
+    def removal(self) -> Removal:
+        return Removal(Amount(), "source")
 
-@dataclass(frozen=True)
+
+@dataclass
 class NewFolder:
     """Writes the result to `out`, and leaves `root` as it is."""
 
     root: Path
     out: Path
     only: str | None = None
+    left_out: Amount = field(default_factory=Amount)
 
     def resume(self) -> None:
         """`out` appears whole or not at all, so an interrupted run just starts again."""
@@ -108,12 +125,17 @@ class NewFolder:
                 result,
                 _other_writer(interference, "These changes were not copied to the new folder."),
             )
+        self.left_out = changes.dropped
         return replace(result, written=str(self.out))
+
+    def removal(self) -> Removal:
+        return Removal(self.left_out, "source")
 
 
 class _EarlierRun(NamedTuple):
     """A run of the same command, which is finished by now."""
 
+    run: Run
     result: ScanResult
     needs_audit: bool
     """Whether the evidence or the cache has changed since, so that more entries may have to go."""
@@ -133,6 +155,8 @@ class InPlace:
     wants_entries: bool = False
     earlier: _EarlierRun | None = None
     """What `resume` found."""
+    own: Run | None = None
+    """The run that `apply` made."""
 
     def resume(self) -> ScanResult | None:
         with reporting_disk_errors(self.root, NO_DATA_LOST):
@@ -155,7 +179,7 @@ class InPlace:
         with reporting_disk_errors(self.root, NO_DATA_LOST):
             if footprint.folders:
                 header = self.fingerprint.header(result, reveal=self.reveal)
-                run = prepare_run(changes, footprint, header)
+                self.own = run = prepare_run(changes, footprint, header)
                 with closing(Journal(run)) as journal:
                     notices = _in_place_notices(self._transaction(run, journal).finish())
             else:
@@ -166,6 +190,13 @@ class InPlace:
         if earlier and earlier.was_interrupted:
             notices.append(_AUDITED_AGAIN)
         return _with_notices(result, *notices)
+
+    def removal(self) -> Removal:
+        """Counts what is in the quarantine, since an engine may have evicted a file before that."""
+        own, earlier = _quarantined(self.own), _quarantined(self.earlier and self.earlier.run)
+        if self.earlier and self.earlier.was_interrupted:
+            return Removal(own + earlier, "quarantine")
+        return Removal(own, "quarantine", earlier)
 
     @contextmanager
     def explaining_second_audit(self) -> Iterator[None]:
@@ -197,12 +228,13 @@ class InPlace:
                 result = _with_notices(result, _RESUMED, *_in_place_notices(interference))
                 # The operator must hear of another writer before anything more is changed.
                 needs_audit &= not interference.wrote_files
-                return _EarlierRun(result, needs_audit, was_interrupted=True)
+                return _EarlierRun(run, result, needs_audit, was_interrupted=True)
             run.enter(Phase.DONE)  # in case that run was killed before its last sync
             interference = self._transaction(run, journal).find_interference()
         if interference.added if is_empty else interference:
             return None  # the cache has been used since, so that result no longer describes it
-        return _EarlierRun(_with_notices(result, _ALREADY_DONE), needs_audit, was_interrupted=False)
+        result = _with_notices(result, _ALREADY_DONE)
+        return _EarlierRun(run, result, needs_audit, was_interrupted=False)
 
     def _footprint(self, changes: Changes) -> Footprint:
         with reporting_disk_errors(self.root, _NOTHING_CHANGED):
@@ -210,6 +242,14 @@ class InPlace:
 
     def _transaction(self, run: Run, journal: Journal) -> Transaction:
         return Transaction(run, journal, self.descriptor, self.only)
+
+
+def _quarantined(finished: Run | None) -> Amount:
+    if finished is None:
+        return Amount()
+    run = replace(finished, phase=Phase.DONE)
+    with reporting_disk_errors(run.root, NO_DATA_LOST), closing(Journal(run)) as journal:
+        return journal.quarantined(run)
 
 
 def _in_place_notices(interference: Interference) -> list[Notice]:

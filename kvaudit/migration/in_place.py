@@ -54,7 +54,8 @@ def prepare_run(changes: Changes, footprint: Footprint, header: Header) -> Run:
         items = chain(list(_write_new_files(changes, run)), moves)
         _write(os.path.join(run.path, ORIGIN), [])
         manifest = changes.new_files[-1].name if changes.indivisible else None
-        header = replace(header, origin=origin_of(run), keystone=manifest)
+        dropped = changes.dropped.entries, changes.dropped.bytes
+        header = replace(header, origin=origin_of(run), keystone=manifest, dropped=dropped)
         _write(os.path.join(run.path, JOURNAL), encode(header, footprint.folders, items))
     except BaseException:
         with suppress(OSError):  # The next run deletes whatever is left.

@@ -22,7 +22,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import xxhash
 
-from kvaudit.core.changes import CONTROL, Phase, file_stamp, parse_run, same_stamp
+from kvaudit.core.changes import CONTROL, Amount, Phase, file_stamp, parse_run, same_stamp
 from kvaudit.core.errors import InputError
 from kvaudit.files import disk
 from kvaudit.files.errors import PARSE_ERRORS, Malformed, bad_input, unreadable
@@ -153,6 +153,8 @@ class Header(msgspec.Struct, frozen=True):
     """A snapshot's manifest. It leaves first and returns last, so half a snapshot never opens."""
     origin: tuple[_Stamp, _Time] = (0, 0)
     """The stamp and change time of the `ORIGIN` file."""
+    dropped: tuple[int, int] = (0, 0)
+    """The entries and bytes that the run is to remove. Release 0.1.0 did not record them."""
 
 
 class _Line(msgspec.Struct, forbid_unknown_fields=True):
@@ -228,6 +230,19 @@ class Journal:
         )
         for name, new_name, stamp in rows:
             yield Item(name, name if new_name == "" else new_name, stamp)
+
+    def quarantined(self, run: Run) -> Amount:
+        """The entries that are now in the folder of the run, which must not be midway."""
+        planned, found = 0, []
+        for number, item in enumerate(self.items()):
+            planned += item.new_name is None
+            if item.name and item.stamp is not None:
+                with suppress(FileNotFoundError):
+                    status = os.lstat(os.path.join(run.root, run.holding_name(number)))
+                    found.append(status.st_size * stat.S_ISREG(status.st_mode))
+        if self.header.keystone:  # a snapshot's files hold many pages, and some of them stay
+            return Amount(*self.header.dropped) if len(found) == planned else Amount()
+        return Amount(len(found), sum(found))
 
     def _lines(self) -> Iterator[bytes]:
         self._file.seek(0)

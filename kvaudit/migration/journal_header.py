@@ -200,6 +200,7 @@ class _Report(msgspec.Struct):
     unattributed: int | None = None
     recomputed: _Recomputed | None = None
     obstacles: tuple[str, ...] = ()
+    prompts: int | None = None
 
 
 def recorded_result(header: Header, target: str, *, reveal: bool) -> ScanResult:
@@ -240,4 +241,5 @@ def recorded_result(header: Header, target: str, *, reveal: bool) -> ScanResult:
         if model
         else None,
         obstacles=report.obstacles,
+        prompts=report.prompts,
     )

@@ -7,12 +7,12 @@ import stat
 from array import array
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from kvaudit.core.changes import CONTROL, HALFWAY, Phase
+from kvaudit.core.changes import CONTROL, HALFWAY, Amount, Phase
 from kvaudit.core.errors import InputError
 from kvaudit.files.errors import reporting_disk_errors
 from kvaudit.files.walk import walk
@@ -38,7 +38,10 @@ class PurgeResult:
     files: int
     bytes: int
     linked: int = 0
-    """How many of `files` are still on disk, because they have a hard link elsewhere."""
+    """How many of `files` are still on disk, because they have a hard link elsewhere, or are
+    symbolic links."""
+    pages: Amount = field(default_factory=Amount)
+    """The entries among `files`, as far as their journals could be read."""
 
 
 def rollback(target: str | os.PathLike[str]) -> RollbackResult:
@@ -75,25 +78,34 @@ def purge(target: str | os.PathLike[str]) -> PurgeResult:
             raise InputError(f"{HALFWAY.format(root)} A purge now would delete sound entries")
         if not runs:
             _refuse_wrong_folder(root)
+        pages = sum(map(_quarantined_entries, runs), Amount())
         files, size, linked = _count_quarantined([run.enter(Phase.PURGING) for run in runs])
         delete_obsolete_runs(root)
-    return PurgeResult(str(root), len(runs), files, size, linked)
+    return PurgeResult(str(root), len(runs), files, size, linked, pages)
+
+
+def _quarantined_entries(run: Run) -> Amount:
+    """An interrupted purge may have deleted the journal. That must not stop the next purge."""
+    with suppress(InputError), closing(Journal(run)) as journal:
+        return journal.quarantined(run)
+    return Amount()
 
 
 def _count_quarantined(runs: list[Run]) -> tuple[int, int, int]:
     """The files, their bytes, and how many of them also have a name outside the quarantine."""
-    files = size = 0
+    files = size = symbolic = 0
     inodes, links = array("Q"), array("Q")
     for run in runs:
         for file in walk(Path(run.path)):
             if "/" in file.name:  # a quarantined file, not the journal
                 files, size = files + 1, size + max(file.size, 0)
                 status = os.lstat(os.path.join(run.path, file.name))
+                symbolic += stat.S_ISLNK(status.st_mode)
                 if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
                     inodes.append(status.st_ino)
                     links.append(status.st_nlink)
     _, inode, names = np.unique(inodes, return_inverse=True, return_counts=True)
-    return files, size, int(np.count_nonzero(np.asarray(links) > names[inode]))
+    return files, size, symbolic + int(np.count_nonzero(np.asarray(links) > names[inode]))
 
 
 def _refuse_wrong_folder(root: Path) -> None:

@@ -241,6 +241,12 @@ class InvalidateOptions(WriteOptions):
         "--prompts FILE", "A file of requests, in the format of a request log.", ()
     )
     unknown: bool = _remove("--unknown", "Every entry that the evidence does not explain.", False)
+    receipt: PathLike | None = _output("--receipt FILE", "Write a JSON record of what was removed.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.receipt is not None and self.dry_run:
+            raise InputError("--dry-run removes nothing, so it cannot write a --receipt")
 
     @property
     def inputs(self) -> list[Path]:

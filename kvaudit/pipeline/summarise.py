@@ -78,6 +78,7 @@ def summarise(command: str, audit: Audit, planned: Planned, options: ScanOptions
         needs_trust=needs_trust,
         can_migrate=_can_migrate(planned.destination, is_asked_for=command == "migrate"),
         unattributed=planned.unattributed,
+        prompts=audit.evidence.prompt_tally.requests,
         recomputed=audit.model_check.summary if audit.model_check else None,
         pictures=_pictures(audit, action, by_scheme, findings, label) if options.pictures else None,
         obstacles=() if command == "invalidate" else tuple(blockers),

@@ -14,7 +14,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from kvaudit.core.changes import Changes, Move, NewFile
+from kvaudit.core.changes import Amount, Changes, Move, NewFile
 from kvaudit.core.columns import Table, key_bytes
 from kvaudit.core.entries import Entries, Form
 from kvaudit.core.findings import Notice
@@ -119,7 +119,9 @@ class StoreTarget(NamedTarget):
             if name not in self.others
         ]
         count = len(self.others) + len(self.sidecars) + len(self.entries)
-        return Changes(self.path, moves, new_files, count=count)
+        sizes = self.sizes[~renaming.carried]
+        dropped = Amount(len(sizes), int(sizes.clip(0).sum()))
+        return Changes(self.path, moves, new_files, count=count, dropped=dropped)
 
 
 def read_store(

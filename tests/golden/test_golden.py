@@ -20,6 +20,7 @@ FORMATS = "text", "json", "sarif", "junit", "html"
 STORES = sorted(CAPTURES.glob("*/store"))
 SNAPSHOTS = sorted(path.parent for path in FIXTURES.glob("snapshots/*/manifest.json"))
 STREAMS = sorted([*CAPTURES.glob("*/*.msgpack"), *CAPTURES.glob("trtllm-*/*.*.json")])
+TIME = r"\d{4}-\d\d-\d\d[T ][\d:]+"
 POISONED = "captures/vllm-0.30-store/store --requests captures/vllm-0.30-store/requests.jsonl"
 REPORTS = {
     "scan-store": f"scan {POISONED}",
@@ -42,7 +43,9 @@ def transcript(kvaudit, tmp_path, monkeypatch, no_syncs):
 
     def run(command):
         done = kvaudit(*shlex.split(command))
-        lines = [f"$ kvaudit {command}", f"exit {done.code}", printed(done.out)]
+        # The files' times are those of the checkout.
+        said = re.sub(rf"(Written\D*|(?:old|new)est\D*){TIME}(?: to {TIME})?", r"\1TIME", done.out)
+        lines = [f"$ kvaudit {command}", f"exit {done.code}", printed(said)]
         if not done.out.startswith(("{", "<")):  # else it repeats the report's notes
             lines.append(done.err.rstrip())
         if (entries := Path("entries.jsonl")).exists():

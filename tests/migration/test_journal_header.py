@@ -79,7 +79,7 @@ def test_every_option_that_decides_a_result_is_in_the_digests():
         "entries",
         "reveal",
     }
-    immaterial |= {"pictures", "jobs", "executor", "scheduler", "device"}
+    immaterial |= {"pictures", "jobs", "executor", "scheduler", "device", "receipt"}
     options = _names(MigrateOptions) | _names(InvalidateOptions)
     assert options - in_intent - immaterial == {*_names(RunSettings), *EVIDENCE_OPTIONS}
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from kvaudit.core.changes import Changes, Move, NewFile
+from kvaudit.core.changes import Amount, Changes, Move, NewFile
 from kvaudit.core.columns import NONE, KeyBytes, Mask
 from kvaudit.core.errors import InputError
 from kvaudit.core.records import LOST, Records
@@ -72,7 +72,10 @@ class Rewrite:
             Move(name, None if name in dropped else name, stamp)
             for name, stamp in self.folder.stamps().items()
         ]
-        return Changes(self.folder.path, lambda: moves, new_files, indivisible=True)
+        lost = self.index.page[~self.carried]
+        pages = sum(len(own) for shard, own in self.pages.by_shard(np.unique(lost)) if shard)
+        amount = Amount(len(lost), pages * (self.pages.format.size if self.pages.format else 0))
+        return Changes(self.folder.path, lambda: moves, new_files, indivisible=True, dropped=amount)
 
     def _kept_pages(self) -> Pages:
         """Ascending, so that a page's place here is its new number."""
