@@ -73,6 +73,8 @@ class ScanResult(Judged):
     """From `scan` and `verify`: who was served whose pages, the worst first."""
     prompts: int | None = None
     """How many requests `--prompts` gave. None if the result is from a journal that lacks it."""
+    inventory: Inventory | None = None
+    """Set if a store or a listing was scanned without evidence."""
 
     @property
     def coverage(self) -> float:
@@ -100,6 +102,25 @@ class Exposure:
     first: datetime | None
     last: datetime | None
     locations: tuple[Location, ...]
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """What a store's names show without evidence. A listing has no bytes and no times."""
+
+    engine: str
+    store: str
+    """Which of the engine's stores it is, in words."""
+    models: tuple[str, ...]
+    entries: int
+    bytes: int | None
+    oldest: datetime | None
+    """The earliest modification time of an entry."""
+    newest: datetime | None
+    namespaces: int
+    """How many distinct salts or sets of tags the names spell."""
+    next: str
+    """How to get evidence."""
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,11 @@ class Engine(SchemeTable):
 
     layouts: tuple[Layout, ...] = ()
     """The ways in which it names stored pages."""
+    evidence_advice: str = (
+        "Start the engine on an empty store, and log each request's tokens, salt and adapter at "
+        "your gateway, as JSON Lines in a folder DIR. Then pass --requests DIR."
+    )
+    """The next step for a store that was scanned without evidence. It must lead to a folder DIR."""
     event_readers: tuple[ReaderType, ...] = ()
     installed: Installed | None = None
     server: Server | None = None

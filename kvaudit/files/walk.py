@@ -42,6 +42,8 @@ class File(NamedTuple):
     """-1 for anything but a regular file."""
     stamp: int
     links_to_folder: bool
+    modified: float | None = None
+    """In Unix seconds, if known."""
 
 
 def walk(root: Path, nested: list[str] | None = None) -> Iterator[File]:
@@ -78,7 +80,7 @@ def _file(folder: str, item: os.DirEntry[str]) -> File | None:
     except FileNotFoundError:
         return None
     if stat.S_ISREG(status.st_mode):
-        return File(folder + item.name, status.st_size, file_stamp(status), False)
+        return File(folder + item.name, status.st_size, file_stamp(status), False, status.st_mtime)
     return File(folder + item.name, -1, file_stamp(status), os.path.isdir(item.path))
 
 

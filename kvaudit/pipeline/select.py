@@ -244,6 +244,10 @@ def _unattributed(explanation: Explanation, selectors: Sequence[Selector]) -> Ma
     if keys.any():
         unsure |= with_descendants(facts, schemes, keys)[facts.key]
     unsure |= judgement.claims.owner[facts.key] == NONE
+    # What looks like a dropped field may be a request that is missing from the log.
+    if facts.dropped:
+        logged = keys_of(facts.as_sent, schemes, np.ones(len(facts.as_sent.blocks), np.bool_))
+        unsure |= facts.dropped_keys(schemes)[facts.key] & ~logged[facts.key]
     return unsure
 
 

@@ -25,6 +25,7 @@ from kvaudit.engines.catalog import newest, scheme_label, storage_beside
 from kvaudit.evidence.requests import Reordering
 from kvaudit.pipeline.adapters import front_title
 from kvaudit.pipeline.audit import Audit, Explanation
+from kvaudit.pipeline.inventory import take_inventory
 from kvaudit.pipeline.options import ScanOptions
 from kvaudit.pipeline.plan import Planned, obstacles
 from kvaudit.schemes.views import in_full
@@ -78,6 +79,7 @@ def summarise(command: str, audit: Audit, planned: Planned, options: ScanOptions
         needs_trust=needs_trust,
         can_migrate=_can_migrate(planned.destination, is_asked_for=command == "migrate"),
         unattributed=planned.unattributed,
+        inventory=take_inventory(audit) if command in ("scan", "verify") else None,
         prompts=audit.evidence.prompt_tally.requests,
         recomputed=audit.model_check.summary if audit.model_check else None,
         pictures=_pictures(audit, action, by_scheme, findings, label) if options.pictures else None,

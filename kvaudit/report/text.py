@@ -77,7 +77,13 @@ def render(result: Result, console: Console, repeated: Sequence[str] | None = No
 
 
 def _show_cache(console: Console, result: ScanResult) -> None:
-    if result.entries["total"]:
+    if result.inventory:
+        table = Table.grid(padding=(0, 2))
+        for title, text in words.inventory(result.inventory).items():
+            table.add_row(_plain(title, "bold"), _plain(text))
+        console.line()
+        _show(console, table, 2)
+    elif result.entries["total"]:
         console.line()
         _show(console, _status_table(result), 2)
     if words.schemes(result):
@@ -94,6 +100,8 @@ def _show_cache(console: Console, result: ScanResult) -> None:
     if outcome := words.outcome(result):
         console.line()
         _show(console, _plain(outcome))
+    if result.inventory:
+        console.line()
 
 
 def _status_table(result: ScanResult) -> Table:

@@ -11,6 +11,8 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+from rich.filesize import decimal
+
 from kvaudit.audit.labels import listing
 from kvaudit.core.errors import InputError
 from kvaudit.core.findings import Finding, Verdict
@@ -18,6 +20,7 @@ from kvaudit.core.results import (
     PROPERTIES,
     CheckResult,
     Exposure,
+    Inventory,
     PairOutcome,
     ScanResult,
     SchemeSummary,
@@ -189,6 +192,25 @@ def percent(share: float) -> str:
     return f"{math.floor(share * 1000 + 1e-9) / 10:g}%"
 
 
+def inventory(found: Inventory) -> dict[str, str]:
+    """Its rows, by their titles."""
+    size = "" if found.bytes is None else f" ({decimal(found.bytes)})"
+    times = dict.fromkeys(t.replace("T", " ")[:-4] for t in (found.oldest, found.newest) if t)
+    spelled = counted(found.namespaces, "salt or set of tags", "salts or sets of tags")
+    rows = {
+        "Store": found.store,
+        "Models" if len(found.models) > 1 else "Model": listing(found.models)
+        if found.models
+        else "",
+        "Entries": f"{found.entries:,}{size}",
+        "Written": f"{' to '.join(times)} UTC" if times else "",
+        "Tenants": f"the names hold {spelled}"
+        if found.namespaces
+        else "the names do not show them",
+    }
+    return {title: text for title, text in rows.items() if text}
+
+
 def outcome(result: ScanResult) -> str | None:
     """What becomes of the entries, if there is a plan for them."""
     if result.command == "invalidate":
@@ -228,6 +250,8 @@ def _scan_summary(result: ScanResult) -> str:
         return f"{unsafe:,} of {counted(stored['total'], 'key')} are shared or follow a shared key"
     if unsafe:
         return f"{unsafe:,} of {total} must not be served"
+    if result.inventory:
+        return f"without evidence, kvaudit cannot tell who wrote {total}"
     if result.verdict == "inconclusive":
         return "the evidence does not show that this cache is clean"
     if dropped := sum(f.entries for f in result.findings if f.rule == "field-dropped"):
@@ -276,6 +300,12 @@ def _removal(result: ScanResult) -> str:
 
 
 def _scan_steps(result: ScanResult, repeated: Sequence[str] | None) -> Iterator[Step]:
+    if result.inventory:
+        again = ["kvaudit", result.command, _argument(subject(result)), *(repeated or ())]
+        yield Step(
+            f"No request log yet? {result.inventory.next}",
+            shlex.join([*again, "--requests", "DIR"]),
+        )
     if can_roll_back(result):
         for name, purpose in _AFTER_IN_PLACE.items():
             yield Step(purpose, shlex.join(["kvaudit", name, _argument(subject(result))]))

@@ -24,7 +24,7 @@ class Backend(Protocol):
     """What a message calls the store."""
 
     def objects(self) -> Iterator[File]:
-        """Each object's name and size, and a stamp that changes when it is rewritten."""
+        """Each object's name, size and time, and a stamp that changes when it is rewritten."""
 
     def read(self, name: str, start: int = 0, length: int | None = None) -> bytes | None:
         """The bytes from `start`: all of them, or `length` if the object has that many.

@@ -170,6 +170,10 @@ class Layout(ABC):
         """The model that such a name shows, spelled alike for every rank, pool and release."""
         return None
 
+    def model_title(self, store: Store, form: Form) -> str | None:
+        """The model as its operator spells it, if the store shows more of that than `model`."""
+        return self.model(form)
+
     def rank(self, store: Store, form: Form) -> Rank | None:
         """Which rank wrote such a name, if the name or the store's configuration says."""
         return None

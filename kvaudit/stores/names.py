@@ -18,7 +18,7 @@ from kvaudit.core.findings import Notice
 from kvaudit.core.scheme import Scheme
 from kvaudit.stores.backend import Backend
 from kvaudit.stores.layout import Layout, Store
-from kvaudit.stores.target import Destination, Target, Upgrade
+from kvaudit.stores.target import Destination, Stock, Target, Upgrade
 
 WIDEST_KEY = 32
 _MODELS_SHOWN = 4
@@ -141,6 +141,10 @@ class NamedTarget(Target):
         return Store(self.entries, self.backend)
 
     site = store
+
+    def stock(self) -> Stock:
+        models = {self.layout.model_title(self.store, form) for form in self.entries.forms}
+        return Stock(self.layout.title, tuple(sorted(filter(None, models))))
 
     def view(self, scheme: Scheme) -> Scheme:
         return self.layout.view(self.store, scheme)

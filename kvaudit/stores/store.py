@@ -30,7 +30,7 @@ from kvaudit.stores.names import (
     hints_of,
     notices_on_names,
 )
-from kvaudit.stores.target import Depth, Destination, Renaming, Target
+from kvaudit.stores.target import Depth, Destination, Renaming, Stock, Target
 
 _FILES_A_BATCH = 256
 _READ_BYTES = 1 << 20
@@ -42,12 +42,18 @@ Content = Literal["data", "zeros", "empty", "unreadable"]
 class StoreTarget(NamedTarget):
     sizes: Sizes
     stamps: NDArray[np.int64]
+    modified: tuple[float, float] | None
+    """The earliest and the latest time of an entry."""
     others: list[str]
     """The names that are not entries, or that `--only` leaves out."""
     unfinished_names: list[str]
     """Those of `others` that `unfinished` describes, in its order."""
     sidecars: frozenset[str]
     """The names of `Layout.sidecar`, which are not among `others`."""
+
+    def stock(self) -> Stock:
+        size = int(self.sizes.clip(0).sum())
+        return super().stock()._replace(bytes=size, modified=self.modified)
 
     def with_pages_read(self, depth: Depth) -> Target:
         """No engine stores a checksum, so this finds only unreadable files and pages of zeros."""
@@ -132,6 +138,7 @@ def read_store(
     del first  # or it would hold on to every file
     sorter = NameSorter(layout, known, only)
     sizes, stamps, others, linked_folders = array("q"), array("q"), [], 0
+    times = array("d")
     for file in tracked(files, Stage("Listing", "files")):
         if sorter.add(file.name):
             others.append(file.name)
@@ -139,6 +146,8 @@ def read_store(
         else:
             sizes.append(file.size)
             stamps.append(file.stamp)
+            if file.modified is not None:
+                times.append(file.modified)
     store, size = Store(sorter.entries(), backend), np.asarray(sizes, np.int64)
     store = Store(store.entries.also_damaged(layout.damaged(store, size)), backend)
     notices = [
@@ -165,6 +174,7 @@ def read_store(
         backend=backend,
         sizes=size,
         stamps=np.asarray(stamps, np.int64),
+        modified=(np.min(times), np.max(times)) if times else None,
         others=[name for name in others if name not in sidecars],
         sidecars=sidecars,
         unfinished_names=unfinished_names,

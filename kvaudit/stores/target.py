@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -92,6 +92,16 @@ class Upgrade:
     """Whether the operator says that both releases order the bytes of a page alike."""
 
 
+class Stock(NamedTuple):
+    """What a store shows of its entries without evidence."""
+
+    title: str
+    models: tuple[str, ...]
+    bytes: int | None = None
+    modified: tuple[float, float] | None = None
+    """The earliest and the latest time, in Unix seconds."""
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Target:
     path: Path
@@ -119,6 +129,10 @@ class Target:
 
     def noting(self: T, *notices: Notice) -> T:
         return replace(self, notices=(*self.notices, *notices))
+
+    def stock(self) -> Stock | None:
+        """None if the target is evidence of its own."""
+        return None
 
     def without_names(self) -> Target:
         """Uses less memory, for a command that will name no entry."""

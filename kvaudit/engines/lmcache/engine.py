@@ -11,6 +11,12 @@ from kvaudit.schemes.table import Caveat
 
 _VLLM = InFront("vllm", options="algo=sha256,seed=0", example="0.30")
 _NO_REPORTS = {"LMCACHE_TRACK_USAGE": "false", "VLLM_NO_USAGE_STATS": "1"}
+_EVIDENCE_ADVICE = (
+    "Start LMCache on an empty store, and log each request's tokens, salt, adapter and tags in a "
+    "folder DIR. If you use no tags, vLLM can do that: install kvaudit beside it, and set "
+    "`KVAUDIT_TAP=DIR` and `KVAUDIT_TAP_TOKENS=1`. DIR then holds prompts and salts. Then pass "
+    "--requests DIR."
+)
 
 ENGINE = Engine(
     name="lmcache",
@@ -29,6 +35,7 @@ ENGINE = Engine(
     layouts=(InProcessLayout(), GdsLayout()),
     installed=Installed(f"{__package__}.installed", environment=_NO_REPORTS),
     in_front=_VLLM,
+    evidence_advice=_EVIDENCE_ADVICE,
 )
 
 MP_ENGINE = Engine(
@@ -45,6 +52,7 @@ MP_ENGINE = Engine(
     layouts=(L2Layout(),),
     installed=Installed(f"{__package__}.mp_installed", environment=_NO_REPORTS),
     in_front=_VLLM,
+    evidence_advice=_EVIDENCE_ADVICE,
     lost_salts=LostSalts(
         "connector",
         "No file name in this store has a salt, which is what LMCache's TensorRT-LLM connector "

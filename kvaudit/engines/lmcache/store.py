@@ -140,6 +140,9 @@ class InProcessLayout(Layout):
     def model(self, form: Form) -> str:
         return names.read_back(_chunk(form).model, DASH)
 
+    def model_title(self, store: Store, form: Form) -> str:
+        return _chunk(form).model
+
     def rank(self, store: Store, form: Form) -> Rank:
         _, ranks, rank = _chunk(form).ranks.split("@")
         return Rank(int(rank), int(ranks))

@@ -22,6 +22,12 @@ ENGINE = Engine(
         "The event schemes do not cover 1.0.1's reserved salts, or its tokens from 1,000,000 up.",
     ),
     layouts=(SglangLayout(),),
+    evidence_advice=(
+        "Start SGLang on an empty store with `--log-requests --log-requests-level 3`, and save its "
+        "log in a folder DIR. That log holds prompts, and has tokens only for requests that are "
+        "sent as token ids; for others, log the request bodies and add --tokenizer. Then pass "
+        "--requests DIR."
+    ),
     # Given a bare adapter name, SGLang runs the base model and reports no error.
     server=Server("--enable-cache-report", adapter_prefix="{base}:"),
     event_readers=(SglangReader,),

@@ -19,6 +19,11 @@ ENGINE = Engine(
         "Prompt embeddings, and hashes that a front end supplies (0.34 on), are not covered.",
     ),
     layouts=(VllmLayout(), VllmConnectorLayout()),
+    evidence_advice=(
+        "Install kvaudit beside vLLM, and start it on an empty store with "
+        "`KVAUDIT_TAP=DIR vllm serve ...`. The tap writes each request's keys to DIR, and no "
+        "prompts or salts. Then pass --requests DIR."
+    ),
     server=Server("--enable-prompt-tokens-details"),
     chat_rules=rules_since,
     event_readers=(VllmReader,),

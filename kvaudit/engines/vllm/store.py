@@ -200,6 +200,13 @@ class VllmLayout(Layout):
         match = _LLM_D_FOLDER.match(form.folder)
         return match["model"].replace("/", "_") if match else None
 
+    def model_title(self, store: Store, form: Form) -> str | None:
+        assert isinstance(form, BlockFile)
+        if config := _config_of(store, form.folder):
+            return str(config.values["model_name"])
+        match = _LLM_D_FOLDER.match(form.folder)
+        return match["model"] if match else self.model(form)
+
     def rank(self, store: Store, form: Form) -> Rank | None:
         assert isinstance(form, BlockFile)
         match, config = _RANK_FOLDER.fullmatch(form.folder), _config_of(store, form.folder)
