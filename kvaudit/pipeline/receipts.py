@@ -54,7 +54,7 @@ def write_invalidate_receipt(
         "unknown": options.unknown,
     }
     fields = {"selector": selector, "unknown": result.unattributed, "complete": not result.doubts}
-    _write(options.receipt, "invalidate", result.target, applier.removal(), fields)
+    _write(options.receipt, "invalidate", str(options.target), applier.removal(), fields)
 
 
 def write_purge_receipt(receipt: PathLike | None, result: PurgeResult) -> None:

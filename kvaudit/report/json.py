@@ -53,7 +53,7 @@ def _scan(result: ScanResult) -> dict[str, Any]:
         "notes": list(result.notes),
         "obstacles": list(result.obstacles),
         "needs_trust_log": result.needs_trust,
-        "inventory": asdict(result.inventory) if result.inventory else None,
+        "inventory": msgspec.to_builtins(result.inventory),
         "unattributed": result.unattributed,
         "written": result.written,
         "in_place": result.in_place,

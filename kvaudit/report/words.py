@@ -195,7 +195,6 @@ def percent(share: float) -> str:
 def inventory(found: Inventory) -> dict[str, str]:
     """Its rows, by their titles."""
     size = "" if found.bytes is None else f" ({decimal(found.bytes)})"
-    times = dict.fromkeys(t.replace("T", " ")[:-4] for t in (found.oldest, found.newest) if t)
     spelled = counted(found.namespaces, "salt or set of tags", "salts or sets of tags")
     rows = {
         "Store": found.store,
@@ -203,7 +202,7 @@ def inventory(found: Inventory) -> dict[str, str]:
         if found.models
         else "",
         "Entries": f"{found.entries:,}{size}",
-        "Written": f"{' to '.join(times)} UTC" if times else "",
+        "Written": period(found.oldest, found.newest),
         "Tenants": f"the names hold {spelled}"
         if found.namespaces
         else "the names do not show them",

@@ -44,7 +44,9 @@ def transcript(kvaudit, tmp_path, monkeypatch, no_syncs):
     def run(command):
         done = kvaudit(*shlex.split(command))
         # The files' times are those of the checkout.
-        said = re.sub(rf"(Written\D*|(?:old|new)est\D*){TIME}(?: to {TIME})?", r"\1TIME", done.out)
+        said = re.sub(
+            rf"(Written\D*|(?:old|new)est\D*){TIME}(?: to .*?(?= UTC))?", r"\1TIME", done.out
+        )
         lines = [f"$ kvaudit {command}", f"exit {done.code}", printed(said)]
         if not done.out.startswith(("{", "<")):  # else it repeats the report's notes
             lines.append(done.err.rstrip())

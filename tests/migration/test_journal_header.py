@@ -107,6 +107,7 @@ def test_a_result_comes_back_from_the_header_as_it_went_in(cache):
         "in_place",
         "pictures",
         "exposures",
+        "inventory",
     }
     only_from_check = {"example", "commands", "values"}
     assert _names(Finding) - header.report["findings"][0].keys() == only_from_check

@@ -22,7 +22,7 @@ def test_sizes_and_times_are_those_of_entries_alone(kvaudit, tmp_path):
     assert (found["oldest"], found["newest"]) == ("2026-01-01T00:00:00Z", "2026-01-01T00:32:00Z")
     for style in ("text", "html"):
         said = kvaudit("scan", store, "--format", style).words
-        for part in ("demo/tiny-llama", "135.2 kB", "00:00 to 2026-01-01 00:32", "KVAUDIT_TAP"):
+        for part in ("demo/tiny-llama", "135.2 kB", "2026-01-01 00:00 to 00:32", "KVAUDIT_TAP"):
             assert part in said
 
 
