@@ -14,7 +14,6 @@ from kvaudit.files import limits
 from kvaudit.files.errors import CutShort, refused
 from kvaudit.files.source import CHUNK_BYTES, peek
 from kvaudit.files.unsupported import file_format, unread
-from kvaudit.files.unsupported import line_format as line_format  # until lines.py imports it there
 
 _HEAD_BYTES = 512
 _FEED_BYTES = 1 << 10  # From this much input, zstd yields 32 MiB at most.

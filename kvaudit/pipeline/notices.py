@@ -53,9 +53,9 @@ def on_logs(inputs: Inputs, evidence: EvidenceSummary) -> Iterator[Notice]:
     for tally in (evidence.tally, evidence.prompt_tally):
         yield from (Notice("log", doubt, is_doubt=True) for doubt in tally.doubts())
     yield from (Notice("log", note) for note in evidence.tally.notes())
+    texts = evidence.tally.text, evidence.prompt_tally.text
+    yield from (Notice("log", doubt, is_doubt=True) for doubt in model_doubts(texts))
     if inputs.tokenizer:
-        texts = evidence.tally.text, evidence.prompt_tally.text
-        yield from (Notice("log", doubt, is_doubt=True) for doubt in model_doubts(texts))
         notes = *model_notes(texts[0], inputs.tokenizer), *evidence.key_order.notes
         yield from (Notice("log", note) for note in notes)
 

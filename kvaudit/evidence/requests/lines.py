@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import msgspec
 
@@ -15,18 +16,25 @@ from kvaudit.evidence.requests.producer import (
     read_producer,
     with_producer,
 )
-from kvaudit.evidence.requests.record import FieldMap, NoTokens, parse_record
+from kvaudit.evidence.requests.record import (
+    FieldMap,
+    NoTokens,
+    is_refused,
+    parse_record,
+    split_batch,
+)
 from kvaudit.evidence.requests.serving import SERVING_PREFILTER, read_serving
-from kvaudit.evidence.requests.tally import MOST_NAMES, FileTally, NearMiss, Tally
+from kvaudit.evidence.requests.tally import MOST_NAMES, Count, FileTally, NearMiss, Tally
 from kvaudit.evidence.requests.text.body import looks_like_body
 from kvaudit.evidence.requests.text.renderer import Tokenizer
 from kvaudit.evidence.requests.unread_fields import FIELD_GROUPS, UnreadField, find_unread
-from kvaudit.files.compression import line_format
 from kvaudit.files.errors import PARSE_ERRORS, Malformed, cause_of, refused
 from kvaudit.files.fields import CANONICAL
 from kvaudit.files.objects import LOST_CHARACTER, outline, refuse_huge, refuse_unclear, standardised
+from kvaudit.files.unsupported import line_format
 
 _LOWER_CASE = bytes(range(256)).lower()
+_HALF_A_PAIR = "a scope field or a media id holds half of a surrogate pair"
 _LINES_SEARCHED = 16
 """Lines per batch that are searched for unread fields. Later ones must match a prefilter first."""
 
@@ -39,6 +47,10 @@ class ReadOptions:
     fields: FieldMap
     skip_bad_lines: bool
     tokenizer: Tokenizer | None = None
+
+
+class _Refused(Malformed):
+    """Takes a refused request off the fast path."""
 
 
 class LineParser:
@@ -58,10 +70,59 @@ class LineParser:
             try:
                 request = self._parse_leniently(line, location)
             except PARSE_ERRORS as error:
-                self._reject(line, location, error)
+                yield from self._other_requests(line, location, error)
                 continue
             self._file_tally.requests += 1
             yield request
+
+    def _other_requests(self, line: bytes, location: Location, error: Exception) -> list[Request]:
+        """For a line that is not one plain request, as `error` says."""
+        if self._skips_refused(line, location):
+            return []
+        try:
+            if (requests := self._unusual(line, location)) is not None:
+                return requests
+        except PARSE_ERRORS as later:
+            error = later
+        self._reject(line, location, error)
+        return []
+
+    def _unusual(self, line: bytes, location: Location) -> list[Request] | None:
+        """The requests of a batch. None if the line is not one."""
+        refuse_huge(line)
+        fields, standard = self._options.fields, standardised(line)
+        text = fields.normalised(standard, self.tally.matched) if fields.paths else standard
+        if (records := split_batch(text)) == [text]:
+            return None
+        first = self._parse(standard, location, records[0])
+        if standard != line and LOST_CHARACTER in repr((first.scope.fields, first.media)):
+            raise Malformed(_HALF_A_PAIR)
+        return self._batch(first, records, location)
+
+    def _batch(self, first: Request, records: list[bytes], location: Location) -> list[Request]:
+        """Each record's tokens, with all else from the first request."""
+        if len(records) > 1 and first.media:
+            raise Malformed("mm cannot be used with several prompts")
+        if len(records) > 1:  # one count cannot be shared out among them
+            first = replace(first, serving=first.serving._replace(cached_tokens=None))
+        others = [parse_record(record, location, {})[0] for record in records[1:]]
+        self._file_tally.requests += len(records)
+        alike = partial(replace, scope=first.scope, producer=first.producer, serving=first.serving)
+        return [first, *map(alike, others)]
+
+    def _skips_refused(self, line: bytes, location: Location) -> bool:
+        fields = self._options.fields
+        if b'"status' not in line and "status" not in fields.paths:
+            return False
+        try:
+            if not is_refused(standardised(line), fields, self.tally.matched):
+                return False
+        except PARSE_ERRORS:
+            return False
+        self._file_tally.has_object = True
+        self.tally.refused = self.tally.refused or Count(location)
+        self.tally.refused.count += 1
+        return True
 
     def _parse_leniently(self, line: bytes, location: Location) -> Request:
         """Retries with non-standard JSON repaired, such as a logprob of -Infinity."""
@@ -72,13 +133,14 @@ class LineParser:
                 raise
         request = self._parse(repaired, location)
         if LOST_CHARACTER in repr((request.scope.fields, request.media)):
-            raise Malformed("a scope field or a media id holds half of a surrogate pair")
+            raise Malformed(_HALF_A_PAIR)
         return request
 
-    def _parse(self, line: bytes, location: Location) -> Request:
+    def _parse(self, line: bytes, location: Location, text: bytes | None = None) -> Request:
+        """`text` is the record to read in place of the line's own."""
         fields = self._options.fields
         refuse_huge(line)
-        text = fields.normalised(line, self.tally.matched) if fields.paths else line
+        text = text or (fields.normalised(line, self.tally.matched) if fields.paths else line)
         request, names = parse_record(text, location, self._options.adapter_paths)
         shape = outline(line)
         # Each field has one colon, so an extra colon means a repeated or unread field.
@@ -91,6 +153,9 @@ class LineParser:
             return request
         # A list of headers has field names as values, so search all of the line but its numbers.
         words = line.translate(_LOWER_CASE, b"0123456789, ")
+        has_status = b'"status' in words or "status" in fields.paths
+        if has_status and is_refused(line, fields, self.tally.matched):
+            raise _Refused
         if fields.paths or PRODUCER_PREFILTER.search(words):
             request = self._with_producer(request, line)
         if fields.paths or SERVING_PREFILTER.search(words):

@@ -16,7 +16,7 @@ from kvaudit.evidence.requests.lines import ReadOptions
 from kvaudit.evidence.requests.record import FieldMap
 from kvaudit.evidence.requests.tally import FileTally, Tally
 from kvaudit.evidence.requests.text.key_order import KeyOrder, key_order
-from kvaudit.evidence.requests.text.parser import parser_for
+from kvaudit.evidence.requests.text.parser import BodyParser
 from kvaudit.evidence.requests.text.renderer import Tokenizer
 from kvaudit.files.errors import CutShort
 from kvaudit.files.records import record_pieces
@@ -50,7 +50,7 @@ class Batch:
         if self.cut:
             lost = FileTally(skipped=1, first_skipped=self.cut, has_object=True)
             return Parsed([], Tally({self.piece.file: lost}))
-        parser = parser_for(self.piece.file, self.options)
+        parser = BodyParser(self.piece.file, self.options)
         return Parsed(list(parser.requests(self.piece.lines())), parser.tally)
 
 
@@ -115,7 +115,7 @@ class RequestLog:
             return [
                 request
                 for file, line in _sample_evenly(self._lines(), count)
-                for request in parser_for(file, self._options).requests([line])
+                for request in BodyParser(file, self._options).requests([line])
             ]
         except InputError:
             for _ in self.parsed(Tally()):  # Raises the log's first error, not the sample's.
@@ -129,7 +129,7 @@ class RequestLog:
             for line in piece.lines():
                 if piece.file != file:
                     file = piece.file
-                    list(parser_for(file, self._options).requests([line]))
+                    list(BodyParser(file, self._options).requests([line]))
                 yield piece.file, line
 
 

@@ -23,7 +23,7 @@ from kvaudit.files.fields import (
     scope_of,
     split_digests,
 )
-from kvaudit.files.objects import Member, children, members
+from kvaudit.files.objects import Member, children, is_list_of_numbers, members
 
 _PromptField = Literal["tokens", "prompt_token_ids", "token_ids", "input_ids"]
 _PROMPT_FIELDS: tuple[_PromptField, ...] = ("tokens", "prompt_token_ids", "token_ids", "input_ids")
@@ -43,11 +43,15 @@ _MAPPABLE = {
     **SPELLINGS,
     **{name: name for name in Producer._fields + Serving._fields},
     "timestamp": "time",
+    "status": "status",
+    "status_code": "status",
 }
 _Route = tuple[str, str]
 """A field, and what is left of its path."""
 _NULL = msgspec.Raw(b"null")
 _LONG_LINE = 2048
+_LISTS = re.compile(rb"\[\s*\[")
+_STATUS = re.compile(rb'"?(\d{3})(?:\.0)?"?')
 
 
 class Record(ScopeFields, total=False):
@@ -91,6 +95,43 @@ def parse_record(
     media = media_of(record.get("mm") or (), len(tokens), whole=True)
     scope = scope_of(record, adapter_paths)
     return Request(tokens, scope, media, digests, len(output), location), tuple(record)
+
+
+def split_batch(text: bytes) -> list[bytes]:
+    """A record for each prompt, if the tokens are a list of lists. Else just the record."""
+    pairs = members(text)
+    lists = {
+        at: msgspec.json.decode(value, type=list[msgspec.Raw])
+        for at, (name, value) in enumerate(pairs)
+        if SPELLINGS.get(name) in ("tokens", "output_tokens") and _LISTS.match(value)
+    }
+    if not any(pairs[at][0] in _PROMPT_FIELDS for at in lists):
+        return [text]
+    count, *others = {len(items) for items in lists.values()}
+    outputs = (v for at, (n, v) in enumerate(pairs) if n == "output_tokens" and at not in lists)
+    if others or (count > 1 and any(map(is_list_of_numbers, outputs))):
+        raise Malformed("in a batch, tokens and output_tokens need one list for each prompt")
+    return [
+        b"{%b}"
+        % b",".join(
+            b'"%b":%b' % (name.encode(), lists[at][number] if at in lists else value)
+            for at, (name, value) in enumerate(pairs)
+            if name in SPELLINGS
+        )
+        for number in range(count)
+    ]
+
+
+def is_refused(line: bytes, fields: FieldMap, matched: set[str]) -> bool:
+    """Whether the line's HTTP status says that the request never reached the cache."""
+    given = [value for name, value in members(line) if name in ("status", "status_code")]
+    if "status" in fields.paths and (mapped := fields.find("status", line)) is not None:
+        matched.add("status")
+        given = [mapped]
+    codes = [int(code[1]) for value in given if (code := _STATUS.fullmatch(value))]
+    # After a timeout (408), or once the client has left (499), the engine may still write pages.
+    refusals = [400 <= code < 499 and code != 408 for code in codes]
+    return bool(refusals) and all(refusals) and "status" not in fields.absent
 
 
 def _plain_prompt(record: _Unparsed) -> Tokens | None:

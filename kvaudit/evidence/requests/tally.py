@@ -150,8 +150,13 @@ class Tally:
     """The path of a `model` field whose every value was taken for an adapter's name."""
     odd: dict[str, Location] = field(default_factory=dict)
     """For each field of `Serving`, the first line where its value could not be read."""
+    refused: Count | None = None
+    """Requests that were skipped for their HTTP status."""
 
     def add(self, later: Tally) -> None:
+        if later.refused:
+            self.refused = self.refused or Count(later.refused.first)
+            self.refused.count += later.refused.count
         self.odd = later.odd | self.odd
         self.matched |= later.matched
         self.text.add(later.text)
@@ -206,6 +211,11 @@ class Tally:
 
     def notes(self) -> Iterator[str]:
         yield from self.text.notes()
+        if self.refused:
+            yield (
+                f"Refused requests skipped: {self.refused.count:,} (the first: "
+                f"{self.refused.first}). Their HTTP status says that they never reached the cache."
+            )
         for name, place in sorted(self.odd.items()):
             yield f"{place}: {name} is not {_EXPECTED[name]}, so exposures ignore such values."
         unscoped = {

@@ -56,6 +56,25 @@ def after(*messages, **fields):
     return {"messages": [user("Hello"), *messages], **fields}
 
 
+def responses(asked, **fields):
+    return {"url": "/v1/responses", "body": {"input": asked, **fields}}
+
+
+def messages(*turns, **fields):
+    return {"url": "/v1/messages", "body": after(*turns, **fields)}
+
+
+def said(content, **fields):
+    return {"role": "assistant", "content": content, **fields}
+
+
+def typed(*words, kind="input_text"):
+    return [{"type": kind, "text": each} for each in words]
+
+
+USE = {"type": "tool_use", "id": "1", "name": "f", "input": {"day": 1, "city": "Å"}}
+RESULT = {"type": "tool_result", "tool_use_id": "1"}
+THOUGHT = {"type": "thinking", "thinking": "hm", "signature": "s"}
 BILLING = "x-anthropic-billing-header: cch=1"
 FORWARDED = {"prompt_token_ids": [5, 6, 7]}
 FUNCTION = {"name": "f", "arguments": "{}"}
@@ -134,6 +153,61 @@ BODIES = {
     "refusal as content": after({"role": "assistant", "content": None, "refusal": "a"}),
     "refusal beside an empty part": after(
         {"role": "assistant", "content": [text("")], "refusal": "a"}
+    ),
+    "responses": responses("Hello", instructions="Be brief.", add_generation_prompt=False),
+    "responses, empty": responses("", instructions="", tools=[]),
+    "responses, parts": responses([SYSTEM, user(typed("a", "", "b")) | {"type": "message"}]),
+    "responses, developer": responses(
+        [user("a"), {"role": "developer", "content": typed("b", "c")}], instructions="d"
+    ),
+    "responses, turns": responses(
+        [
+            user("a") | {"id": "1", "status": "completed"},
+            said("b"),
+            said(typed("c", kind="output_text")),
+            said(typed("d", kind="output_text"), type="message", id="2", status="completed"),
+            said(""),
+            said("e", type="message"),
+        ]
+    ),
+    "responses, billing": responses(
+        [{"role": "system", "content": typed(f"{BILLING}\na")}], instructions=f"{BILLING}\nb"
+    ),
+    "responses, effort": responses("a", reasoning={"effort": "low"}),
+    "responses, no effort": responses("a", reasoning={"effort": "none"}),
+    "responses, variables": responses(
+        "a", chat_template_kwargs={"style": 1, "add_generation_prompt": False, "documents": []}
+    ),
+    "messages": messages(system="Be brief.", add_generation_prompt=False),
+    "messages, blocks": messages(
+        said([text("a", cache_control={"type": "ephemeral"})]),
+        user([text("b"), text(""), text("c")]),
+        system=[text(f"{BILLING}\nd"), text("e"), text("f")],
+    ),
+    "messages, billing": messages(system=f"{BILLING}\na"),
+    "messages, empty": messages(said([]), user([text("")]), user(""), system="", tools=[]),
+    "messages, thinking": messages(
+        said([THOUGHT, {"type": "redacted_thinking", "data": "x"}, THOUGHT, text("a")]),
+        user([THOUGHT, text("b")]),
+        thinking={"type": "enabled", "budget_tokens": 1024},
+    ),
+    "messages, effort": messages(
+        output_config={"effort": "low"},
+        thinking={"type": "adaptive"},
+        chat_template_kwargs={"style": 1},
+    ),
+    "messages, tools": messages(
+        said([USE, USE | {"input": {}}]),
+        user([text("a"), RESULT | {"content": [text("b"), text(""), text("c")]}, RESULT]),
+        said([text("d"), USE]),
+        user([RESULT | {"content": "e", "is_error": True}]),
+        tools=[
+            {"input_schema": {"properties": {}}, "name": "f", "strict": True},
+            {"name": "g", "description": "h", "input_schema": {"type": "object", "a": 1}},
+        ],
+    ),
+    "messages, no tool chosen": messages(
+        tools=[{"name": "f", "input_schema": {}}], tool_choice={"type": "none"}
     ),
     "prompt": {"prompt": "Once upon a time"},
     "prompt without special tokens": {"prompt": "Once", "add_special_tokens": False},

@@ -1,6 +1,7 @@
 """Prints the token ids that vLLM's OpenAI server makes of request bodies; null where it refuses.
 
 python -m tests.engines.real.vllm_renderer JOB.json, a list of {"model", "template", "bodies"}.
+A body for another endpoint is given as {"url", "body"}.
 """
 
 import asyncio
@@ -14,8 +15,11 @@ from tests.engines.real import vllm_cpu
 
 async def render(model, template, bodies):
     from vllm.config import ModelConfig, VllmConfig
+    from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
+    from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
     from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+    from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
     from vllm.renderers import renderer_from_config
     from vllm.renderers.online_renderer import OnlineRenderer
 
@@ -33,7 +37,14 @@ async def render(model, template, bodies):
     answers = []
     for body in bodies:
         try:
-            if "messages" in body:
+            url, body = body.get("url"), body.get("body", body)
+            if url == "/v1/responses":
+                inputs = [(await server.render_responses(ResponsesRequest(**body))).engine_input]
+            elif url == "/v1/messages":
+                request = AnthropicMessagesRequest(model="base", max_tokens=2000, **body)
+                chat = AnthropicServingMessages.to_chat_completion_request(request)
+                _, inputs = await server.render_chat(chat)
+            elif "messages" in body:
                 _, inputs = await server.render_chat(ChatCompletionRequest(**body))
             else:
                 inputs = await server.render_completion(CompletionRequest(**body))

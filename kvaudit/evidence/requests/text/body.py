@@ -6,9 +6,10 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from kvaudit.evidence.requests.record import SPELLINGS, FieldMap
+from kvaudit.evidence.requests.record import SPELLINGS, FieldMap, split_batch
 from kvaudit.evidence.requests.unread_fields import UnreadField, find_unread
 from kvaudit.files.errors import PARSE_ERRORS, Malformed
 from kvaudit.files.fields import CANONICAL
@@ -17,7 +18,12 @@ from kvaudit.files.objects import members, refuse_deep, refuse_repeats
 Json = dict[str, Any]
 
 _PROMPTS = frozenset({"messages", "prompt", "prompt_embeds"})
+_INPUTS = frozenset({"input", "label_token_ids"})
+"""These show a body of another endpoint. A gateway's own fields may have such a name too."""
+_ENDPOINTS = ("/responses", "/messages")
 _FREE_FORM = _PROMPTS | {
+    "instructions",
+    "system",
     "chat_template_kwargs",
     "documents",
     "functions",
@@ -58,14 +64,17 @@ class Body:
             path, shown = (self.path + name.removeprefix("body") for name in each[:2])
             yield each._replace(path=path, shown=shown)
 
-    @property
-    def text(self) -> bytes:
-        return _encoded(self.record)
+    @cached_property
+    def records(self) -> list[bytes]:
+        """`record` as JSON. A batch of token ids gives one for each prompt."""
+        return split_batch(_encoded(self.record))
 
 
 def looks_like_body(line: bytes) -> bool:
     try:
-        return any(name in _PROMPTS or name == "body" for name, _ in members(line))
+        return any(
+            name in _PROMPTS or name in _INPUTS or name == "body" for name, _ in members(line)
+        )
     except PARSE_ERRORS:
         return False
 
@@ -83,23 +92,26 @@ def find_body(
     places = {"": whole, "body": whole.get("body")}
     if "tokens" in mapping.paths and isinstance(record.get("tokens"), dict | str):
         places = {mapping.paths["tokens"]: record.pop("tokens")} | places
-    for path, value in places.items():
-        fields = _object(value)
-        # A batch file's body may be for an endpoint that has no prompt.
-        if fields and (_PROMPTS.intersection(fields) or (path == "body" and "custom_id" in whole)):
-            break
-    else:
-        return None
-
     has_ids = any(record.get(name) is not None for name in _TOKEN_IDS)
+    objects = {path: fields for path, value in places.items() if (fields := _object(value))}
+    paths = [path for path in objects if _PROMPTS.intersection(objects[path])]
+    paths += [path for path in objects if path and _INPUTS.intersection(objects[path])]
+    # A batch file's body may be for an endpoint that has no prompt.
+    paths += ["body"] * ("body" in objects and "custom_id" in whole)
+    paths += [""] * bool(_INPUTS.intersection(whole) and not has_ids)
+    if not paths:
+        return None
+    path, fields = paths[0], objects[paths[0]]
+
     if not has_ids:
         record["tokens"] = []
     if path:
         _add_salt(record, fields, mapping)
-    _add_tags(record, fields)
+    add_tags(record, fields)
     model = _add_adapter(record, fields, adapter_paths)
     is_in_doubt = model and "lora_name" not in mapping.absent
-    url = whole.get("url") if path == "body" and isinstance(whole.get("url"), str) else None
+    url = whole.get("url") if isinstance(whole.get("url"), str) else ""
+    url = url if path == "body" or url.partition("?")[0].endswith(_ENDPOINTS) else None
     return Body(fields, path, url, record, has_ids, model if is_in_doubt else None)
 
 
@@ -121,7 +133,7 @@ def _add_salt(record: Json, fields: Json, mapping: FieldMap) -> None:
     record["cache_salt"] = salt
 
 
-def _add_tags(record: Json, fields: Json) -> None:
+def add_tags(record: Json, fields: Json) -> None:
     given = fields.get("kv_transfer_params")
     if isinstance(given, dict) and record.get("tags") is None:
         tags = {name[len(_TAG) :]: v for name, v in given.items() if name.startswith(_TAG)}

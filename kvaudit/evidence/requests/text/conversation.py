@@ -9,7 +9,15 @@ from typing import Any
 import msgspec
 
 from kvaudit.evidence.requests.text.body import Json
-from kvaudit.evidence.requests.text.protocol import ChatRequest, Message, Rules, Tool, Unrenderable
+from kvaudit.evidence.requests.text.protocol import (
+    BILLING_HEADER,
+    NOT_TEXT,
+    ChatRequest,
+    Message,
+    Rules,
+    Tool,
+    Unrenderable,
+)
 from kvaudit.files.errors import Malformed
 from kvaudit.files.objects import refuse_deep
 
@@ -23,7 +31,6 @@ _TEXT_KEYS = {
 """For each type of content part, the key that holds its text."""
 _DECLARED_IN_PARTS = {"type", "name", "closed", "uuid", "prompt_cache_breakpoint", *_TEXT_KEYS}
 _UNSET = (None, "auto")
-_BILLING_HEADER = "x-anthropic-billing-header"
 
 
 def variables(request: ChatRequest) -> Json:
@@ -57,7 +64,7 @@ def _without_null(fields: Json, *names: str) -> Json:
 
 def depends_on_release(given: Message) -> bool:
     """False only if `message` gives the same result under every release's rules."""
-    return bool(given.refusal) or (given.role == "system" and _BILLING_HEADER in str(given.content))
+    return bool(given.refusal) or (given.role == "system" and BILLING_HEADER in str(given.content))
 
 
 def message(given: Message, rules: Rules, *, as_parts: bool) -> Json:
@@ -92,10 +99,10 @@ def _parts(content: str | list[str | Json] | None, *, drops_billing: bool) -> It
         part = {"type": "text", "text": given} if isinstance(given, str) else given
         key = _TEXT_KEYS.get(str(part.get("type")))
         if key is None or part.get("uuid") is not None:
-            raise Unrenderable("an image, audio or other content that is not text")
+            raise Unrenderable(NOT_TEXT)
         if not isinstance(text := part.get(key), str):
             raise Malformed(f"messages: a content part's {key} is not a string")
-        if drops_billing and part["type"] == "text" and text.startswith(_BILLING_HEADER):
+        if drops_billing and part["type"] == "text" and text.startswith(BILLING_HEADER):
             text = text.partition("\n")[2]
             if not text:
                 continue

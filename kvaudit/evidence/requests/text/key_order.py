@@ -14,7 +14,7 @@ from kvaudit.core.request import Location, common_length
 from kvaudit.core.scope import Scope
 from kvaudit.evidence.requests.lines import ReadOptions
 from kvaudit.evidence.requests.tally import TextTally
-from kvaudit.evidence.requests.text import protocol
+from kvaudit.evidence.requests.text import endpoints, protocol
 from kvaudit.evidence.requests.text.parser import BodyParser, line_digest
 from kvaudit.evidence.requests.text.protocol import ChatRequest, Unrenderable
 from kvaudit.evidence.requests.text.renderer import Chat, Renderer
@@ -64,13 +64,13 @@ def key_order(pieces: Iterable[Piece], options: ReadOptions, tally: TextTally) -
     wanted = {digest for pair in lines for digest in pair}
     read: dict[int, LoggedChat] = {}
     for piece in pieces if wanted else ():
-        parser = BodyParser(piece.file, options, options.tokenizer)
+        parser = BodyParser(piece.file, options)
         for number, line in piece.lines():
             if (digest := line_digest(line)) in wanted:
                 wanted.remove(digest)
                 location = Location(piece.file, number)
                 found = parser.body(line, location)
-                if found and isinstance(request := protocol.parse(found[0]), protocol.ChatRequest):
+                if found and isinstance(request := endpoints.parse(found[0]), protocol.ChatRequest):
                     read[digest] = LoggedChat(request, found[1].scope, location)
         if not wanted:
             break

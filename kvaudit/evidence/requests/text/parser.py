@@ -10,7 +10,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -22,10 +24,10 @@ from kvaudit.core.request import Location, Request, Tokens, token_array
 from kvaudit.core.scope import Namespace
 from kvaudit.evidence.requests.lines import LineParser, ReadOptions
 from kvaudit.evidence.requests.record import FieldMap
-from kvaudit.evidence.requests.text import protocol
+from kvaudit.evidence.requests.text import endpoints, protocol
 from kvaudit.evidence.requests.text.body import Body, find_body, looks_like_body
 from kvaudit.evidence.requests.text.protocol import NAME_THE_RELEASE, Rules
-from kvaudit.evidence.requests.text.renderer import Chat, Renderer, Tokenizer
+from kvaudit.evidence.requests.text.renderer import Chat, Renderer, truncated
 from kvaudit.files.errors import PARSE_ERRORS, Malformed
 from kvaudit.files.fields import CANONICAL
 from kvaudit.files.objects import LOST_CHARACTER, members, refuse_huge, standardised
@@ -33,15 +35,40 @@ from kvaudit.files.objects import LOST_CHARACTER, members, refuse_huge, standard
 _PREAMBLE = ("system", "developer")
 
 
+class _NeedsTokenizer(Exception):
+    pass
+
+
 class BodyParser(LineParser):
-    def __init__(self, file: str, options: ReadOptions, tokenizer: Tokenizer) -> None:
+    """Without a tokenizer, it reads only the bodies whose prompts are token ids."""
+
+    def __init__(self, file: str, options: ReadOptions) -> None:
         super().__init__(file, options)
-        self._renderer = Renderer(tokenizer)
         self._records = LineParser(file, replace(options, fields=FieldMap.of({})))
 
+    @cached_property
+    def _renderer(self) -> Renderer:
+        if self._options.tokenizer is None:
+            raise _NeedsTokenizer
+        return Renderer(self._options.tokenizer)
+
     def requests(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[Request]:
+        return self._bodies(lines) if self._options.tokenizer else super().requests(lines)
+
+    def _unusual(self, line: bytes, location: Location) -> list[Request] | None:
+        requests = super()._unusual(line, location)
+        if requests is None and not self._options.tokenizer:
+            found = self.body(line, location)
+            if found and not found[0].has_ids:
+                with suppress(_NeedsTokenizer):
+                    requests = self._requests(*found, line, location)
+        return requests
+
+    def _bodies(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[Request]:
         for number, line in lines:
             location = Location(self._file, number)
+            if self._skips_refused(line, location):
+                continue
             try:
                 found = self.body(line, location)
                 requests = self._requests(*found, line, location) if found else None
@@ -51,7 +78,6 @@ class BodyParser(LineParser):
             if requests is None:
                 yield from super().requests([(number, line)])
                 continue
-            self._file_tally.has_object = True
             yield from requests
 
     def body(self, line: bytes, location: Location) -> tuple[Body, Request] | None:
@@ -68,7 +94,7 @@ class BodyParser(LineParser):
         body = find_body(line, normalised, fields, self._options.adapter_paths)
         if body is None:
             return None
-        without_text = self._records._parse_leniently(body.text, location)
+        without_text = self._records._parse_leniently(body.records[0], location)
         if standard != line and LOST_CHARACTER in repr(without_text.scope.fields):
             raise Malformed("a scope field holds half of a surrogate pair")
         without_text = self._with_producer(without_text, standard)
@@ -88,11 +114,13 @@ class BodyParser(LineParser):
         if body.base_model:
             tally.note_base_model(body.base_model, location)
         if body.has_ids:
-            self._file_tally.requests += 1
-            return [without_text]
+            return self._batch(without_text, body.records, location)
         try:
             prompts = self._prompts(body, without_text, line, location)
         except protocol.Unrenderable as cause:
+            if not self._options.tokenizer:
+                raise _NeedsTokenizer from None
+            self._file_tally.has_object = True
             tally.count_unrendered(str(cause), location)
             return []
         if without_text.media or without_text.digests:
@@ -103,7 +131,7 @@ class BodyParser(LineParser):
             serving = without_text.serving._replace(cached_tokens=None)
             without_text = replace(without_text, serving=serving)
         self._file_tally.requests += len(prompts)
-        tally.rendered += len(prompts)
+        tally.rendered += len(prompts) if self._options.tokenizer else 0
         # Keep one request for each distinct rendering, since any release may have served it.
         renderings = [
             list({each.tobytes(): each for each in prompt}.values()) for prompt in prompts
@@ -119,10 +147,13 @@ class BodyParser(LineParser):
         self, body: Body, without_text: Request, line: bytes, location: Location
     ) -> list[list[Tokens]]:
         """For each prompt, the tokens that the releases give it."""
-        request = protocol.parse(body)
+        request = endpoints.parse(body)
         if isinstance(request, protocol.CompletionRequest):
             return [
-                self._tokens(prompt, request, self._renderer.rules) for prompt in request.prompts()
+                self._tokens(prompt, request, self._renderer.rules)
+                if isinstance(prompt, str)
+                else [truncated(prompt, request)]
+                for prompt in request.prompts()
             ]
         return [self._chat_tokens(request, without_text, line, location)]
 
@@ -162,16 +193,11 @@ class BodyParser(LineParser):
         return found
 
     def _tokens(
-        self, prompt: str | list[int], how: protocol.Tokenizing, releases: Sequence[Rules]
+        self, prompt: str, how: protocol.Tokenizing, releases: Sequence[Rules]
     ) -> list[Tokens]:
         """Only truncation differs among releases here, so a text is nearly always encoded once."""
         distinct = {how.cuts_after_tokenizing and r.truncation_keeps_added: r for r in releases}
         return [self._renderer.tokens(prompt, how, rules) for rules in distinct.values()]
-
-
-def parser_for(file: str, options: ReadOptions) -> LineParser:
-    tokenizer = options.tokenizer
-    return BodyParser(file, options, tokenizer) if tokenizer else LineParser(file, options)
 
 
 def line_digest(line: bytes) -> int:

@@ -6,17 +6,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
-from kvaudit.evidence.requests.text.body import Body, Json
+from kvaudit.evidence.requests.text.body import Json
 from kvaudit.files.errors import Malformed
 
 TokenIds = list[Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]]
-_OTHER_ENDPOINT = "an endpoint other than completions and chat completions"
-_UNRENDERABLE = {
-    "prompt_embeds": "prompt embeddings",
-    "chat_template": "a chat template of their own",
-    "suffix": "a suffix",
-    "system": _OTHER_ENDPOINT,  # Anthropic's bodies have `messages` too.
-}
+BILLING_HEADER = "x-anthropic-billing-header"
+NOT_TEXT = "an image, audio or other content that is not text"
 NAME_THE_RELEASE = "name the oldest release as vllm@RELEASE with --from, or --engine for LMCache"
 FORWARDED_IDS = (
     "kv_transfer_params.prompt_token_ids was ignored, as vLLM does by default from 0.36. If the "
@@ -129,22 +124,3 @@ class CompletionRequest(Tokenizing, kw_only=True):
             return msgspec.convert(lists, list[TokenIds])
         except msgspec.ValidationError:
             raise Malformed("prompt: expected text, token ids, or a list of either") from None
-
-
-def parse(body: Body) -> ChatRequest | CompletionRequest:
-    fields = body.fields
-    url = (body.url or "").partition("?")[0].rstrip("/")
-    if url and not url.endswith("completions"):
-        raise Unrenderable(_OTHER_ENDPOINT)
-    for name, cause in _UNRENDERABLE.items():
-        if fields.get(name) is not None:
-            raise Unrenderable(cause)
-    is_chat = fields.get("messages") is not None
-    if is_chat and url and fields.get("prompt") is not None:
-        is_chat = url.endswith("chat/completions")
-    kind: Any = ChatRequest if is_chat else CompletionRequest
-    # Not strict, since the server takes "true" for true and "7" for 7.
-    request: ChatRequest | CompletionRequest = msgspec.convert(fields, kind, strict=False)
-    if request.truncate_prompt_tokens is not None and request.truncate_prompt_tokens < 1:
-        raise Unrenderable("a truncation length that depends on the server's settings")
-    return request

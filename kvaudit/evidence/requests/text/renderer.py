@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from inspect import signature
@@ -122,6 +122,17 @@ class Chat(NamedTuple):
     messages: list[Json]
 
 
+def truncated(ids: list[int], how: Tokenizing, is_spared: Sequence[int] = ()) -> Tokens:
+    most = how.truncate_prompt_tokens
+    if most is None or len(ids) <= most:
+        return token_array(ids)
+    spared = [at for at, flag in enumerate(is_spared) if flag] if sum(is_spared) <= most else []
+    text = [at for at in range(len(ids)) if at not in spared]
+    room = most - len(spared)
+    kept = text[:room] if how.truncation_side == "right" else text[len(text) - room :]
+    return token_array([ids[at] for at in sorted(spared + kept)])
+
+
 class Renderer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._given, self._loaded = tokenizer, tokenizer.loaded()
@@ -177,23 +188,12 @@ class Renderer:
             return True
         return False
 
-    def tokens(self, prompt: str | list[int], how: Tokenizing, rules: Rules) -> Tokens:
-        most, side = how.truncate_prompt_tokens, how.truncation_side
-        if isinstance(prompt, str):
-            # Unless a side is named the tokenizer truncates, and keeps the tokens that it adds.
-            encoded = self._encode(prompt, how, None if side else most)
-            ids, added = encoded["input_ids"], encoded.get("special_tokens_mask", [])
-        else:
-            ids, added = prompt, []
-        if most is None or len(ids) <= most:
-            return token_array(ids)
-        spared = [at for at, is_added in enumerate(added) if is_added]
-        if not rules.truncation_keeps_added or len(spared) > most:
-            spared = []
-        text = [at for at in range(len(ids)) if at not in spared]
-        room = most - len(spared)
-        kept = text[:room] if side == "right" else text[len(text) - room :]
-        return token_array([ids[at] for at in sorted(spared + kept)])
+    def tokens(self, prompt: str, how: Tokenizing, rules: Rules) -> Tokens:
+        # Unless a side is named the tokenizer truncates, and keeps the tokens that it adds.
+        most = None if how.truncation_side else how.truncate_prompt_tokens
+        encoded = self._encode(prompt, how, most)
+        added = encoded.get("special_tokens_mask", []) if rules.truncation_keeps_added else []
+        return truncated(encoded["input_ids"], how, added)
 
     def _encode(self, text: str, how: Tokenizing, most: int | None) -> Mapping[str, list[int]]:
         if len(text) > limits.MAX_TOKENS:
