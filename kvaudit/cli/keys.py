@@ -73,7 +73,7 @@ def hash_command(
     ] = None,
 ) -> None:
     """Print each request's block keys, as one line of JSON."""
-    from kvaudit.engines.catalog import get_scheme
+    from kvaudit.engines.catalog import get_scheme, log_readers
     from kvaudit.engines.vllm.chat import rules_of
     from kvaudit.evidence.requests import (
         RequestLog,
@@ -99,6 +99,7 @@ def hash_command(
         adapter_paths=assignments("--adapter-path", "NAME=PATH", adapter_path),
         fields=assignments("--field", "FIELD=PATH", field),
         tokenizer=Tokenizer.of(tokenizer, chat_template, rules),
+        readers=log_readers(),
     )
     tally = Tally()
     for request in log.requests(tally):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kvaudit.core.scheme import Kind, Scheme
     from kvaudit.engines.row import Engine
     from kvaudit.evidence.events.reader import ReaderType
+    from kvaudit.evidence.requests.engine_logs import LogReader
     from kvaudit.evidence.requests.text.protocol import Rules
     from kvaudit.stores.layout import Layout
 
@@ -52,6 +53,10 @@ def layouts() -> list[Layout]:
 
 def event_readers() -> list[ReaderType]:
     return [reader for engine in all_engines() for reader in engine.event_readers]
+
+
+def log_readers() -> list[type[LogReader]]:
+    return [engine.log_reader for engine in all_engines() if engine.log_reader]
 
 
 def salt_ids() -> list[Callable[[bytes], int]]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvaudit.evidence.events.reader import ReaderType
+from kvaudit.evidence.requests.engine_logs import LogReader
 from kvaudit.evidence.requests.text.protocol import Rules
 from kvaudit.schemes.table import SchemeTable
 from kvaudit.stores.layout import Layout
@@ -62,6 +63,8 @@ class Engine(SchemeTable):
     )
     """The next step for a store that was scanned without evidence. It must lead to a folder DIR."""
     event_readers: tuple[ReaderType, ...] = ()
+    log_reader: type[LogReader] | None = None
+    """Reads its own request log."""
     installed: Installed | None = None
     server: Server | None = None
     in_front: InFront | None = None

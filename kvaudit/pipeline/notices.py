@@ -93,7 +93,8 @@ def older_sender(inputs: Inputs, line: Sequence[Scheme], old: Scheme) -> Iterato
 
 def event_limits(audit: Audit, explanation: Explanation) -> Iterator[Notice]:
     """What events cannot show, and a request log would."""
-    yield from _hidden_fields(explanation, has_log=audit.evidence.requests > 0)
+    if audit.inputs.records:  # an engine's own log hides fields too, and has its own doubts
+        yield from _hidden_fields(explanation, has_log=audit.evidence.requests > 0)
     trial = explanation.trials[explanation.old]
     if audit.inputs.streams and not audit.evidence.requests and trial.can_merge():
         yield Notice(

@@ -27,6 +27,7 @@ from kvaudit.engines.catalog import (
     get_engine,
     get_scheme,
     layouts,
+    log_readers,
 )
 from kvaudit.engines.row import LostSalts
 from kvaudit.evidence.events.reader import is_event_file, read_events
@@ -132,6 +133,7 @@ def _open_log(given: Paths, options: ScanOptions, tokenizer: Tokenizer | None) -
         fields=options.fields,
         skip_bad_lines=options.skip_bad_lines,
         tokenizer=tokenizer,
+        readers=log_readers(),
     )
 
 

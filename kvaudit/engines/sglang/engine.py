@@ -5,6 +5,7 @@ from __future__ import annotations
 from kvaudit.engines.row import Engine, Installed, Server
 from kvaudit.engines.sglang.events import SglangReader
 from kvaudit.engines.sglang.keys import GENERATIONS
+from kvaudit.engines.sglang.log import SglangLog
 from kvaudit.engines.sglang.store import SglangLayout
 
 ENGINE = Engine(
@@ -31,5 +32,6 @@ ENGINE = Engine(
     # Given a bare adapter name, SGLang runs the base model and reports no error.
     server=Server("--enable-cache-report", adapter_prefix="{base}:"),
     event_readers=(SglangReader,),
+    log_reader=SglangLog,
     installed=Installed(f"{__package__}.installed"),
 )

@@ -7,6 +7,7 @@ from kvaudit.engines.vllm.chat import rules_since
 from kvaudit.engines.vllm.events import VllmReader
 from kvaudit.engines.vllm.example_store import VllmConnectorLayout
 from kvaudit.engines.vllm.keys import GENERATIONS
+from kvaudit.engines.vllm.log import VllmLog
 from kvaudit.engines.vllm.store import VllmLayout
 
 ENGINE = Engine(
@@ -27,5 +28,6 @@ ENGINE = Engine(
     server=Server("--enable-prompt-tokens-details"),
     chat_rules=rules_since,
     event_readers=(VllmReader,),
+    log_reader=VllmLog,
     installed=Installed(f"{__package__}.installed", environment={"VLLM_NO_USAGE_STATS": "1"}),
 )

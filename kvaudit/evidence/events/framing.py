@@ -1,10 +1,10 @@
-"""Cuts an event file into messages: msgpack batches, JSON events, or a recording of either."""
+"""Cuts an event file into messages: batches as msgpack or JSON, JSON events, or a recording."""
 
 from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from functools import partial
 from typing import Literal, NamedTuple
@@ -14,12 +14,13 @@ import msgpack
 from kvaudit.core.errors import InputError
 from kvaudit.core.progress import Stage, tracked
 from kvaudit.core.request import Location
+from kvaudit.evidence.events import json_lines
 from kvaudit.evidence.recording import Message, RecordingReader, is_recording
 from kvaudit.files import limits
 from kvaudit.files.errors import CutShort
 from kvaudit.files.objects import Nesting, steps
 from kvaudit.files.source import CHUNK_BYTES
-from kvaudit.files.text import TextInput
+from kvaudit.files.text import PIECE_BYTES, TextInput, line_pieces
 
 Encoding = Literal["msgpack", "json"]
 
@@ -135,6 +136,15 @@ def msgpack_values(chunks: Iterable[bytes], remarks: ReadingNotes) -> Iterator[b
         remarks.cut()
 
 
+def _json_batches(chunks: Iterable[bytes], remarks: ReadingNotes) -> Iterator[bytes]:
+    for piece in line_pieces(chunks, remarks.file, PIECE_BYTES):
+        for _, line in piece.lines():
+            if (batch := json_lines.as_msgpack(line)) or line.endswith(b"\n"):
+                yield batch
+            else:
+                remarks.cut()
+
+
 def json_objects(
     chunks: Iterable[bytes], remarks: ReadingNotes, event_line: re.Pattern[bytes]
 ) -> Iterator[bytes]:
@@ -201,6 +211,8 @@ class EventFile:
         self.head = head = self._head()
         self.is_recording = is_recording(head)
         self.encoding: Encoding | None = None
+        """That of its messages."""
+        self._split: Callable[[Iterable[bytes], ReadingNotes], Iterator[bytes]] = msgpack_values
         if self.is_recording:
             transport = RecordingReader([head], self.label).transport
             self.encoding = "msgpack" if transport == "zmq" else "json"
@@ -209,15 +221,17 @@ class EventFile:
         else:
             self._read = text.text  # It is not msgpack, so it is safe to decode as text.
             self.head = self._head()
-            self.encoding = "json" if _JSON.match(self.head) else None
+            if json_lines.START.search(self.head):
+                self.encoding, self._split = "msgpack", _json_batches
+            elif _JSON.match(self.head):
+                self.encoding, self._split = "json", self._json_objects
 
     def messages(self, remarks: ReadingNotes) -> Iterator[Message]:
         """Each msgpack batch, or each JSON event."""
         stage = Stage("Reading events", "bytes", self._text.size)
         chunks = tracked(self._chunks(remarks), stage, len)
         if not self.is_recording:
-            split = msgpack_values if self.encoding == "msgpack" else self._json_objects
-            yield from (Message(0, None, payload) for payload in split(chunks, remarks))
+            yield from (Message(0, None, payload) for payload in self._split(chunks, remarks))
             return
         recording = RecordingReader(chunks, self.label)
         for message in recording.messages():

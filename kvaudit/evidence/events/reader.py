@@ -203,8 +203,8 @@ def read_events(
     remarks = ReadingNotes(file.label)
     if file.encoding is None:
         raise InputError(
-            f"{file.label}: not an event file: expected msgpack batches, TensorRT-LLM's "
-            "JSON, or a recording"
+            f"{file.label}: not an event file: expected batches as msgpack or JSON lines, "
+            "TensorRT-LLM's JSON, or a recording"
         )
     if file.encoding == "json":
         first = _first_objects(file) if len(json_readers) > 1 else []

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from random import Random
 from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
 from kvaudit.core.errors import InputError
-from kvaudit.core.request import Request
+from kvaudit.core.request import Location, Request
+from kvaudit.core.scope import Scope
+from kvaudit.evidence.requests.engine_logs import LogReader, is_engine_log, rewritten
 from kvaudit.evidence.requests.lines import ReadOptions
 from kvaudit.evidence.requests.record import FieldMap
 from kvaudit.evidence.requests.tally import FileTally, Tally
@@ -41,6 +43,10 @@ class Batch:
     options: ReadOptions
     cut: str | None = None
     """With --skip-bad-lines, the error of a truncated file. Such a batch has no lines."""
+    unknown: Mapping[int, frozenset[str]] = field(default_factory=dict)
+    """By line, the scope's fields that an engine's own log does not show."""
+    gaps: Sequence[tuple[str, int]] = ()
+    """All else that such a log lacks, each with its line."""
 
     @property
     def size(self) -> int:
@@ -51,7 +57,14 @@ class Batch:
             lost = FileTally(skipped=1, first_skipped=self.cut, has_object=True)
             return Parsed([], Tally({self.piece.file: lost}))
         parser = BodyParser(self.piece.file, self.options)
-        return Parsed(list(parser.requests(self.piece.lines())), parser.tally)
+        requests = list(parser.requests(self.piece.lines()))
+        for gap, line in self.gaps:
+            parser.tally.count_gap(gap, Location(self.piece.file, line))
+        return Parsed(list(map(self._marked, requests)) if self.unknown else requests, parser.tally)
+
+    def _marked(self, request: Request) -> Request:
+        unknown = request.location and self.unknown.get(request.location.line)
+        return replace(request, scope=Scope(request.scope.fields, unknown)) if unknown else request
 
 
 class RequestLog:
@@ -59,7 +72,7 @@ class RequestLog:
 
     `adapter_paths` maps a `lora_name` to the `lora_path` for lines that have none. `fields` gives
     the paths of fields that the log names differently. With `tokenizer`, a line may be an OpenAI
-    request body.
+    request body. `readers` read the engines' own logs.
     """
 
     def __init__(
@@ -70,7 +83,9 @@ class RequestLog:
         fields: Mapping[str, str] = MappingProxyType({}),
         skip_bad_lines: bool = False,
         tokenizer: Tokenizer | None = None,
+        readers: Sequence[type[LogReader]] = (),
     ) -> None:
+        self._readers = readers
         self.fields = FieldMap.of(fields)
         self._options = ReadOptions(dict(adapter_paths), self.fields, skip_bad_lines, tokenizer)
         self._inputs = [TextInput(path) for path in files_in(paths)]
@@ -85,13 +100,20 @@ class RequestLog:
         """The caller must add up the parsed batches' tallies in order, and call `require_logs`."""
         for text in self._inputs:
             try:
-                yield from (
-                    Batch(piece, self._options) for piece in record_pieces(text, _BATCH_BYTES)
-                )
+                yield from self._batches_of(text)
             except CutShort as error:
                 if not self._options.skip_bad_lines:
                     raise
                 yield Batch(Piece(text.label, 1, b""), self._options, str(error))
+
+    def _batches_of(self, text: TextInput) -> Iterator[Batch]:
+        rest = record_pieces(text, _BATCH_BYTES)
+        first = list(islice(rest, 1))
+        pieces = chain(first, rest)
+        if not (first and is_engine_log(first[0], self._readers)):
+            return (Batch(piece, self._options) for piece in pieces)
+        parts = rewritten(pieces, self._readers, self.fields, text.label)
+        return (Batch(piece, self._options, None, unknown, gaps) for piece, unknown, gaps in parts)
 
     def parsed(self, tally: Tally) -> Iterator[list[Request]]:
         """Each batch's requests, parsed in this process and counted into `tally`."""

@@ -152,8 +152,15 @@ class Tally:
     """For each field of `Serving`, the first line where its value could not be read."""
     refused: Count | None = None
     """Requests that were skipped for their HTTP status."""
+    gaps: dict[str, Count] = field(default_factory=dict)
+    """What the engines' own logs do not show. See `Logged.gaps`."""
+
+    def count_gap(self, gap: str, first: Location, count: int = 1) -> None:
+        self.gaps.setdefault(gap, Count(first)).count += count
 
     def add(self, later: Tally) -> None:
+        for gap, each in later.gaps.items():
+            self.count_gap(gap, each.first, each.count)
         if later.refused:
             self.refused = self.refused or Count(later.refused.first)
             self.refused.count += later.refused.count
@@ -185,6 +192,12 @@ class Tally:
             yield (
                 f"Bad lines skipped: {self.skipped:,}. The first: {first}. Any of them may have "
                 f"written an entry, {_UNTRUSTED}"
+            )
+        for gap, each in self.gaps.items():
+            what, _, advice = gap.partition(". ")
+            yield (
+                f"{what}: {each.count:,} (the first: {each.first}). A collision may be hidden "
+                f"there, {_UNTRUSTED}" + f" {advice}." * bool(advice)
             )
         yield from self.text.doubts()
         if self.adapter_from_model:

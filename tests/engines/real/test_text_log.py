@@ -164,7 +164,7 @@ BODIES = {
         [
             user("a") | {"id": "1", "status": "completed"},
             said("b"),
-            said(typed("c", kind="output_text")),
+            said(typed("c", kind="output_text"), type="message"),
             said(typed("d", kind="output_text"), type="message", id="2", status="completed"),
             said(""),
             said("e", type="message"),

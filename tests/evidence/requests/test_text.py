@@ -121,7 +121,8 @@ def test_without_the_option_the_error_names_it(line, tmp_path):
         (chat(chat_template_kwargs={"tokenize": True}), "tokenizer settings"),
         (chat(truncate_prompt_tokens=-1), "truncation"),
         (batched({"input": SECRET}, "/v1/embeddings"), "endpoint"),
-        (batched(chat(), "/v1/messages"), "endpoint"),
+        (batched(chat(), "/v1/messages/count_tokens"), "endpoint"),
+        ({"input": SECRET}, "endpoint"),
         ({"messages": [{"role": "bad", "content": SECRET}]}, "template refuses"),
         (chat(f"{SECRET}\ud83d"), "tokenizer refuses"),
     ],
@@ -176,7 +177,7 @@ def test_one_of_several_unlisted_models_may_be_an_adapter(scan):
         chat(cache_salt=f"{SECRET}\ud83d"),
         chat(model=[SECRET]),
         batched(chat(cache_salt=SECRET)) | {"cache_salt": "other"},
-        {"input": SECRET},
+        {"text": SECRET},
         [SECRET],
     ],
 )
