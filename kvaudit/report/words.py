@@ -251,6 +251,8 @@ def _scan_summary(result: ScanResult) -> str:
         return f"{unsafe:,} of {total} must not be served"
     if result.inventory:
         return f"without evidence, kvaudit cannot tell who wrote {total}"
+    if any(each.basis == "observed" for each in result.exposures or ()):
+        return "some requests were served another namespace's pages"
     if result.verdict == "inconclusive":
         return "the evidence does not show that this cache is clean"
     if dropped := sum(f.entries for f in result.findings if f.rule == "field-dropped"):

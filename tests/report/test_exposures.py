@@ -31,6 +31,10 @@ def test_the_text_says_which_hits_are_proven():
         assert part in said
 
 
+def test_the_headline_tells_of_a_hit_on_pages_that_are_gone():
+    assert "some requests were served another namespace's pages" in text.dumps(RESULT, Run())
+
+
 def test_json_has_every_exposure():
     rows = json.loads(json_report.dumps(RESULT, Run()))["exposures"]
     assert (len(rows), rows[1]["first"], rows[1]["last"]) == (4, None, None)
