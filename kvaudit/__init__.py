@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kvaudit.api import (
+        LedgerResult,
         PurgeResult,
         RollbackResult,
         check,
         invalidate,
+        ledger,
         migrate,
         purge,
         rollback,
@@ -29,6 +31,7 @@ __all__ = [
     "Finding",
     "InputError",
     "KvauditError",
+    "LedgerResult",
     "NotEnoughEvidence",
     "OperationFailed",
     "PurgeResult",
@@ -40,6 +43,7 @@ __all__ = [
     "check",
     "get_scheme",
     "invalidate",
+    "ledger",
     "migrate",
     "purge",
     "record",

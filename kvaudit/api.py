@@ -16,12 +16,14 @@ from kvaudit.migration.quarantine import PurgeResult, RollbackResult, rollback
 from kvaudit.migration.quarantine import purge as purge_quarantine
 from kvaudit.pipeline.apply import apply_changes, open_applier
 from kvaudit.pipeline.check import check_digest, check_keys
+from kvaudit.pipeline.convert import LedgerResult, convert
 from kvaudit.pipeline.detect import detect
 from kvaudit.pipeline.judge import judge
 from kvaudit.pipeline.open import open_inputs, start
 from kvaudit.pipeline.options import (
     CheckOptions,
     InvalidateOptions,
+    LedgerOptions,
     MigrateOptions,
     PathLike,
     ScanOptions,
@@ -35,10 +37,12 @@ from kvaudit.pipeline.summarise import summarise
 from kvaudit.stores.target import Depth
 
 __all__ = [
+    "LedgerResult",
     "PurgeResult",
     "RollbackResult",
     "check",
     "invalidate",
+    "ledger",
     "migrate",
     "purge",
     "rollback",
@@ -134,7 +138,7 @@ def invalidate(options: InvalidateOptions) -> ScanResult:
     with open_applier(options, intent_of(selectors, options)) as applier:
         if (result := applier.resume()) is None:
             with start(options) as workers:
-                inputs = open_inputs(options, workers, Depth.NAMES, options.prompts)
+                inputs = open_inputs(options, workers, Depth.NAMES, options.prompts, selectors)
                 audit = judge(detect(inputs, options), options)
             planned = select(audit, selectors, options)
             write_entries(audit, planned, options)
@@ -151,6 +155,15 @@ def purge(target: PathLike, *, receipt: PathLike | None = None) -> PurgeResult:
     result = purge_quarantine(target)
     write_purge_receipt(receipt, result)
     return result
+
+
+@_takes(LedgerOptions)
+def ledger(options: LedgerOptions) -> LedgerResult:
+    """Converts a request log into a ledger, which holds no token and no salt.
+
+    If the log raises a doubt, it writes nothing and raises NotEnoughEvidence.
+    """
+    return convert(options)
 
 
 @_takes(CheckOptions)

@@ -76,6 +76,10 @@ class Facts:
     dropped: Mapping[Parts, Dropped] = field(default_factory=dict)
     blocks_as_sent: Blocks | None = None
     """`blocks` without the chains that were added for dropped fields."""
+    unsettled: Sequence[Ids] = ()
+    """Groups of scopes in which any entry may hold another member's KV. See `unsettled.py`."""
+    unconfirmed: Sequence[Ids] = ()
+    """The rows of requests to which the engine gave other keys than kvaudit computes."""
 
     @property
     def as_sent(self) -> Facts:
@@ -166,6 +170,9 @@ def _judge_by_claims(
         tainted |= marked(key[_built_on(observed, (shared | damaged)[key])], count)
     for stream in facts.streams:
         tainted |= disputed_claims(stream.observed.records, stream.row, facts.blocks, schemes)
+    if facts.unsettled:
+        rows = np.isin(facts.blocks.scope, np.concatenate(facts.unsettled))
+        tainted |= facts.blocks.keys_of(schemes, rows)
     tainted |= descendants(facts.blocks, schemes, shared | damaged | tainted, shared_roots=True)
     return shared[facts.key], tainted[facts.key]
 

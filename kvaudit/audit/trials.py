@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
 import numpy as np
@@ -14,6 +14,9 @@ from kvaudit.core.scope import ADAPTER_FIELDS, FIELDS, SECRET_FIELDS, Namespace,
 
 Key = tuple[bytes, str]
 """A hash and its suffix."""
+
+Recorded = Callable[[Scheme, Scope], str | None]
+"""A ledger's result of such a trial. It used the real secrets, of which the scope has digests."""
 
 STRONG_KEY_BYTES = 16
 
@@ -28,8 +31,8 @@ _SIMILAR_VALUES: dict[str, tuple[Value, ...]] = {
 class Trial:
     """Hashes one made-up prompt under many scopes, to see which of them one scheme keeps apart."""
 
-    def __init__(self, scheme: Scheme, block_size: int) -> None:
-        self.scheme = scheme
+    def __init__(self, scheme: Scheme, block_size: int, recorded: Recorded | None = None) -> None:
+        self.scheme, self._recorded = scheme, recorded
         self._block_size = block_size
         self._tokens = np.arange(1000, 1002 + 2 * block_size + scheme.reach, dtype=np.uint32)
         self._keys: dict[Scope, frozenset[Key]] = {}
@@ -56,13 +59,16 @@ class Trial:
 
     def colliding_pairs(self, scopes: Sequence[Scope]) -> Iterator[tuple[int, int]]:
         """Pairs of indexes whose scopes share a key, as given or with fields or tags reversed."""
-        first: dict[Key, int] = {}
+        first: dict[Key | str, int] = {}
         for position in sorted(range(len(scopes)), key=lambda i: len(scopes[i].unknown)):
             scope = scopes[position]
-            for spelling in {scope, fields_reversed(scope), tags_reversed(scope)}:
-                for key in self.keys(spelling):
-                    if first.setdefault(key, position) != position:
-                        yield first[key], position
+            spellings = {scope, fields_reversed(scope), tags_reversed(scope)}
+            keys: list[Key | str] = [key for each in spellings for key in self.keys(each)]
+            if self._recorded and (digest := self._recorded(self.scheme, scope)):
+                keys.append(digest)
+            for key in keys:
+                if first.setdefault(key, position) != position:
+                    yield first[key], position
 
     def can_merge(self) -> bool:
         """Whether the scheme can give two namespaces one key, even ones that the evidence lacks."""

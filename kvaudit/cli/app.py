@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from kvaudit.cli import cache
-from kvaudit.cli.keys import check_command, hash_command
+from kvaudit.cli.keys import check_command, hash_command, ledger_command
 from kvaudit.cli.learn import demo_command, explain_command, schemes_command
 from kvaudit.cli.options import CommandFunction
 from kvaudit.cli.output import progress_bars
@@ -51,6 +51,11 @@ COMMANDS = {
         record_command,
         "Record a running engine's KV events.",
         "tcp://127.0.0.1:5557 --duration 600 -o events.kvrec",
+    ),
+    "ledger": Listed(
+        ledger_command,
+        "Convert a request log into a ledger, which holds no prompts.",
+        "vllm@0.30 --requests requests.jsonl --block-size 16 -o ledger.jsonl",
     ),
     "hash": Listed(
         hash_command,

@@ -1,4 +1,4 @@
-"""The commands on a key function: check and hash."""
+"""The commands on a key function: check, hash and ledger."""
 
 import json
 import signal
@@ -116,3 +116,42 @@ def hash_command(
     assumed = [FORWARDED_IDS] if tally.text.ignored_ids else []
     for doubt in (*tally.doubts(), *model_doubts([tally.text]), *assumed):
         print(f"warning: {printable(doubt)}", file=sys.stderr)
+
+
+def ledger_command(
+    scheme: Annotated[
+        str,
+        typer.Argument(
+            metavar="SCHEME", help="The oldest release that wrote to the cache, such as vllm@0.30."
+        ),
+    ],
+    requests: Annotated[list[Path], option_of_scan("requests")],
+    block_size: Annotated[int, typer.Option(metavar="N", min=1, help="Tokens in a block.")],
+    output: Annotated[
+        Path, option("Output", "--output", "-o", metavar="FILE", help="Write the ledger here.")
+    ],
+    field: Annotated[list[str] | None, option_of_scan("fields")] = None,
+    adapter_path: Annotated[list[str] | None, option_of_scan("adapter_paths")] = None,
+) -> None:
+    """Convert a request log into a ledger: evidence with keys in place of tokens and salts."""
+    from kvaudit.api import ledger
+    from kvaudit.report.common import counted, printable
+
+    result = ledger(
+        scheme,
+        requests=requests,
+        block_size=block_size,
+        output=output,
+        fields=assignments("--field", "FIELD=PATH", field),
+        adapter_paths=assignments("--adapter-path", "NAME=PATH", adapter_path),
+    )
+    lines = (
+        f"Wrote {counted(result.requests, 'request')} to {output}.",
+        f"It has keys of {', '.join(result.schemes)}, and can be migrated to no other scheme.",
+        f"Keep its key, {result.key}: `invalidate --salt-file` and `--prompts` need it.",
+        f"Before you delete the log, check that `kvaudit scan STORE --requests {output}` explains "
+        "the store.",
+    )
+    print(*map(printable, lines), sep="\n", file=sys.stderr)
+    for note in result.notes:
+        print(f"warning: {printable(note)}", file=sys.stderr)

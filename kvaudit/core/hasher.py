@@ -5,8 +5,9 @@ This is the slowest step of an audit. It has no side effects, so worker processe
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -34,13 +35,14 @@ class Hasher:
         block_size: int,
         keep: Scheme | None = None,
         pool: Hasher | None = None,
+        contents: Contents | None = None,
     ) -> None:
         self.schemes, self.block_size = schemes, block_size
         self.keep = keep
         """The scheme whose full keys are kept, to give migrated entries their new names."""
         self.pool = pool
         """The hasher for the prefix cache of the engine in front of the store, if there is one."""
-        self.contents = Contents(block_size)
+        self.contents = contents or Contents(block_size)
 
     def __call__(self, requests: Iterable[Request]) -> Links:
         batch = list(requests)
@@ -65,15 +67,24 @@ class Hasher:
         return replace(links, pool=pool)
 
     def _hash(self, batch: list[Request]) -> Links:
-        scopes: Table[Scope] = Table()
         refusals: Refusals = {}
-        scope = scopes.ids(request.scope for request in batch)
-        last: dict[int, _Chains] = {}
+        last: dict[Scope, _Chains] = {}
         chains: list[list[bytes]] = []
-        for request, number in zip(batch, scope.tolist(), strict=True):
-            last[number] = self._chains(request, last.get(number), refusals)
-            chains.append(last[number].keys)
+        for request in batch:
+            last[request.scope] = found = self._chains(request, last.get(request.scope), refusals)
+            chains.append(found.keys)
+        return self.linked(batch, chains, refusals, partial(self.contents, batch))
 
+    def linked(
+        self,
+        batch: list[Request],
+        chains: list[list[bytes]],
+        refusals: Refusals,
+        content: Callable[[Ids], Words],
+    ) -> Links:
+        """`chains` has each request's keys under each scheme. `content` takes their counts."""
+        scopes: Table[Scope] = Table()
+        scope = scopes.ids(request.scope for request in batch)
         sizes = np.array([scheme.key_size for scheme in self.schemes], np.int32)
         length = np.array([list(map(len, each)) for each in chains], np.int32).reshape(
             -1, len(sizes)
@@ -97,7 +108,7 @@ class Hasher:
             scope=scope,
             locations=[request.location for request in batch],
             counts=counts,
-            content=self.contents(batch, counts),
+            content=content(counts),
             prints=key_words,
             has_key=[depth < np.repeat(column, counts) for column in length.T],
             new_keys=new_keys,
@@ -194,7 +205,8 @@ def _chain(scheme: Scheme, request: Request, block_size: int, known: bytes) -> b
 class Contents:
     """Hashes each block's whole prefix (tokens and media) to 64 bits, independently of any scheme.
 
-    The audit compares these hashes instead of tokens, so tokens need not stay in memory.
+    The audit compares these hashes instead of tokens, so tokens need not stay in memory. Ledgers
+    store digests of them, so they must not change.
     """
 
     block_size: int

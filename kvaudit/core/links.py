@@ -55,6 +55,8 @@ class Links:
     """Each request's first block in the prefix cache of the engine in front, if there is one."""
     lost: Sequence[tuple[int, Parts]] = ()
     """From `Hasher.stripped`: for each request, the index of its original and the parts lost."""
+    unconfirmed: Mask | None = None
+    """From a ledger: the requests to which the engine gave other keys than kvaudit computes."""
 
     def of_requests(self, chosen: Mask) -> Links:
         """The same batch with only the chosen requests."""

@@ -101,6 +101,11 @@ class Scheme(ABC):
         """
         return None
 
+    @property
+    def key_label(self) -> str:
+        """The scheme as a ledger names it: without the options that change only file names."""
+        return str(self)
+
     def __str__(self) -> str:
         options = ",".join(f"{name}={value}" for name, value in self.options.items())
         return f"{self.name}:{options}" if options else self.name

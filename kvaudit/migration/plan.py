@@ -38,6 +38,7 @@ UNCHAINED = (
 PARTIAL = "only events explain them, and events do not show every field"
 FIELD_DROPPED = "a request may have written them with one of its fields dropped"
 UNHASHABLE = "the new scheme cannot give them a key"
+UNCONFIRMED = "the engine gave them other keys than kvaudit computes, as for prompt embeddings"
 UNPROVEN = "the model has not checked them"
 CONTESTED = "two different blocks would get their new key"
 UNNAMED = "their new name cannot be known"
@@ -84,6 +85,11 @@ def plan_rekeying(
     drop(UNCHAINED, not all(scheme.chained for scheme in writers))
     drop(PARTIAL, blocks.scopes.partial[blocks.scope[block]])
     drop(FIELD_DROPPED, facts.dropped_keys([*writers, new])[facts.key])
+    if facts.unconfirmed:
+        drop(
+            UNCONFIRMED,
+            blocks.keys_of([*writers, new], np.concatenate(facts.unconfirmed))[facts.key],
+        )
     drop(UNHASHABLE, new_key == NONE)
     drop(CONTESTED, contested[new_key])
     drop(UNPROVEN, unproven)

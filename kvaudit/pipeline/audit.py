@@ -12,7 +12,7 @@ from kvaudit.audit.labels import Labels, listing
 from kvaudit.audit.observed import Observed
 from kvaudit.audit.required import Requirement
 from kvaudit.audit.statuses import Facts, Judgement
-from kvaudit.audit.trials import Trial
+from kvaudit.audit.trials import Recorded, Trial
 from kvaudit.core.columns import Ids, Mask
 from kvaudit.core.entries import Codes
 from kvaudit.core.findings import Finding, Notice
@@ -72,10 +72,12 @@ class Explanation:
     """Numbers tokens as in `facts`, so that a block can be found in the evidence again."""
     moved: MovedAdapters | None = None
     """The new scheme with `--new-adapter-path` applied. If set, it gives the new keys."""
+    recorded: Recorded | None = None
 
     @cached_property
     def trials(self) -> dict[Scheme, Trial]:
-        return {scheme: Trial(in_full(scheme), self.block_size) for scheme in self.generations}
+        size = self.block_size
+        return {each: Trial(in_full(each), size, self.recorded) for each in self.generations}
 
 
 class WrongPageCause(NamedTuple):

@@ -26,6 +26,7 @@ from kvaudit.engines.catalog import (
     variant_of,
     with_lookahead,
 )
+from kvaudit.pipeline import ledgers
 from kvaudit.pipeline.open import Inputs
 from kvaudit.pipeline.options import ScanOptions
 from kvaudit.schemes.views import in_full, shortened
@@ -109,6 +110,7 @@ class Detector:
     def __init__(self, inputs: Inputs, options: ScanOptions, stored: Numbering) -> None:
         self._inputs, self._options, self._stored = inputs, options, stored
         self._target, self._hints = inputs.target, inputs.target.hints
+        self._listed = ledgers.listed_schemes(inputs.ledger)
         self.recorded = self._recorded_scheme()
         self.stated = self._parse(options.from_scheme, "--from", self.recorded) or self.recorded
         self.block_size = self._block_size()
@@ -118,7 +120,8 @@ class Detector:
 
     def choose(self) -> Choice | None:
         """None if no scheme fits."""
-        if self.stated and (self.stated.unstable or self.contradicts_manifest()):
+        is_random = self.stated and self.stated.unstable and self.stated not in self._listed
+        if is_random or self.contradicts_manifest():
             return None
         if self.stated and self.block_size:
             return self._choice(Fit(self.stated, self.block_size))
@@ -152,13 +155,16 @@ class Detector:
         known = [each for engine in engines for each in candidates(engine, self._hints.key_kind)]
         reaches = {stream.reach for stream in self._inputs.streams}
         known += [scheme for reach in sorted(reaches) for scheme in with_lookahead(known, reach)]
+        known += [each for each in self._listed if each.engine in engines and each not in known]
         possible = [scheme for scheme in known if not self._target.rules_out(scheme)]
         return self._best_fit(self._as_shown(possible), block_size)
 
     def _best_fit(self, schemes: Sequence[Scheme], block_size: int | None) -> Fit | None:
         forms, merged = self._target.entries.forms, self._hints.has_merged_blocks
         allowed = [scheme for scheme in schemes if any(form.allows(scheme) for form in forms)]
-        announced = (size for stream in self._inputs.streams for size in stream.block_sizes)
+        announced = [size for stream in self._inputs.streams for size in stream.block_sizes]
+        if ledger := self._inputs.ledger:
+            announced += (file.header.block_size for file in ledger.files)
         sizes = [block_size] if block_size else list(dict.fromkeys([*announced, *BLOCK_SIZES]))
         for samples, depth in self._samples() if len(self._stored) else ():
             if fit := best_fit(self._stored, samples, allowed, sizes, depth, merged=merged):
@@ -210,6 +216,10 @@ class Detector:
                 f"--to {new.name} is a scheme of event hashes, and a store needs storage keys. "
                 f"Name a release instead, as in --to {new.engine}@RELEASE"
             )
+        if ledger := self._inputs.ledger:
+            if spec is None:
+                return ledgers.newest_listed(ledger, old, new)
+            ledgers.require_keys(ledger, new)
         if new.unstable:
             raise InputError(f"--to {new}: {new.unstable}")
         return new

@@ -16,7 +16,7 @@ from kvaudit.core.findings import Notice
 from kvaudit.core.hasher import Hasher
 from kvaudit.core.scheme import Scheme
 from kvaudit.engines.catalog import lineage
-from kvaudit.pipeline import adapters, notices
+from kvaudit.pipeline import adapters, ledgers, notices
 from kvaudit.pipeline.audit import Audit, EvidenceSummary, Explanation
 from kvaudit.pipeline.detect import Choice, Detected, Detector
 from kvaudit.pipeline.open import Inputs
@@ -28,17 +28,28 @@ from kvaudit.schemes.views import MovedAdapters
 def judge(
     detected: Detected, options: ScanOptions, new_adapter_paths: Mapping[str, str] | None = None
 ) -> Audit:
+    ledgers.require_tokens(detected.inputs, options)
+    audit = _judge(detected, options, new_adapter_paths)
+    return replace(audit, notices=(*audit.notices, *ledgers.notices(audit)))
+
+
+def _judge(
+    detected: Detected, options: ScanOptions, new_adapter_paths: Mapping[str, str] | None
+) -> Audit:
     inputs, stored, choice, _ = detected
     adapters.check_engine(options.engine)
     if choice is None:
         return _unexplained(detected, options, read_scopes(inputs, options))
 
     moved = MovedAdapters(choice.new, new_adapter_paths) if new_adapter_paths else None
+    if (ledger := inputs.ledger) and moved:
+        ledgers.refuse_moved_adapters(ledger, moved)
     hasher = Hasher(
         [*choice.line, moved] if moved else choice.line,
         choice.block_size,
         (moved or choice.new) if options.names_entries else None,
         adapters.front_hasher(options.engine, choice.new, choice.block_size),
+        ledger.contents(choice.block_size) if ledger else None,
     )
     evidence, facts, prompts = hash_evidence(inputs, stored, choice, hasher, options)
     adapters.check_new_paths(new_adapter_paths or {}, facts.blocks.scopes.values)
@@ -49,6 +60,8 @@ def judge(
     if old is None:
         return _unexplained(detected, options, evidence)
     generations = list(dict.fromkeys([*choice.since(old), choice.new]))
+    if ledger:
+        facts = ledgers.with_unsettled(facts, ledger, generations, choice.block_size)
     judgement = statuses.judge(facts, generations)
     explanation = Explanation(
         old,
@@ -60,6 +73,7 @@ def judge(
         prompts,
         hasher.contents,
         moved,
+        ledger.trial if ledger else None,
     )
     if choice.has_random_root:
         return _unexplained(detected, options, evidence, explanation)

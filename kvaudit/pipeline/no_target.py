@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,8 @@ from kvaudit.core.hasher import Hasher, suffix_of
 from kvaudit.core.numbering import Numbering
 from kvaudit.core.scheme import Scheme
 from kvaudit.engines.catalog import get_scheme
+from kvaudit.evidence.ledger.file import LedgerFile
+from kvaudit.evidence.ledger.source import LedgerEvidence
 from kvaudit.evidence.requests import Tally
 from kvaudit.evidence.source import Evidence
 from kvaudit.pipeline.options import ScanOptions
@@ -31,17 +34,24 @@ class EvidenceTarget(Target):
         return "the evidence"
 
 
-def evidence_target(log: Evidence, options: ScanOptions) -> Target:
-    if options.from_scheme is None or options.block_size is None:
+def evidence_target(log: Evidence, ledgers: Sequence[LedgerFile], options: ScanOptions) -> Target:
+    spec, size, listed = options.from_scheme, options.block_size, None
+    if ledgers:
+        # The oldest engine's ledger has the most generations.
+        header = max((each.header for each in ledgers), key=lambda each: len(each.schemes))
+        listed = None if spec else header.schemes[0]
+        spec, size = spec or listed, size or header.block_size
+        log = LedgerEvidence(ledgers, log, ())
+    if spec is None or size is None:
         none = Entries(np.empty((0, 1), np.uint8), np.empty(0, np.int32), [], np.empty(0, np.bool_))
         doubt = Notice("no-scheme", _NO_SCHEME, is_doubt=True)
         return EvidenceTarget(Path(), "evidence", none, SchemeHints(), (doubt,))
     try:
-        scheme = get_scheme(options.from_scheme)
+        scheme = get_scheme(spec)
     except InputError as error:
         raise InputError(f"--from: {error}") from None
-    hints = SchemeHints((scheme.engine,), scheme.kind)
-    return EvidenceTarget(Path(), "evidence", _entries(log, scheme, options.block_size), hints)
+    hints = SchemeHints((scheme.engine,), scheme.kind, scheme=listed, block_size=size)
+    return EvidenceTarget(Path(), "evidence", _entries(log, scheme, size), hints)
 
 
 def _entries(log: Evidence, scheme: Scheme, block_size: int) -> Entries:

@@ -18,6 +18,7 @@ from kvaudit.core.links import Sample
 from kvaudit.core.records import EventStream, Records
 from kvaudit.core.request import Request
 from kvaudit.core.scope import FIELDS, Scope
+from kvaudit.core.selection import ByTenant, Selector
 from kvaudit.engines.catalog import (
     candidates,
     chat_rules,
@@ -31,7 +32,8 @@ from kvaudit.engines.catalog import (
 )
 from kvaudit.engines.row import LostSalts
 from kvaudit.evidence.events.reader import is_event_file, read_events
-from kvaudit.evidence.requests import RequestLog, Tokenizer
+from kvaudit.evidence.ledger.source import LedgerEvidence, split_ledgers
+from kvaudit.evidence.requests import RequestLog, Tally, Tokenizer
 from kvaudit.evidence.source import Evidence, LogEvidence
 from kvaudit.files.output import check_output
 from kvaudit.files.text import TextInput
@@ -58,6 +60,10 @@ class Inputs:
     streams: Sequence[EventStream]
     """The target's own events first, if it has any."""
     tokenizer: str | None
+
+    @property
+    def ledger(self) -> LedgerEvidence | None:
+        return self.log if isinstance(self.log, LedgerEvidence) else None
 
     @property
     def records(self) -> list[Records]:
@@ -104,18 +110,29 @@ def start(options: ScanOptions) -> Iterator[Workers]:
 
 
 def open_inputs(
-    options: ScanOptions, workers: Workers, depth: Depth, prompts: Paths = ()
+    options: ScanOptions,
+    workers: Workers,
+    depth: Depth,
+    prompts: Paths = (),
+    selectors: Sequence[Selector] = (),
 ) -> Iterator[Inputs]:
     """Opens the inputs once for each engine that may have written the target, likeliest first."""
     rules = () if options.tokenizer is None else chat_rules(options.from_scheme, options.engine)
     tokenizer = Tokenizer.of(options.tokenizer, options.chat_template, rules)
     logs = [_open_log(given, options, tokenizer) for given in (options.requests, prompts)]
+    logs[0], ledgers = split_ledgers(logs[0])
     log, prompt_log = (LogEvidence(each, workers) for each in logs)
     workers.expect(logs[0].size)
-    name = tokenizer.name if tokenizer else None
+
+    def with_evidence(target: Target) -> Inputs:
+        name = tokenizer.name if tokenizer else None
+        inputs = Inputs(target, log, prompt_log, _streams_for(target, options), name)
+        if not ledgers:
+            return inputs
+        return replace(inputs, log=LedgerEvidence(ledgers, log, _real_scopes(inputs, selectors)))
+
     if options.target is None:
-        target = evidence_target(log, options)
-        yield Inputs(target, log, prompt_log, _streams_for(target, options), name)
+        yield with_evidence(evidence_target(log, ledgers, options))
         return
     path = Path(options.target)
     before = [notice for notice in in_place_run_notices(path) if notice.is_doubt]
@@ -123,7 +140,17 @@ def open_inputs(
         target = target.with_pages_read(depth)
         after = in_place_run_notices(path, target.nested)  # a run may have begun meanwhile
         target = replace(target, notices=(*dict.fromkeys([*before, *after]), *target.notices))
-        yield Inputs(target, log, prompt_log, _streams_for(target, options), name)
+        yield with_evidence(target)
+
+
+def _real_scopes(inputs: Inputs, selectors: Sequence[Selector]) -> Iterator[Scope]:
+    """Every scope that a ledger's digests may have to be matched with."""
+    for log in inputs.log, inputs.prompts:
+        yield from (scope for scope, _ in log.scopes(Tally()))
+    for records in inputs.records:
+        yield from records.scopes
+    for selector in selectors:
+        yield from selector.spellings if isinstance(selector, ByTenant) else ()
 
 
 def _open_log(given: Paths, options: ScanOptions, tokenizer: Tokenizer | None) -> RequestLog:

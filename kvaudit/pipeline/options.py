@@ -253,6 +253,17 @@ class InvalidateOptions(WriteOptions):
         return [*super().inputs, *paths(self.salt_files, self.prompts)]
 
 
+@dataclass(frozen=True)
+class LedgerOptions:
+    scheme: str
+    _: KW_ONLY
+    requests: Paths
+    block_size: int
+    output: PathLike
+    fields: Mapping[str, str] = field(default_factory=dict)
+    adapter_paths: Mapping[str, str] = field(default_factory=dict)
+
+
 _subject, _server, _gate = (
     partial(_option, panel) for panel in ("What to check", "A running server", "Release gate")
 )

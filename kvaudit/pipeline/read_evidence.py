@@ -55,8 +55,11 @@ def hash_evidence(
 ) -> tuple[EvidenceSummary, Facts, Prompts]:
     builder, tally, prompt_tally = BlocksBuilder(hasher, stored.numbering), Tally(), Tally()
     traffic, required = Traffic(), list(map(Requirement, names(options.require)))
+    unconfirmed = []
     for links in inputs.log.links(hasher, tally):
-        traffic.add(links, builder.add(links))
+        traffic.add(links, added := builder.add(links))
+        if links.unconfirmed is not None and links.unconfirmed.any():
+            unconfirmed.append(added[np.repeat(links.unconfirmed, links.counts)])
         for each in required:
             each.check(zip((links.scopes[n] for n in links.scope), links.locations, strict=True))
     logged_rows = len(builder)
@@ -99,7 +102,16 @@ def hash_evidence(
         index = check_index(evidence.observed[-1], rows[-1], stored.key, blocks, writers, size)
     keyed = keyed_streams(inputs, evidence, stored.numbering)
     streams = [replace(stream, row=row) for stream, row in zip(keyed, rows, strict=False)]
-    facts = Facts(stored.entries, stored.key, blocks, streams, index, finder.found, as_sent)
+    facts = Facts(
+        stored.entries,
+        stored.key,
+        blocks,
+        streams,
+        index,
+        finder.found,
+        as_sent,
+        unconfirmed=unconfirmed,
+    )
     return evidence, facts, Prompts(_by_location(prompts), slice(logged_rows, len(logged)))
 
 

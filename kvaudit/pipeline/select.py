@@ -222,7 +222,8 @@ def _selected(explanation: Explanation, selector: Selector) -> tuple[Mask, bool]
     """The keys whose pages may hold the selector's KV, and whether the evidence shows it at all."""
     facts, schemes = explanation.facts, explanation.generations
     scopes, *recorded = _ask(selector.matching, facts)
-    rows = scopes[facts.blocks.scope]
+    reached = [group for group in facts.unsettled if scopes[group].any()]
+    rows = np.isin(facts.blocks.scope, np.concatenate([np.flatnonzero(scopes), *reached]))
     keys = keys_of(facts, schemes, rows)
     keys |= may_have_copied(facts, explanation.judgement, schemes, scopes)
     # A record names its own scope, so it counts even if its parent is missing.

@@ -129,6 +129,10 @@ class MediaAwarePages(Pages):
         "Prompts with a bidirectional prefix, which SGLang hashes under other tags.",
     )
 
+    @property
+    def key_label(self) -> str:
+        return f"{self.name}:algo={_BIGRAM}" if self.reach else self.name
+
     def why_no_keys(self, request: Request) -> str | None:
         prompt = request.tokens[: len(request.tokens) - request.output_length]
         if prompt.max(initial=0) >= _FIRST_MEDIA_TOKEN:

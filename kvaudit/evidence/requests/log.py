@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice, pairwise
 from pathlib import Path
@@ -90,6 +91,12 @@ class RequestLog:
         self._options = ReadOptions(dict(adapter_paths), self.fields, skip_bad_lines, tokenizer)
         self._inputs = [TextInput(path) for path in files_in(paths)]
 
+    def split(self, is_other: Callable[[TextInput], bool]) -> tuple[RequestLog, list[TextInput]]:
+        """The log without the files that are of another kind, and those files."""
+        others, log = list(filter(is_other, self._inputs)), copy(self)
+        log._inputs = [text for text in self._inputs if text not in others]
+        return log, others
+
     @property
     def size(self) -> int | None:
         """Total bytes of text. None until every pipe and compressed file has been read once."""
@@ -136,7 +143,7 @@ class RequestLog:
         try:
             return [
                 request
-                for file, line in _sample_evenly(self._lines(), count)
+                for file, line in sample_evenly(self._lines(), count)
                 for request in BodyParser(file, self._options).requests([line])
             ]
         except InputError:
@@ -155,7 +162,7 @@ class RequestLog:
                 yield piece.file, line
 
 
-def _sample_evenly(items: Iterable[T], count: int) -> list[T]:
+def sample_evenly(items: Iterable[T], count: int) -> list[T]:
     """Picks one item from each of `count` equal ranges, in one pass over a stream of any length.
 
     The position in each range is random. With a fixed step, a log whose tenants take turns could

@@ -10,9 +10,10 @@ import time
 from contextlib import contextmanager, suppress
 
 import httpx
+import psutil
 import pytest
 
-from tests.engines.real.install import ENGINES, LITELLM
+from tests.engines.real.install import ENGINES, LITELLM, REPOSITORY
 from tests.engines.real.launch import PRIVATE, TIMEOUT_SECONDS, python_with
 from tests.evidence.requests.bodies import write_tokenizer
 
@@ -37,6 +38,38 @@ def vllm_serve(release, models, scratch, *flags, environment=None):
     own = {"VLLM_CACHE_ROOT": str(ENGINES / "cache" / f"vllm-{release}"), **(environment or {})}
     with _listening(command, models, scratch / "vllm.log", own) as url:
         yield url
+
+
+def store_flags(store):
+    """The flags with which `vllm serve` keeps its pages in the folder `store`."""
+    tier = {"type": "fs", "root_dir": str(store), "n_read_threads": 2, "n_write_threads": 2}
+    extra = {"spec_name": "TieringOffloadingSpec", "block_size": 16, "cpu_bytes_to_use": 2 << 20}
+    config = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
+    config["kv_connector_extra_config"] = extra | {"secondary_tiers": [tier]}
+    return "--kv-transfer-config", json.dumps(config)
+
+
+def server_processes(url):
+    """The processes of a server that this process has started."""
+    port = url.rpartition(":")[2]
+    (server,) = (each for each in psutil.Process().children() if each.cmdline()[-1:] == [port])
+    return [*server.children(recursive=True), server]
+
+
+def project():
+    return pytest.importorskip("tomllib").loads((REPOSITORY / "pyproject.toml").read_text())[
+        "project"
+    ]
+
+
+def offer_plugin(folder):
+    """Gives an engine that starts in `folder` kvaudit's entry points, as an installation would."""
+    metadata = folder / "kvaudit-0.dist-info"
+    metadata.mkdir(exist_ok=True)
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: kvaudit\nVersion: 0\n")
+    with (metadata / "entry_points.txt").open("w") as file:
+        for group, points in project()["entry-points"].items():
+            print(f"[{group}]", *map(" = ".join, points.items()), sep="\n", file=file)
 
 
 @contextmanager

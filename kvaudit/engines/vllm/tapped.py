@@ -1,0 +1,143 @@
+"""Reads vLLM's scheduler and requests for the tap. `admit` and `finish` run in its main loop."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
+from logging import Logger
+from pathlib import Path
+from typing import Any
+
+from kvaudit.core.errors import InputError
+from kvaudit.core.request import Media, Request, Serving, token_array
+from kvaudit.core.scheme import Scheme
+from kvaudit.core.scope import Scope
+from kvaudit.engines.catalog import get_engine, get_scheme, lineage
+from kvaudit.evidence.ledger.key import Key
+from kvaudit.evidence.ledger.lines import Encoder, Header
+from kvaudit.evidence.ledger.writer import Ticket, Writer
+
+FILE_BYTES = 256 << 20
+
+
+class SchedulerTap:
+    def __init__(self, scheduler: Any, folder: str, logger: Logger) -> None:
+        running = running_scheme(scheduler.vllm_config)
+        # A random root stays out of the ledger: without it, the keys confirm no guess.
+        options = (f"{name}={value}" for name, value in running.options.items() if name != "root")
+        listed = get_scheme(f"{running.name}:{','.join(options)}".rstrip(":"))
+        line = lineage(listed)
+        later = line[line.index(listed) + 1 :]
+
+        path = Path(folder).absolute()
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        key, size = Key.for_writing(path), scheduler.hash_block_size
+        self._with_tokens = os.environ.get("KVAUDIT_TAP_TOKENS") == "1"
+        self._encoder = Encoder(key, [running, *later], size)
+        labels = tuple(scheme.key_label for scheme in (listed, *later))
+        header = Header(labels, size, key.id, 0, tokens=self._with_tokens and not listed.unstable)
+        limit = int(os.environ.get("KVAUDIT_TAP_FILE_BYTES") or FILE_BYTES)
+        self.writer = Writer(path, header, limit, logger)
+        self._running: dict[str, tuple[Ticket, Scope, Any]] = {}
+        logger.info("kvaudit's tap writes a ledger of %s keys into %s", " and ".join(labels), path)
+
+    def admit(self, request: Any) -> None:
+        try:
+            if request.request_id in self._running:  # more input for a request that streams it
+                return
+            scope = _scope(request)
+            # Input that is still to come may have media.
+            media = (
+                bool(request.mm_features or request.resumable) or request.prompt_embeds is not None
+            )
+            line = partial(self._encoder.admission, scope=scope, media=media, **self._salt(scope))
+            # The request lets go of its statistics at its first output.
+            self._running[request.request_id] = (
+                self.writer.admit(line),
+                scope,
+                request.prefill_stats,
+            )
+        except Exception as error:
+            self.writer.lose(error)
+
+    def finish(self, request: Any) -> None:
+        try:
+            if (admitted := self._running.pop(request.request_id, None)) is None:
+                return
+            ticket, scope, stats = admitted
+            is_first_pass = stats is not None and not (request.num_preemptions or request.resumable)
+            cached = stats.num_cached_tokens if is_first_pass else None
+            tokens = request.all_token_ids[:]
+            line = partial(
+                self._record,
+                scope=scope,
+                tokens=tokens,
+                prompt=request.num_prompt_tokens,
+                media=tuple(map(_media, request.mm_features or ())),
+                own=request.block_hashes[:],
+                serving=Serving(None, request.request_id, cached, request.arrival_time),
+                streamed=request.resumable,
+            )
+            self.writer.finish(ticket, line, len(tokens))
+        except Exception as error:
+            self.writer.lose(error)
+
+    def _record(
+        self,
+        n: int,
+        scope: Scope,
+        tokens: list[int],
+        prompt: int,
+        media: tuple[Media, ...],
+        own: list[bytes],
+        serving: Serving,
+        streamed: bool,
+    ) -> bytes:
+        """Runs in the writer's thread."""
+        output = max(len(tokens) - prompt, 0)
+        request = Request(token_array(tokens), scope, media, output_length=output, serving=serving)
+        more: dict[str, Any] = {"streamed": streamed, **self._salt(scope)}
+        if self._with_tokens:
+            more |= {"tokens": tokens[:prompt], "output_tokens": tokens[prompt:]}
+            more["mm"] = [item._asdict() for item in media] or None
+        return self._encoder.served(n, request, b"".join(own), **more)
+
+    def _salt(self, scope: Scope) -> dict[str, Any]:
+        return {"salt": scope.get("salt")} if self._with_tokens else {}
+
+
+def running_scheme(config: Any) -> Scheme:
+    """The engine's scheme, by seed if one gives its root: a root is not kept in an upgrade."""
+    options = f"algo={config.cache_config.prefix_caching_hash_algo}"
+    if lookahead := getattr(config, "num_hash_lookahead_tokens", 0):  # from 0.33
+        options += f",lookahead={lookahead}"
+    try:
+        unseeded = get_scheme(f"vllm@{import_module('vllm').__version__}:{options}")
+    except InputError:  # A build from source may have any number. Each record is checked anyway.
+        unseeded = get_scheme(f"vllm@{get_engine('vllm').newest_release}:{options}")
+    root = import_module("vllm.v1.core.kv_cache_utils").NONE_HASH
+    rooted = get_scheme(f"{unseeded.name}:{options},root={root.hex()}")
+    probe = Request(token_array([0] * (1 + rooted.reach)))
+    for seed in ("", f",seed={os.environ.get('PYTHONHASHSEED')}"):
+        with suppress(InputError):
+            scheme = get_scheme(f"{unseeded.name}:{options}{seed}")
+            if scheme.keys(probe, 1) == rooted.keys(probe, 1):
+                return scheme
+    return rooted
+
+
+def _scope(request: Any) -> Scope:
+    fields = {}
+    if (lora := request.lora_request) is not None:
+        fields = {
+            "lora_name": lora.lora_name,
+            "lora_path": lora.lora_path,
+            "lora_id": lora.lora_int_id,
+        }
+    return Scope.of({**fields, "salt": request.cache_salt})
+
+
+def _media(feature: Any) -> Media:
+    return Media(feature.identifier, feature.mm_position.offset, feature.mm_position.length)
