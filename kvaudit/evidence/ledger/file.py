@@ -25,7 +25,7 @@ from kvaudit.evidence.ledger.lines import (
 from kvaudit.files.errors import PARSE_ERRORS, Malformed, bad_input, refused
 from kvaudit.files.fields import scope_of
 from kvaudit.files.text import Piece, TextInput
-from kvaudit.schemes.views import SHORT, in_full
+from kvaudit.schemes.views import Shortened, in_full
 
 _PIECE_BYTES = 1 << 20
 _IS_HEADER = re.compile(rb'\s*\{[^\n]*?"format"\s*:\s*"%b"' % FORMAT.encode())
@@ -72,9 +72,9 @@ class Line(NamedTuple):
         chain, size = record.chains[record.keys[variant][column]], whole.key_size
         if len(chain) % size or len(chain) // size > len(record.content) // CONTENT_BYTES:
             raise refused(self.location, "its keys do not fit its blocks")
-        if whole is scheme:
+        if not isinstance(scheme, Shortened):
             return chain
-        return b"".join(chain[end - SHORT : end] for end in range(size, len(chain) + 1, size))
+        return b"".join(chain[at : at + size][scheme.shown] for at in range(0, len(chain), size))
 
 
 class LedgerFile:

@@ -29,3 +29,7 @@ def test_both_spellings_get_the_plan_of_the_full_names(kvaudit, tmp_path, is_rev
         for name, each in full.items()
     }
     assert ("reversed" in run.words) == is_reversed
+
+    ledger = tmp_path / "ledger.jsonl"
+    assert kvaudit("ledger", "vllm@0.30", *log, "--block-size", 16, "-o", ledger).code == 0
+    assert plan(kvaudit, tmp_path, store, "--requests", ledger, *options)[1] == lines
