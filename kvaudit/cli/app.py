@@ -112,7 +112,13 @@ def _show_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
+        from kvaudit.core import kernel
+
         print("kvaudit", version("kvaudit"))
+        print(
+            "Hashing: "
+            + ("the C extension" if kernel.IN_USE else f"plain Python, as {kernel.WHY_NOT}")
+        )
         raise typer.Exit
 
 

@@ -75,7 +75,12 @@ class Column(Generic[Number]):
             grown[: self._length] = self.values
             self._data = grown
 
-    def truncate(self, length: int) -> None:
+    @property
+    def with_spare_room(self) -> NDArray[Number]:
+        return self._data
+
+    def resize(self, length: int) -> None:
+        """Drops rows, or takes in those that were written to the spare room."""
         self._length = length
 
 

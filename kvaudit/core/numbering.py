@@ -11,6 +11,7 @@ from functools import reduce
 import numpy as np
 import xxhash
 
+from kvaudit.core import kernel
 from kvaudit.core.columns import NONE, Column, Ids, KeyBytes, Mask, Words, key_bytes
 
 PRINT_WORDS = 3
@@ -27,6 +28,10 @@ def fingerprints(keys: KeyBytes, key_size: int) -> Words:
 
     Both ends are kept verbatim, because an engine that publishes a 64-bit hash uses one of them.
     """
+    if kernel.IN_USE and 8 <= key_size <= keys.shape[1]:
+        prints = np.empty((len(keys), PRINT_WORDS), np.uint64)
+        kernel.native.fingerprints(np.ascontiguousarray(keys), keys.shape[1], key_size, prints)
+        return prints
     whole, end = keys[:, :key_size], min(key_size, 8)
     packed = np.zeros((len(keys), 8 * PRINT_WORDS), np.uint8)
     packed[:, :end], packed[:, 8 : 8 + end] = whole[:, :end], whole[:, -end:]
@@ -84,6 +89,8 @@ class Numbering:
     def find(self, values: Words) -> Ids:
         """The number of each value, or NONE."""
         numbers, values = np.full(len(values), NONE, np.int32), self._folded(values)
+        if kernel.IN_USE:
+            return self._look_up(values, adds=False)
         pending, slot = np.arange(len(values)), self._first_slot(values)
         while len(pending):
             held = self._slots[slot]
@@ -103,15 +110,23 @@ class Numbering:
     def _number(self, values: Words) -> Ids:
         known = len(self)
         self.reserve(known + len(values))
+        if kernel.IN_USE:
+            return self._look_up(values, adds=True)
         # Insert every value under a provisional number. Those that get a free slot are new.
         self._values.extend(values)
         provisional = np.arange(known, known + len(values), dtype=np.int32)
         slots = self._place(provisional, values)
         is_new = self._slots[slots] == provisional
-        self._values.truncate(known)
+        self._values.resize(known)
         self._values.extend(values[is_new])
         self._slots[slots[is_new]] = np.arange(known, len(self), dtype=np.int32)
         return self._slots.take(slots)
+
+    def _look_up(self, values: Words, *, adds: bool) -> Ids:
+        numbers, rows = np.empty(len(values), np.int32), self._values
+        table = self._slots, rows.with_spare_room, len(rows), self._words
+        rows.resize(kernel.native.number(*table, np.ascontiguousarray(values), adds, numbers))
+        return numbers
 
     def reserve(self, count: int) -> None:
         """Makes room for `count` values."""
@@ -121,9 +136,9 @@ class Numbering:
         size = max(count * 3 // 2 + 1, 2 * len(self._slots))
         del self._slots  # free the old table before allocating the new one
         self._slots = np.full(size, NONE, np.int32)
-        for start in range(0, len(self), SLICE_ROWS):
-            values = self.values[start : start + SLICE_ROWS]
-            self._place(np.arange(start, start + len(values), dtype=np.int32), values)
+        values = self.values
+        self._values.resize(0)
+        self.number(values)  # each is written back to the row that it came from
 
     def _place(self, numbers: Ids, values: Words) -> np.ndarray:
         """The slot of each value: that of an equal value, or else a free one, which it takes."""

@@ -13,6 +13,7 @@ from typing import BinaryIO, NamedTuple, cast
 
 import numpy as np
 
+from kvaudit.core import kernel
 from kvaudit.core.errors import KvauditError
 from kvaudit.core.request import Location
 from kvaudit.files import limits
@@ -125,9 +126,15 @@ def line_pieces(text: Iterable[bytes], label: str, size: int) -> Iterator[Piece]
                 limit = limits.mebibytes(limits.MAX_LINE_BYTES)
                 raise refused(Location(label, line), f"more than {limit} of blank lines")
             yield Piece(label, line, _without_boms(data))
-            line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+            line += len(line_ends(data))
     except OverflowError:
         raise too_long(Location(label, line)) from None
+
+
+def line_ends(data: bytes) -> np.ndarray:
+    if kernel.IN_USE:
+        return np.frombuffer(kernel.native.line_ends(data), np.int64)
+    return np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
 
 
 def too_long(place: Location) -> Exception:
@@ -136,7 +143,7 @@ def too_long(place: Location) -> Exception:
 
 def _whole_lines(text: Iterable[bytes], size: int) -> Iterator[bytes]:
     """Raises OverflowError at a line that is too long. Earlier lines are yielded first."""
-    complete: list[bytes] = []
+    complete: list[bytes | memoryview] = []
     partial: list[bytes] = []
     held = length = 0
     try:
@@ -149,7 +156,7 @@ def _whole_lines(text: Iterable[bytes], size: int) -> Iterator[bytes]:
             if not end:
                 partial.append(chunk)
                 continue
-            complete += (*partial, chunk[:end])
+            complete += (*partial, memoryview(chunk)[:end])
             partial, length = [chunk[end:]], len(chunk) - end
             if held >= size:
                 data, complete, held = b"".join(complete), [], length

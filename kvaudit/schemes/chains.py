@@ -1,22 +1,46 @@
-"""What engines' hash chains share: tokens as bytes, and `hash((parent, tokens, extra))`."""
+"""What engines' hash chains share. A chain returns its keys end to end, in one `bytes`."""
 
 from __future__ import annotations
 
+import threading
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from hashlib import sha256
-from itertools import pairwise
-from typing import Any, Protocol
 
 import numpy as np
-from xxhash import xxh3_128
+from xxhash import xxh3_128_digest
 
+from kvaudit.core import kernel
+from kvaudit.core.columns import KeyBytes
 from kvaudit.core.request import Request, Tokens
-from kvaudit.schemes.encodings import CBOR, MAX_MESSAGE, MAX_TOKEN, PICKLE, Encoding
+from kvaudit.schemes.encodings import CBOR, PICKLE, Encoding, as_decoded
+from kvaudit.schemes.table import BuiltIn
 
-_FEW_TOKENS = 128
-"""For this many tokens or fewer, NumPy is slower than encoding each block."""
+_MAX_MESSAGE = 60_000
+"""Pickle cuts a message of 64 KiB into frames, and the C extension does not."""
+_last = threading.local()
+
+
+class ChainScheme(BuiltIn):
+    """A scheme that computes its keys end to end, so that an audit makes no object for each."""
+
+    @abstractmethod
+    def chain(self, request: Request, block_size: int, parent: bytes | None) -> bytes:
+        """As `keys`, but concatenated."""
+
+    def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
+        return split(self.chain(request, block_size, parent), self.key_size)
+
+    def key_matrix(
+        self, request: Request, block_size: int, parent: bytes | None = None
+    ) -> KeyBytes:
+        keys = self.chain(request, block_size, parent)
+        return np.frombuffer(keys, np.uint8).reshape(-1, self.key_size)
+
+
+def split(data: bytes, step: int) -> list[bytes]:
+    return [data[start : start + step] for start in range(0, len(data), step)]
 
 
 def text_tokens(request: Request, engine: str) -> Tokens:
@@ -37,23 +61,35 @@ def whole_blocks(tokens: Tokens, block_size: int) -> Tokens:
     return tokens[: len(tokens) // block_size * block_size].reshape(-1, block_size)
 
 
-def uint32_runs(tokens: Tokens, block_size: int, dtype: str, engine: str) -> list[bytes]:
-    """The bytes of each whole block. `dtype` is `<u4` or `>u4`."""
+def uint32_blocks(tokens: Tokens, block_size: int, engine: str, order: str = "<") -> Tokens:
+    """`whole_blocks`, with four bytes a token. `order` is `<` for little-endian, or `>`."""
     blocks = whole_blocks(tokens, block_size)
     if blocks.itemsize > 4 and blocks.max(initial=0) >= 2**32:
         raise ValueError(f"{engine} takes only tokens below 2^32")
-    data, step = blocks.astype(dtype, copy=False).tobytes(), 4 * block_size
-    return [data[start : start + step] for start in range(0, len(data), step)]
+    return blocks.astype(f"{order}u4", copy=False)
 
 
-class _Hash(Protocol):
-    def digest(self) -> bytes: ...
+def sha256_chain(key: bytes, tokens: Tokens, block_size: int, *, in_hex: bool = False) -> bytes:
+    """`SHA-256(parent + block)`, with the parent `in_hex` or not. The last block may be short."""
+    step = block_size * tokens.itemsize
+    if kernel.IN_USE and len(key) <= 32:
+        return kernel.native.sha256_chain(key, np.ascontiguousarray(tokens), step, in_hex)
+    runs = split(tokens.tobytes(), step)
+    return b"".join(
+        [key := sha256((key.hex().encode() if in_hex else key) + run).digest() for run in runs]
+    )
+
+
+def sha256_digest(message: bytes) -> bytes:
+    return sha256(message).digest()
 
 
 @dataclass(frozen=True)
 class Algorithm:
+    """A chain of `hash((parent, tokens, extra))`."""
+
     encoding: Encoding
-    hasher: Callable[[bytes], _Hash]
+    digest: Callable[[bytes], bytes]
     key_size: int
     skip: int = 0
     """Bytes of the digest that come before the key."""
@@ -61,8 +97,7 @@ class Algorithm:
     """Whether a parent is hashed as a big-endian integer, not as bytes."""
 
     def hash(self, value: object) -> bytes:
-        digest = self.hasher(self.encoding.dumps(value)).digest()
-        return digest[self.skip : self.skip + self.key_size]
+        return self._hash(as_decoded(value))
 
     def chain(
         self,
@@ -71,90 +106,54 @@ class Algorithm:
         block_size: int,
         extra: object,
         other_extras: Mapping[int, object],
-    ) -> list[bytes]:
+    ) -> bytes:
         """The keys of the whole blocks. Each has `extra`, unless `other_extras` has its number."""
-        whole = tokens[: len(tokens) // block_size * block_size]
-        others = tuple(other_extras.items())
-        return list(_chain(self, root, whole.tobytes(), whole.dtype, block_size, extra, others))
-
-    def compute(
-        self,
-        root: bytes,
-        tokens: Tokens,
-        block_size: int,
-        extra: object,
-        other_extras: Mapping[int, object],
-    ) -> list[bytes]:
-        count = len(tokens) // block_size
-
-        def link(parent: bytes, index: int) -> bytes:
-            block = tuple(tokens[index * block_size : (index + 1) * block_size].tolist())
-            spelled = int.from_bytes(parent, "big") if self.integer else parent
-            return self.hash((spelled, block, other_extras.get(index, extra)))
-
-        key, keys = root, []
-        tail = self._tail(tokens, block_size, extra)
-        if tail is None:
-            return [key := link(key, index) for index in range(count)]
-
-        runs = self.encoding.runs(tokens, block_size)
-        if self.integer:
-            head, end = self.encoding.integer_head, self.skip + self.key_size
-            for index, run in enumerate(runs):
-                if index in other_extras:
-                    key = link(key, index)
-                else:
-                    start = head(int.from_bytes(key, "big"), block_size, len(run) + len(tail))
-                    key = self.hasher(start + run + tail).digest()[self.skip : end]
-                keys.append(key)
-            return keys
-
-        before, after = _heads(self.encoding, self.key_size, block_size, len(tail))
-        hasher, join = self.hasher, b"".join
-        irregular = sorted({0, *other_extras, count})  # A root need not be as long as a key.
-        for first, stop in pairwise(irregular[: irregular.index(count) + 1]):
-            keys.append(key := link(key, first))
-            keys += [
-                key := hasher(join((before[len(run)], key, after, run, tail))).digest()
-                for run in runs[first + 1 : stop]
-            ]
+        blocks = whole_blocks(tokens, block_size)
+        # Generations that are hashed in a row often have the same chain for a request.
+        asked = self, root, extra, other_extras, blocks.shape, blocks.tobytes()
+        if getattr(_last, "asked", None) != asked:
+            _last.keys, _last.asked = self._chain(root, blocks, extra, other_extras), asked
+        keys: bytes = _last.keys
         return keys
 
-    def _tail(self, tokens: Tokens, block_size: int, extra: object) -> bytes | None:
-        """The end of a regular block's message, or None if blocks are to be encoded one by one."""
-        if len(tokens) <= _FEW_TOKENS or tokens.max() > MAX_TOKEN:
-            return None
-        tail = self.encoding.tail(block_size, extra, integer=self.integer)
-        longest = 48 + self.key_size + 5 * block_size + len(tail)
-        return tail if longest <= MAX_MESSAGE else None
+    def _chain(
+        self, key: bytes, blocks: Tokens, extra: object, other_extras: Mapping[int, object]
+    ) -> bytes:
+        parts, start = [], 0
+        for index in sorted(index for index in other_extras if index < len(blocks)):
+            for run, own in (blocks[start:index], extra), (blocks[index:][:1], other_extras[index]):
+                if len(run):
+                    parts.append(self._run(key, run, as_decoded(own)))
+                    key = parts[-1][-self.key_size :]
+            start = index + 1
+        return b"".join([*parts, self._run(key, blocks[start:], as_decoded(extra))])
 
+    def _run(self, key: bytes, blocks: Tokens, extra: object) -> bytes:
+        """The keys of blocks that have the same `extra`."""
+        count, block_size = blocks.shape
+        if len(key) != self.key_size and count > 1:  # a root need not be as long as a key
+            first = self._run(key, blocks[:1], extra)
+            return first + self._run(first, blocks[1:], extra)
+        if kernel.IN_USE and count > 1 and blocks.dtype == np.uint32:
+            tail = self.encoding.tail(block_size, extra, integer=self.integer)
+            if 7 * block_size + len(tail) <= _MAX_MESSAGE:
+                digest = None if self.digest is sha256_digest else self.digest
+                form = self.encoding.is_cbor, self.integer, self.skip
+                tokens = np.ascontiguousarray(blocks)
+                return kernel.native.tuple_chain(key, tokens, block_size, tail, *form, digest)
+        keys = []
+        for block in blocks.tolist():
+            parent = int.from_bytes(key, "big") if self.integer else key
+            keys.append(key := self._hash((parent, tuple(block), extra)))
+        return b"".join(keys)
 
-# Generations that are hashed in a row often have the same chain for a request.
-@lru_cache(maxsize=1)
-def _chain(
-    algorithm: Algorithm,
-    root: bytes,
-    tokens: bytes,
-    dtype: np.dtype[Any],
-    block_size: int,
-    extra: object,
-    others: tuple[tuple[int, object], ...],
-) -> list[bytes]:
-    return algorithm.compute(root, np.frombuffer(tokens, dtype), block_size, extra, dict(others))
-
-
-@lru_cache(maxsize=256)
-def _heads(
-    encoding: Encoding, key_size: int, block_size: int, tail: int
-) -> tuple[list[bytes], bytes]:
-    """What precedes a parent key, by the length of the run, and what follows it."""
-    heads = [encoding.head(key_size, block_size, run + tail) for run in range(5 * block_size + 1)]
-    return [before for before, _ in heads], heads[0][1]
+    def _hash(self, value: object) -> bytes:
+        return self.digest(self.encoding.dumps(value))[self.skip : self.skip + self.key_size]
 
 
 ALGORITHMS = {
-    "sha256": Algorithm(PICKLE, sha256, 32),
-    "sha256_cbor": Algorithm(CBOR, sha256, 32),
-    "xxhash": Algorithm(PICKLE, xxh3_128, 16),
-    "xxhash_cbor": Algorithm(CBOR, xxh3_128, 16),
+    "sha256": Algorithm(PICKLE, sha256_digest, 32),
+    "sha256_cbor": Algorithm(CBOR, sha256_digest, 32),
+    "xxhash": Algorithm(PICKLE, xxh3_128_digest, 16),
+    "xxhash_cbor": Algorithm(CBOR, xxh3_128_digest, 16),
 }

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from kvaudit.core.columns import KeyBytes
 from kvaudit.core.request import Request
 from kvaudit.core.scheme import MissingField, Scheme
 from kvaudit.core.scope import Scope
@@ -33,6 +34,11 @@ class Shortened(Scheme):
     def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
         return [key[self.shown] for key in self.whole.keys(request, block_size, parent)]
 
+    def key_matrix(
+        self, request: Request, block_size: int, parent: bytes | None = None
+    ) -> KeyBytes:
+        return self.whole.key_matrix(request, block_size, parent)[:, -SHORT:]
+
 
 def shortened(scheme: Scheme, *, is_reversed: bool = False) -> Scheme:
     return scheme if scheme.key_size == SHORT else Shortened(scheme, is_reversed=is_reversed)
@@ -55,6 +61,12 @@ class MovedAdapters(Scheme):
     def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
         moved = replace(request, scope=self.move(request.scope))
         return self._scheme.keys(moved, block_size, parent)
+
+    def key_matrix(
+        self, request: Request, block_size: int, parent: bytes | None = None
+    ) -> KeyBytes:
+        moved = replace(request, scope=self.move(request.scope))
+        return self._scheme.key_matrix(moved, block_size, parent)
 
     def suffix(self, scope: Scope) -> str:
         return self._scheme.suffix(self.move(scope))

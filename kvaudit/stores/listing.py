@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_128_digest
 
+from kvaudit.core import kernel
 from kvaudit.core.changes import CONTROL, HALFWAY, parse_run
 from kvaudit.core.columns import NONE, Mask, Table, Words
 from kvaudit.core.entries import Entries, Form
@@ -224,7 +225,7 @@ class _Reader:
         """Takes the lines that fit a template, and returns the others."""
         left = np.ones(len(lines), np.bool_)
         keys, form = np.zeros((len(lines), WIDEST_KEY), np.uint8), np.zeros(len(lines), np.int32)
-        if not self._sorter.layout.spells_keys_in_hex:
+        if not (kernel.IN_USE and self._sorter.layout.spells_keys_in_hex):
             return left
         misses = 0
         for row in range(0, len(lines), _LINES_WORTH_A_TEMPLATE):

@@ -1,14 +1,18 @@
-"""Reads many lines of a listing at once, where they differ only in the hex digits of a key."""
+"""Reads many lines of a listing at once, where they differ only in the hex digits of a key.
+
+This needs the C extension. Without it, `Layout.parse` reads each line.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
+from kvaudit.core import kernel
 from kvaudit.core.columns import KeyBytes, Mask
 from kvaudit.core.entries import Form
+from kvaudit.files.text import line_ends
 
 _NOT_HEX = 0xFF
 _NIBBLES = bytes(b"0123456789abcdef".find(byte) & _NOT_HEX for byte in range(256))
@@ -19,8 +23,7 @@ class Lines:
 
     def __init__(self, data: bytes) -> None:
         self.data = data if data.endswith(b"\n") else data + b"\n"
-        self._bytes = np.frombuffer(self.data, np.uint8)
-        self.ends = np.flatnonzero(self._bytes == ord("\n"))
+        self.ends = line_ends(self.data)
         self.starts = np.append(0, self.ends[:-1] + 1)
 
     def __len__(self) -> int:
@@ -28,9 +31,6 @@ class Lines:
 
     def __getitem__(self, row: int) -> bytes:
         return self.data[self.starts[row] : self.ends[row]]
-
-    def matrix(self, rows: np.ndarray, width: int) -> np.ndarray:
-        return np.asarray(sliding_window_view(self._bytes, width)[self.starts[rows]])
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -61,20 +61,10 @@ class Template:
 
     def read(self, lines: Lines, among: Mask) -> tuple[np.ndarray, KeyBytes]:
         """The rows that are names of this form, and their keys."""
-        width = len(self.text)
+        width, key_size = len(self.text), self.form.key_size
         rows = np.flatnonzero(among & (lines.ends - lines.starts == width))
-        if not len(rows):
-            return rows, np.empty((0, self.form.key_size), np.uint8)
-        names, varying = lines.matrix(rows, width), np.flatnonzero(self.digit >= 0)
-        repeats, whole = np.split(varying, [-2 * self.form.key_size])
-        digits = names[:, whole[0] : whole[-1] + 1].tobytes().translate(_NIBBLES)
-        nibbles = np.frombuffer(digits, np.uint8).reshape(len(rows), -1)
-
-        wrong = (names ^ self.text) * (self.digit < 0)
-        wrong[:, repeats] = names[:, repeats] ^ names[:, whole[self.digit[repeats]]]
-        pairs = nibbles.view("<u2")
-        keys = (pairs << 4 | pairs >> 8).astype(np.uint8)
-        if _NOT_HEX not in digits and not wrong.any():
-            return rows, keys
-        fits = ~(wrong.any(axis=1) | (nibbles == _NOT_HEX).any(axis=1))
-        return rows[fits], keys[fits]
+        keys, fits = np.zeros((len(rows), key_size), np.uint8), np.zeros(len(rows), np.bool_)
+        at = int(np.flatnonzero(self.digit >= 0)[-2 * key_size])
+        template = self.text, self.digit.astype(np.int8), at, key_size
+        kernel.native.read_names(lines.data, lines.starts[rows], *template, keys, fits)
+        return (rows, keys) if fits.all() else (rows[fits], keys[fits])

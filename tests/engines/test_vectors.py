@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from kvaudit.core import kernel
 from kvaudit.core.request import Request
 from kvaudit.engines.catalog import ENGINES, candidates, get_scheme
 from kvaudit.engines.sglang import keys as sglang
 from kvaudit.engines.trtllm import keys as trtllm
-from kvaudit.schemes import chains as tuple_chain
 from kvaudit.schemes import cpython
 
 VECTORS = Path(__file__).parents[2] / "fixtures" / "vectors"
@@ -43,10 +43,10 @@ def test_keys(case):
         assert root.hex() == case["root"]
 
 
-def test_keys_when_put_together_from_pieces(monkeypatch):
-    monkeypatch.setattr(tuple_chain, "_FEW_TOKENS", 0)
-    for (case,), *_ in cases("vllm", "lmcache"):
-        assert keys_of(case) == case["keys"]
+def test_keys_in_plain_python(monkeypatch):
+    monkeypatch.setattr(kernel, "IN_USE", False)
+    for (case,), *_ in cases(*KEYS):
+        assert keys_of(case) == case["keys"], case["scheme"]
 
 
 def test_keys_on_an_interpreter_with_another_hash(monkeypatch):

@@ -6,7 +6,7 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from kvaudit.core.request import Request
 from kvaudit.engines.row import Engine
-from kvaudit.schemes.chains import text_tokens, uint32_runs
+from kvaudit.schemes.chains import split, text_tokens, uint32_blocks
 from kvaudit.schemes.table import BuiltIn, Generation, adapter_field, string_field, utf8
 
 _SEED = 1337
@@ -26,7 +26,8 @@ class RouterScheme(BuiltIn):
             if value := string_field(request.scope, name, "Dynamo"):
                 seed += xxh3_64_intdigest(utf8(value), field_seed)
         key, keys = parent, []
-        for run in uint32_runs(text_tokens(request, "Dynamo"), block_size, "<u4", "Dynamo"):
+        blocks = uint32_blocks(text_tokens(request, "Dynamo"), block_size, "Dynamo")
+        for run in split(blocks.tobytes(), 4 * block_size):
             local = xxh3_64_digest(run, seed % 2**64)
             # Digests are big-endian, and Dynamo chains them as little-endian numbers.
             key = local if key is None else xxh3_64_digest(key[::-1] + local[::-1], _SEED)

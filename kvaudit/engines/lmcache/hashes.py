@@ -5,14 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
-from hashlib import sha256
 from struct import Struct
 
 from blake3 import blake3
 
 from kvaudit.core.request import Tokens
 from kvaudit.schemes import cpython
-from kvaudit.schemes.chains import ALGORITHMS, uint32_runs, whole_blocks
+from kvaudit.schemes.chains import ALGORITHMS, sha256_chain, split, uint32_blocks, whole_blocks
 from kvaudit.schemes.table import PROCESS_ROOT, Option
 
 TITLE = "LMCache"
@@ -59,16 +58,15 @@ class ChunkHash(ABC):
     unstable: str | None = None
 
     @abstractmethod
-    def chain(self, key: bytes, tokens: Tokens, chunk_size: int) -> list[bytes]:
-        """The keys of the whole chunks that follow `key`."""
+    def chain(self, key: bytes, tokens: Tokens, chunk_size: int) -> bytes:
+        """The keys of the whole chunks that follow `key`, end to end."""
 
 
 class HexSha256(ChunkHash):
     root = b""
 
-    def chain(self, key: bytes, tokens: Tokens, chunk_size: int) -> list[bytes]:
-        runs = uint32_runs(tokens, chunk_size, "<u4", TITLE)
-        return [key := sha256(key.hex().encode() + run).digest() for run in runs]
+    def chain(self, key: bytes, tokens: Tokens, chunk_size: int) -> bytes:
+        return sha256_chain(key, uint32_blocks(tokens, chunk_size, TITLE), chunk_size, in_hex=True)
 
 
 class Blake3(ChunkHash):
@@ -77,9 +75,9 @@ class Blake3(ChunkHash):
     def __init__(self, settings: Mapping[str, str]) -> None:
         self.root = _given_root(settings) or blake3(bytes(12)).digest()
 
-    def chain(self, key: bytes, tokens: Tokens, chunk_size: int) -> list[bytes]:
-        runs = uint32_runs(tokens, chunk_size, ">u4", TITLE)
-        return [key := blake3(key + run).digest() for run in runs]
+    def chain(self, key: bytes, tokens: Tokens, chunk_size: int) -> bytes:
+        runs = split(uint32_blocks(tokens, chunk_size, TITLE, ">").tobytes(), 4 * chunk_size)
+        return b"".join([key := blake3(key + run).digest() for run in runs])
 
 
 class Digest(ChunkHash):
@@ -100,7 +98,7 @@ class Digest(ChunkHash):
             )
         self.root = (root or PROCESS_ROOT)[: self.key_size]
 
-    def chain(self, key: bytes, tokens: Tokens, chunk_size: int) -> list[bytes]:
+    def chain(self, key: bytes, tokens: Tokens, chunk_size: int) -> bytes:
         return self._algorithm.chain(key, tokens, chunk_size, self._extra, {})
 
 
@@ -136,11 +134,11 @@ class Builtin(ChunkHash):
                 "hashes None in every chunk, so kvaudit cannot compute these keys"
             )
 
-    def chain(self, key: bytes, tokens: Tokens, chunk_size: int) -> list[bytes]:
+    def chain(self, key: bytes, tokens: Tokens, chunk_size: int) -> bytes:
         value = int.from_bytes(key, "big", signed=len(key) == self.key_size)
         hasher, pack, extras = cpython.tuple_hash, _INT64.pack, self._extras
         chunks = whole_blocks(tokens, chunk_size).tolist()
-        return [pack(value := hasher((value, tuple(chunk), *extras))) for chunk in chunks]
+        return b"".join([pack(value := hasher((value, tuple(each), *extras))) for each in chunks])
 
 
 def _given_root(settings: Mapping[str, str]) -> bytes:

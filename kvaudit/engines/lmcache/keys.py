@@ -20,11 +20,11 @@ from kvaudit.engines.lmcache.hashes import (
     Extra,
     HexSha256,
 )
-from kvaudit.schemes.chains import text_tokens
-from kvaudit.schemes.table import BuiltIn, Generation, Option, Settings, Setup
+from kvaudit.schemes.chains import ChainScheme, text_tokens
+from kvaudit.schemes.table import Generation, Option, Settings, Setup
 
 
-class InProcess(BuiltIn):
+class InProcess(ChainScheme):
     fields = "lora_name,salt,tags"
     behind = "vllm"
 
@@ -34,12 +34,12 @@ class InProcess(BuiltIn):
         self.key_size, self.unstable = self._hash.key_size, self._hash.unstable
         self.short_blocks = self.settings["unfull"] == "true"
 
-    def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
+    def chain(self, request: Request, block_size: int, parent: bytes | None) -> bytes:
         tokens, root = text_tokens(request, TITLE), parent or self._hash.root
         keys = self._hash.chain(root, tokens, block_size)
-        rest = tokens[len(keys) * block_size :]
+        rest = tokens[len(tokens) // block_size * block_size :]
         if self.short_blocks and len(rest) and not request.media:
-            keys += self._hash.chain(keys[-1] if keys else root, rest, len(rest))
+            keys += self._hash.chain(keys[-self.key_size :] or root, rest, len(rest))
         return keys
 
 

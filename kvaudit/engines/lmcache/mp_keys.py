@@ -22,13 +22,13 @@ from kvaudit.engines.lmcache.hashes import (
     Digest,
 )
 from kvaudit.engines.sglang import keys as sglang
-from kvaudit.schemes.chains import text_tokens
-from kvaudit.schemes.table import BuiltIn, Generation, Option, Setup, string_field, utf8
+from kvaudit.schemes.chains import ChainScheme, text_tokens
+from kvaudit.schemes.table import Generation, Option, Setup, string_field, utf8
 
 _SALT = re.compile(r"[^@/\\\0]{1,128}")
 
 
-class Multiprocess(BuiltIn):
+class Multiprocess(ChainScheme):
     fields = "lora_name,salt"
     behind: str | None = "vllm"
 
@@ -40,7 +40,7 @@ class Multiprocess(BuiltIn):
         if self._connector == "sglang":
             self.fields, self.behind = sglang.FIELDS, None
 
-    def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
+    def chain(self, request: Request, block_size: int, parent: bytes | None) -> bytes:
         self.suffix(request.scope)  # A request whose salt is refused stores nothing.
         return self._hash.chain(parent or self._hash.root, text_tokens(request, TITLE), block_size)
 

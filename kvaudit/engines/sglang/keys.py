@@ -10,7 +10,14 @@ from uuid import NAMESPACE_URL, uuid5
 from kvaudit.core.request import Request
 from kvaudit.core.scheme import MissingField
 from kvaudit.core.scope import ADAPTER_FIELDS, Scope
-from kvaudit.schemes.chains import text_tokens, uint32_runs, whole_blocks
+from kvaudit.schemes.chains import (
+    ChainScheme,
+    sha256_chain,
+    split,
+    text_tokens,
+    uint32_blocks,
+    whole_blocks,
+)
 from kvaudit.schemes.cpython import tuple_hash
 from kvaudit.schemes.table import (
     BuiltIn,
@@ -100,7 +107,7 @@ def _adapter(scope: Scope) -> bytes:
     return _namespace(_EVENT_NAMESPACE, composed_key(scope), None)
 
 
-class Pages(BuiltIn):
+class Pages(ChainScheme):
     """Storage keys. With bigrams a page holds pairs, and its last pair ends in the next page."""
 
     fields = FIELDS
@@ -111,13 +118,12 @@ class Pages(BuiltIn):
         self._root = root
         self.reach = int(self.settings["algo"] == _BIGRAM)
 
-    def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
+    def chain(self, request: Request, block_size: int, parent: bytes | None) -> bytes:
         tokens = text_tokens(request, _TITLE)
         if self.reach:
             tokens, block_size = tokens.repeat(2)[1:-1], 2 * block_size
-        key = parent or self._root(request.scope)
-        runs = uint32_runs(tokens, block_size, "<u4", _TITLE)
-        return [key := sha256(key + run).digest() for run in runs]
+        blocks = uint32_blocks(tokens, block_size, _TITLE)
+        return sha256_chain(parent or self._root(request.scope), blocks, block_size)
 
 
 class MediaAwarePages(Pages):
@@ -139,8 +145,8 @@ class MediaAwarePages(Pages):
             return "kvaudit computes no key for a prompt with a token id of 1,000,000 or more"
         return None
 
-    def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
-        return [] if self.why_no_keys(request) else super().keys(request, block_size, parent)
+    def chain(self, request: Request, block_size: int, parent: bytes | None) -> bytes:
+        return b"" if self.why_no_keys(request) else super().chain(request, block_size, parent)
 
 
 class Events(Pages):
@@ -153,15 +159,15 @@ class Events(Pages):
         super().__init__(root, setup)
         self._wrapper = wrapper
 
-    def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
+    def chain(self, request: Request, block_size: int, parent: bytes | None) -> bytes:
         if parent is not None:
             raise ValueError(
                 f"{self.name} needs the whole prompt, and cannot continue from a parent's hash"
             )
-        keys = super().keys(request, block_size)
+        keys = split(super().chain(request, block_size, None), 32)
         if seed := self._wrapper(request.scope):
-            return [sha256(seed + key[:8]).digest()[:8] for key in keys]
-        return [key[:8] for key in keys]
+            keys = [sha256(seed + key[:8]).digest() for key in keys]
+        return b"".join([key[:8] for key in keys])
 
 
 class UnchainedEvents(BuiltIn):

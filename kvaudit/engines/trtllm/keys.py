@@ -10,7 +10,7 @@ from kvaudit.core.request import Request, Tokens
 from kvaudit.core.scope import Scope
 from kvaudit.engines.trtllm import hashes as roots
 from kvaudit.engines.trtllm.hashes import SALT_IDS, v1_chain
-from kvaudit.schemes.chains import whole_blocks
+from kvaudit.schemes.chains import ChainScheme, sha256_chain, split, whole_blocks
 from kvaudit.schemes.cpython import tuple_hash
 from kvaudit.schemes.table import BuiltIn, Generation, Option, Setup
 
@@ -29,7 +29,7 @@ class TrtllmScheme(BuiltIn):
         return self.settings.get("salt_id", "sha256")
 
 
-class Tree(TrtllmScheme):
+class Tree(TrtllmScheme, ChainScheme):
     """The V2 manager: `SHA-256(parent + tokens)`, from a root for each scope."""
 
     key_size = 32
@@ -41,19 +41,23 @@ class Tree(TrtllmScheme):
     def reuse_root(self, scope: Scope) -> bytes:
         return sha256(self._seed(scope, self._salt_rule)).digest()
 
-    def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
+    def chain(self, request: Request, block_size: int, parent: bytes | None) -> bytes:
         if parent is None:
             _refuse_bare_media(request)
         size = self._token_size
         tokens = _int32(request.tokens) if size == 4 else request.tokens
-        data, step = tokens.astype(f"<u{size}", copy=False).tobytes(), block_size * size
-        runs = [data[start : start + step] for start in range(0, len(data), step)]
+        tokens, key = (
+            tokens.astype(f"<u{size}", copy=False),
+            parent or self.reuse_root(request.scope),
+        )
+        if not request.digests:
+            return sha256_chain(key, tokens, block_size)
+        runs = split(tokens.tobytes(), block_size * size)
         # Last first: a digest is wider than its slot, and would move those after it.
         for position, digest in sorted(request.digests.items(), reverse=True):
             index, slot = divmod(position, block_size)
             runs[index] = runs[index][: slot * size] + digest + runs[index][(slot + 1) * size :]
-        key = parent or self.reuse_root(request.scope)
-        return [key := sha256(key + run).digest() for run in runs]
+        return b"".join([key := sha256(key + run).digest() for run in runs])
 
 
 class StringSaltTree(Tree):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from hashlib import md5, sha256
+from hashlib import md5
 from operator import attrgetter
 
 from kvaudit.core.request import Request
 from kvaudit.core.scope import Scope
-from kvaudit.schemes.chains import ALGORITHMS, Algorithm, whole_blocks
+from kvaudit.schemes.chains import ALGORITHMS, Algorithm, ChainScheme, sha256_digest, whole_blocks
 from kvaudit.schemes.encodings import CBOR, PICKLE, Tag
 from kvaudit.schemes.table import (
     PROCESS_ROOT,
@@ -85,7 +85,7 @@ class Rules:
     """Tokens past its end at which such a block still sees that input."""
 
 
-class VllmScheme(BuiltIn):
+class VllmScheme(ChainScheme):
     fields = "lora_name,lora_path,lora_id:int,salt,mm"
 
     def __init__(self, rules: Rules, setup: Setup) -> None:
@@ -106,7 +106,7 @@ class VllmScheme(BuiltIn):
                 "engine ran with that variable set, or root=HEX if you know the root"
             )
 
-    def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
+    def chain(self, request: Request, block_size: int, parent: bytes | None) -> bytes:
         if request.digests:
             raise ValueError("vLLM has no digest tokens; it takes media as mm")
         tokens = request.tokens
@@ -159,8 +159,8 @@ class VllmScheme(BuiltIn):
                 yield index, rules.item(_MM, name, offset - start)
 
 
-_INTEGER_SHA256 = {"sha256": Algorithm(PICKLE, sha256, 32, integer=True)}
-_CBOR_64BIT = {"sha256_cbor_64bit": Algorithm(CBOR, sha256, 8, skip=24, integer=True)}
+_INTEGER_SHA256 = {"sha256": Algorithm(PICKLE, sha256_digest, 32, integer=True)}
+_CBOR_64BIT = {"sha256_cbor_64bit": Algorithm(CBOR, sha256_digest, 8, skip=24, integer=True)}
 _SHA256 = {name: ALGORITHMS[name] for name in ("sha256", "sha256_cbor")}
 
 _V0_9 = Rules(_INTEGER_SHA256, ("lora_id",), _bare, last_media_from=0)

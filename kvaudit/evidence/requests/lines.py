@@ -10,6 +10,7 @@ import msgspec
 
 from kvaudit.core.request import Location, Request, Serving
 from kvaudit.core.scope import Scope
+from kvaudit.evidence.requests.long_prompts import parse_long
 from kvaudit.evidence.requests.producer import (
     PRODUCER_PREFILTER,
     is_named_by_model,
@@ -126,6 +127,9 @@ class LineParser:
 
     def _parse_leniently(self, line: bytes, location: Location) -> Request:
         """Retries with non-standard JSON repaired, such as a logprob of -Infinity."""
+        parse = partial(self._parse, location=location)
+        if not self._options.tokenizer and (request := parse_long(line, parse)):
+            return request
         try:
             return self._parse(line, location)
         except msgspec.DecodeError:

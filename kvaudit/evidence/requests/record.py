@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Literal, cast
 
 import msgspec
-import numpy as np
 
 from kvaudit.core.errors import InputError
 from kvaudit.core.request import Location, Producer, Request, Serving, Tokens, token_array
@@ -49,7 +48,6 @@ _MAPPABLE = {
 _Route = tuple[str, str]
 """A field, and what is left of its path."""
 _NULL = msgspec.Raw(b"null")
-_LONG_LINE = 2048
 _LISTS = re.compile(rb"\[\s*\[")
 _STATUS = re.compile(rb'"?(\d{3})(?:\.0)?"?')
 
@@ -67,31 +65,16 @@ class NoTokens(Malformed):
     pass
 
 
-class _Unparsed(ScopeFields, total=False):
-    tokens: msgspec.Raw
-    prompt_token_ids: msgspec.Raw
-    token_ids: msgspec.Raw
-    input_ids: msgspec.Raw
-    output_tokens: Slots | None
-    mm: list[MediaItem] | None
-
-
 _decode = msgspec.json.Decoder(Record).decode
-_decode_but_prompt = msgspec.json.Decoder(_Unparsed).decode
 
 
 def parse_record(
     text: bytes, location: Location, adapter_paths: Mapping[str, str]
 ) -> tuple[Request, tuple[str, ...]]:
     """Returns the request, and the names of the fields that the line has."""
-    unparsed = _decode_but_prompt(text) if len(text) > _LONG_LINE else _Unparsed()
-    prompt = _plain_prompt(unparsed)
-    record = _decode(text) if prompt is None else cast("Record", unparsed)
+    record = _decode(text)
     output = record.get("output_tokens") or []
-    tokens, digests = _tokens(_prompt(record) + output if prompt is None else output)
-    if prompt is not None:
-        tokens = np.concatenate((prompt, tokens))
-        digests = {len(prompt) + position: digest for position, digest in digests.items()}
+    tokens, digests = _tokens(_prompt(record) + output)
     media = media_of(record.get("mm") or (), len(tokens), whole=True)
     scope = scope_of(record, adapter_paths)
     return Request(tokens, scope, media, digests, len(output), location), tuple(record)
@@ -132,16 +115,6 @@ def is_refused(line: bytes, fields: FieldMap, matched: set[str]) -> bool:
     # After a timeout (408), or once the client has left (499), the engine may still write pages.
     refusals = [400 <= code < 499 and code != 408 for code in codes]
     return bool(refusals) and all(refusals) and "status" not in fields.absent
-
-
-def _plain_prompt(record: _Unparsed) -> Tokens | None:
-    """Parses the prompt with NumPy, at twice the speed. None unless all tokens fit in 32 bits."""
-    given = [bytes(record[name]) for name in _PROMPT_FIELDS if name in record]
-    if len(given) != 1 or given[0].translate(None, b"0123456789, ") != b"[]":
-        return None
-    numbers = given[0][1:-1].strip()
-    tokens = np.fromstring(numbers, np.uint64, sep=",") if numbers else None
-    return tokens.astype(np.uint32) if tokens is not None and tokens.max() < 2**32 else None
 
 
 def _prompt(record: Record) -> Slots:
