@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 VLLM_FIXTURE := fixtures/captures/vllm-0.30-store
+SANITIZED := build/sanitized
 NEWEST_VLLM := 0.36.0
 
-.PHONY: benchmark demo engines gate test test-browser test-engines test-models test-package test-slow test-upgrade lint
+.PHONY: benchmark demo engines gate test test-browser test-engines test-kernel test-models test-package test-slow test-upgrade lint
 
-$(READY): pyproject.toml
+$(READY): pyproject.toml kvaudit/core/_kernel.c
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable '.[dask,dev,model,runtime]'
@@ -27,6 +28,17 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -n auto --dist worksteal -m slow
+
+# A copy of the package gets the sanitizers, so that the build in use stays as it is.
+test-kernel: $(READY)
+	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r kvaudit $(SANITIZED)
+	rm -f $(SANITIZED)/kvaudit/core/*.so
+	gcc -shared -fPIC -g -O2 -Wall -Werror -fsanitize=address,undefined -fno-sanitize-recover=all \
+		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		kvaudit/core/_kernel.c -lcrypto -o $(SANITIZED)/kvaudit/core/_kernel.so
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
+		KVAUDIT_KERNEL_IN=$(SANITIZED)/kvaudit/core \
+		$(BIN)/pytest -q -s -o pythonpath='$(SANITIZED) .' tests/core/test_kernel.py
 
 test-browser: $(READY)
 	$(BIN)/pytest -q -m browser

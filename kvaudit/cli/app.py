@@ -114,11 +114,8 @@ def _show_version(asked: bool) -> None:
 
         from kvaudit.core import kernel
 
-        print("kvaudit", version("kvaudit"))
-        print(
-            "Hashing: "
-            + ("the C extension" if kernel.IN_USE else f"plain Python, as {kernel.WHY_NOT}")
-        )
+        path = "with the C extension" if kernel.IN_USE else f"plain Python: {kernel.WHY_NOT}"
+        print("kvaudit", version("kvaudit"), f"({path})")
         raise typer.Exit
 
 

@@ -85,6 +85,7 @@ def _judge(
         *adapters.model_notices(explanation),
         *adapters.engine_notices(explanation, options.engine),
         *notices.unhashable_requests(explanation, inputs),
+        *notices.slow_path(len(facts.blocks)),
     )
     return Audit(inputs, evidence, judgement.status, stored.unfinished, found, explanation)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from kvaudit.audit.labels import NOUNS, listing
+from kvaudit.core import kernel
 from kvaudit.core.entries import Status
 from kvaudit.core.errors import InputError
 from kvaudit.core.findings import Notice
@@ -17,6 +18,8 @@ from kvaudit.evidence.requests import model_doubts, model_notes
 from kvaudit.pipeline.audit import Audit, EvidenceSummary, Explanation
 from kvaudit.pipeline.detect import Detector
 from kvaudit.pipeline.open import Inputs
+
+_LARGE_SCAN_BLOCKS = 250_000
 
 
 def older_writer(shown: Scheme, stated: Scheme) -> Notice:
@@ -58,6 +61,15 @@ def on_logs(inputs: Inputs, evidence: EvidenceSummary) -> Iterator[Notice]:
     if inputs.tokenizer:
         notes = *model_notes(texts[0], inputs.tokenizer), *evidence.key_order.notes
         yield from (Notice("log", note) for note in notes)
+
+
+def slow_path(blocks: int) -> Iterator[Notice]:
+    if blocks >= _LARGE_SCAN_BLOCKS and not kernel.IN_USE:
+        yield Notice(
+            "slow-path",
+            f"This ran in plain Python, because {kernel.WHY_NOT}. The extension is several times "
+            "faster. To build it, install kvaudit with a C compiler and OpenSSL's headers.",
+        )
 
 
 def text_caveat(evidence: EvidenceSummary) -> str:

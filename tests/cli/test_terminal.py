@@ -132,8 +132,12 @@ def test_an_error_takes_the_bar_down_before_it_is_printed(tmp_path):
     assert "\x1b" not in error
 
 
-def test_version(kvaudit):
-    assert kvaudit("--version") == (0, f"kvaudit {version('kvaudit')}\n", "")
+@pytest.mark.parametrize(("is_native", "path"), [(True, "with the C"), (False, "plain Python")])
+def test_version(kvaudit, monkeypatch, is_native, path):
+    monkeypatch.setattr("kvaudit.core.kernel.IN_USE", is_native)
+    run = kvaudit("--version")
+    assert (run.code, run.err) == (0, "")
+    assert run.out.startswith(f"kvaudit {version('kvaudit')} ({path}")
 
 
 @pytest.mark.parametrize(

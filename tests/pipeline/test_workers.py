@@ -143,3 +143,11 @@ def test_a_migration_reports_its_progress_to_the_end(tmp_path, where, title):
     context.run(migrate, store, requests=LOG, **options)
     assert (title, 34) in [(stage.title, done) for stage, done in stages]
     assert all(stage.total in (None, done) for stage, done in stages)
+
+
+def test_plain_python_gives_the_same_result_and_a_large_scan_says_so(in_one_process, monkeypatch):
+    monkeypatch.setattr("kvaudit.core.kernel.IN_USE", False)
+    assert audit(STORE, requests=LOG) == in_one_process
+    monkeypatch.setattr("kvaudit.pipeline.notices._LARGE_SCAN_BLOCKS", 10)
+    notes = kvaudit.scan(STORE, requests=LOG).notes
+    assert sum("plain Python" in note for note in notes) == 1
