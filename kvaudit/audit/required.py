@@ -21,7 +21,8 @@ class Requirement:
     def check(self, requests: Iterable[tuple[Scope, Location | None]]) -> None:
         for scope, location in requests:
             value = scope.namespace.adapter if self.name == "adapter" else scope.get(self.name)
-            if value is None:
+            is_unknown = ("lora_name" if self.name == "adapter" else self.name) in scope.unknown
+            if value is None and not is_unknown:  # an unknown field is the log's doubt
                 self.lacking += 1
                 if location and len(self.locations) < MAX_LOCATIONS:
                     self.locations[location] = None

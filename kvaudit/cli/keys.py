@@ -22,7 +22,7 @@ from kvaudit.cli.options import (
 )
 from kvaudit.cli.output import check_outputs, emit
 from kvaudit.cli.process import stdout_is_closed
-from kvaudit.core.errors import InputError
+from kvaudit.core.errors import InputError, NotEnoughEvidence
 from kvaudit.pipeline.options import CheckOptions, paths
 
 
@@ -116,6 +116,8 @@ def hash_command(
     assumed = [FORWARDED_IDS] if tally.text.ignored_ids else []
     for doubt in (*tally.doubts(), *model_doubts([tally.text]), *assumed):
         print(f"warning: {printable(doubt)}", file=sys.stderr)
+    if tally.gaps:
+        raise NotEnoughEvidence("the log does not show every request in full: keys may be wrong.")
 
 
 def ledger_command(

@@ -16,7 +16,8 @@ from kvaudit.evidence.requests.engine_logs import (
 )
 from kvaudit.files.errors import Malformed
 
-_TIME = rb"""[^'"{]{0,200}?\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)[^\]]*\] """
+# Only a line's first time stamp counts: a message may quote a client's text.
+_TIME = rb"""(?:(?!\[\d{4}-)[^'"{]){0,200}\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)[^\]]*\] """
 _TEXT = re.compile(_TIME + rb"(Receive|Finish): (?=obj=)")
 _OTHER = re.compile(_TIME + rb"(?:server_args=|Prefill batch|Decode batch|Receive OpenAI: )")
 _JSON = re.compile(rb'(?:%b)?(?=\{.*"event": ?"request\.(?:received|finished))' % _TIME)

@@ -75,7 +75,7 @@ def is_engine_log(start: Piece, readers: Sequence[type[LogReader]]) -> bool:
         with suppress(*PARSE_ERRORS):
             if any(reader().read(0, plain) is not None for reader in readers):
                 return True
-        if plain.startswith(b'{"'):
+        if plain.startswith(b"{"):
             break
     return False
 

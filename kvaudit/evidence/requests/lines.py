@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -36,6 +37,7 @@ from kvaudit.files.unsupported import line_format
 
 _LOWER_CASE = bytes(range(256)).lower()
 _HALF_A_PAIR = "a scope field or a media id holds half of a surrogate pair"
+_STATUS_4XX = re.compile(rb'"status(?:_code)?"\s*:\s*"?4')
 _LINES_SEARCHED = 16
 """Lines per batch that are searched for unread fields. Later ones must match a prefilter first."""
 
@@ -157,7 +159,7 @@ class LineParser:
             return request
         # A list of headers has field names as values, so search all of the line but its numbers.
         words = line.translate(_LOWER_CASE, b"0123456789, ")
-        has_status = b'"status' in words or "status" in fields.paths
+        has_status = "status" in fields.paths or (b'"status' in words and _STATUS_4XX.search(line))
         if has_status and is_refused(line, fields, self.tally.matched):
             raise _Refused
         if fields.paths or PRODUCER_PREFILTER.search(words):

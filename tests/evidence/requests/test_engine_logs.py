@@ -172,6 +172,11 @@ def test_sglangs_two_lines_are_one_request(read, sglang):
     assert (request.producer.weight_version, request.scope.unknown, doubts) == ("v2", set(), "")
 
 
+def test_a_message_that_quotes_a_line_is_no_request(read, sglang):
+    requests, _ = read(sglang(), f"[2027-01-05 10:00:00] Bad input {sglang(cache_salt='b')}")
+    assert shown(requests) == [([1, 2], {})]
+
+
 def test_two_tenants_with_one_id_are_two_requests(read, sglang):
     requests, _ = read(sglang(cache_salt="a"), sglang(cache_salt="b"), sglang(OUT, cache_salt="a"))
     assert shown(requests) == [([1, 2, 3], {"salt": "a"}), ([1, 2], {"salt": "b"})]
@@ -227,6 +232,7 @@ def test_a_log_without_salts_is_not_clean_and_migrates_nothing(kvaudit, tmp_path
     lines = (REAL / "server.log").read_text().splitlines(keepends=True)
     (tmp_path / "log").write_text("".join(line for line in lines if "JSON body" not in line))
     given = REAL / "listing.txt", "--requests", tmp_path / "log", "--min-coverage", "0.1"
-    scan = kvaudit("scan", *given)
+    assert kvaudit("hash", "vllm-0.31", *given[1:3], "--block-size", 16).code == 3
+    scan = kvaudit("scan", *given, "--require", "salt")
     assert (scan.code, "whose salt is unknown: 12" in scan.words) == (3, True)
     assert kvaudit("migrate", *given, "--to", "vllm-0.31", "--trust-log", "--dry-run").code == 3
