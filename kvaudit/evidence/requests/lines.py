@@ -159,7 +159,7 @@ class LineParser:
             return request
         # A list of headers has field names as values, so search all of the line but its numbers.
         words = line.translate(_LOWER_CASE, b"0123456789, ")
-        has_status = "status" in fields.paths or (b'"status' in words and _STATUS_4XX.search(line))
+        has_status = "status" in fields.paths or (b'"status' in words and _has_4xx(line))
         if has_status and is_refused(line, fields, self.tally.matched):
             raise _Refused
         if fields.paths or PRODUCER_PREFILTER.search(words):
@@ -228,6 +228,11 @@ class LineParser:
         self._file_tally.skipped += 1
         self._file_tally.first_skipped = self._file_tally.first_skipped or f"{location}: {cause}"
         self._file_tally.has_object |= line.lstrip().startswith(b"{")
+
+
+def _has_4xx(line: bytes) -> bool:
+    # One letter is found far faster than a pattern, so the search skips a list of tokens.
+    return _STATUS_4XX.search(line, line.find(b"u") - len(b'"stat')) is not None
 
 
 def _lacks(scope: Scope, field: str) -> bool:
