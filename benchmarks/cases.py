@@ -89,6 +89,19 @@ def whole(bench: Bench) -> Iterator[Row]:
     return against_baseline(bench, workload.TRACE_REQUESTS, times=2)
 
 
+def ledger(bench: Bench) -> Iterator[Row]:
+    log = bench.log(2000)
+    convert = "ledger", "vllm@0.30", "--requests", log, "--block-size", 16, "-o"
+    converted = bench.made("2000.ledger", lambda path: kvaudit(*convert, path))
+    scan = "scan", bench.listing(log), "--format", "json", "--requests"
+    ours, theirs = in_turns(3, lambda: kvaudit(*scan, converted), lambda: kvaudit(*scan, log))
+    if json.loads(ours.output)["entries"] != json.loads(theirs.output)["entries"]:
+        raise SystemExit("the ledger and its log give different statuses")
+    blocks = sum(len(record["tokens"]) // 16 for record in workload.read_log(log))
+    sizes = [f"{path.stat().st_size / blocks:.0f} bytes a block" for path in (converted, log)]
+    yield "`scan`, with a ledger", f"{ours}; {sizes[0]}", f"its log: {theirs}; {sizes[1]}"
+
+
 def scaling(bench: Bench) -> Iterator[Row]:
     log = bench.log(1200)
     once, tenfold = bench.scan(log), bench.scan(bench.log(12000))
@@ -199,5 +212,6 @@ def _writing(bench: Bench, write: Callable[[Path], Run]) -> Run:
 
 
 CASES = {
-    case.__name__: case for case in (small, whole, scaling, shapes, records, folder, pages, start)
+    case.__name__: case
+    for case in (small, whole, ledger, scaling, shapes, records, folder, pages, start)
 }

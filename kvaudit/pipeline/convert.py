@@ -12,7 +12,7 @@ from kvaudit.core.request import Serving
 from kvaudit.core.scheme import Scheme
 from kvaudit.engines.catalog import get_scheme, lineage, newest
 from kvaudit.evidence.ledger.key import Key, is_key_file, key_paths
-from kvaudit.evidence.ledger.lines import Encoder, Header
+from kvaudit.evidence.ledger.lines import Encoder, Header, numbered
 from kvaudit.files.errors import reporting_disk_errors
 from kvaudit.files.output import check_output, write_output
 from kvaudit.pipeline.audit import Audit
@@ -50,7 +50,7 @@ def convert(options: LedgerOptions) -> LedgerResult:
         for n, request in enumerate(requests, 1):
             # A gateway may use one request's salt as the label or the id of another.
             shown = Serving._make(None if each in secrets else each for each in request.serving)
-            yield encoder.converted(n, replace(request, serving=shown))
+            yield numbered(n, encoder.converted(replace(request, serving=shown)))
         if n != count:
             raise InputError("the log changed while kvaudit read it. Convert a copy of it")
 
@@ -86,8 +86,9 @@ def _audit_alone(options: LedgerOptions, schemes: list[Scheme]) -> Audit:
     )
     with start(alone) as workers:
         (inputs,) = open_inputs(alone, workers, Depth.NAMES)
-        if inputs.ledger:
-            raise InputError(f"{inputs.ledger.files[0].text.label} is a ledger already")
+        for file in inputs.ledger.files if inputs.ledger else ():
+            if not file.header.tokens or file.unfinished or file.unconfirmed:
+                raise InputError(f"{file.text.label} is a ledger, and lacks some requests' tokens")
         audit = judge(detect([inputs], alone), alone)
     doubts = [notice.text for notice in audit.notices if notice.is_doubt]
     if doubts or not audit.evidence.requests:

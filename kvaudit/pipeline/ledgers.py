@@ -140,6 +140,12 @@ def _unlisted(audit: Audit, ledger: LedgerEvidence, known: Explanation) -> Itera
             "kvaudit cannot tell which entries the log's requests wrote."
         )
         yield Notice("ledger-keys", text, is_doubt=True)
+    if known.new.unstable:
+        text = (
+            f"This cache cannot be migrated: under {known.new}, each process draws a new root hash "
+            "and cannot find the old pages. Empty the cache, and set PYTHONHASHSEED."
+        )
+        yield Notice("ledger-keys", text)
     if any(field for _, field in known.facts.blocks.refusals):
         text = "--adapter-path cannot add keys to a ledger. Pass it when you convert the log."
         yield Notice("ledger-keys", text)

@@ -77,7 +77,8 @@ def summarise(command: str, audit: Audit, planned: Planned, options: ScanOptions
         doubts=tuple(each.text for each in notices if each.is_doubt),
         notes=tuple(each.text for each in notices if not each.is_doubt),
         needs_trust=needs_trust,
-        can_migrate=_can_migrate(planned.destination, is_asked_for=command == "migrate"),
+        can_migrate=_can_migrate(planned.destination, is_asked_for=command == "migrate")
+        and not (explanation and explanation.new.unstable),
         unattributed=planned.unattributed,
         inventory=take_inventory(audit) if command in ("scan", "verify") else None,
         prompts=audit.evidence.prompt_tally.requests,

@@ -108,6 +108,11 @@ def test_request_log(fuzz, tmp_path, capture):
     assert 2 in fuzz(file, jsonl(log(capture)), json_lines, *command)
 
 
+def test_ledger(fuzz, tmp_path):
+    file, sample = tmp_path / "ledger", (FIXTURES / "ledgers/v1/ledger.jsonl").read_bytes()
+    assert 2 in fuzz(file, sample, json_lines, "scan", VLLM / "store", "--requests", file)
+
+
 def test_request_log_as_a_mapped_array_with_bad_lines_skipped(fuzz, tmp_path):
     file, fields = tmp_path / "log", ("tokens", "salt", "lora_name", "lora_path", "lora_id")
     text = json.dumps([{"body": [record]} for record in log(VLLM.name)], indent=1).encode()

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+from array import array
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from copy import copy
+from functools import lru_cache, partial
 from importlib import import_module
 from logging import Logger
 from pathlib import Path
@@ -20,6 +23,8 @@ from kvaudit.evidence.ledger.lines import Encoder, Header
 from kvaudit.evidence.ledger.writer import Ticket, Writer
 
 FILE_BYTES = 256 << 20
+
+_ADAPTER = "lora_name", "lora_path", "lora_id"
 
 
 class SchedulerTap:
@@ -47,20 +52,23 @@ class SchedulerTap:
         try:
             if request.request_id in self._running:  # more input for a request that streams it
                 return
-            scope = _scope(request)
+            lora = request.lora_request
+            adapter = () if lora is None else (lora.lora_name, lora.lora_path, lora.lora_int_id)
             # Input that is still to come may have media.
-            media = (
-                bool(request.mm_features or request.resumable) or request.prompt_embeds is not None
-            )
-            line = partial(self._encoder.admission, scope=scope, media=media, **self._salt(scope))
+            media = request.mm_features or request.resumable or request.prompt_embeds is not None
+            scope, line = self._admission(adapter, request.cache_salt, bool(media))
             # The request lets go of its statistics at its first output.
-            self._running[request.request_id] = (
-                self.writer.admit(line),
-                scope,
-                request.prefill_stats,
-            )
+            admitted = self.writer.admit(line), scope, request.prefill_stats
+            self._running[request.request_id] = admitted
         except Exception as error:
             self.writer.lose(error)
+
+    @lru_cache(maxsize=1 << 12)  # noqa: B019 - a tap lives as long as its process
+    def _admission(
+        self, adapter: tuple[Any, ...], salt: str | None, media: bool
+    ) -> tuple[Scope, bytes]:
+        scope = Scope.of({**dict(zip(_ADAPTER, adapter, strict=False)), "salt": salt})
+        return scope, self._encoder.admission(scope, media=media, **self._salt(scope))
 
     def finish(self, request: Any) -> None:
         try:
@@ -69,7 +77,9 @@ class SchedulerTap:
             ticket, scope, stats = admitted
             is_first_pass = stats is not None and not (request.num_preemptions or request.resumable)
             cached = stats.num_cached_tokens if is_first_pass else None
-            tokens = request.all_token_ids[:]
+            # From 0.34 the tokens are in an array, and a slice of it would make an object for each.
+            held = getattr(request, "_all_token_ids", None)
+            tokens = copy(held) if isinstance(held, array) else request.all_token_ids[:]
             line = partial(
                 self._record,
                 scope=scope,
@@ -86,9 +96,8 @@ class SchedulerTap:
 
     def _record(
         self,
-        n: int,
         scope: Scope,
-        tokens: list[int],
+        tokens: Sequence[int],
         prompt: int,
         media: tuple[Media, ...],
         own: list[bytes],
@@ -96,13 +105,13 @@ class SchedulerTap:
         streamed: bool,
     ) -> bytes:
         """Runs in the writer's thread."""
-        output = max(len(tokens) - prompt, 0)
+        tokens, output = list(tokens), max(len(tokens) - prompt, 0)
         request = Request(token_array(tokens), scope, media, output_length=output, serving=serving)
         more: dict[str, Any] = {"streamed": streamed, **self._salt(scope)}
         if self._with_tokens:
             more |= {"tokens": tokens[:prompt], "output_tokens": tokens[prompt:]}
             more["mm"] = [item._asdict() for item in media] or None
-        return self._encoder.served(n, request, b"".join(own), **more)
+        return self._encoder.served(request, b"".join(own), **more)
 
     def _salt(self, scope: Scope) -> dict[str, Any]:
         return {"salt": scope.get("salt")} if self._with_tokens else {}
@@ -126,17 +135,6 @@ def running_scheme(config: Any) -> Scheme:
             if scheme.keys(probe, 1) == rooted.keys(probe, 1):
                 return scheme
     return rooted
-
-
-def _scope(request: Any) -> Scope:
-    fields = {}
-    if (lora := request.lora_request) is not None:
-        fields = {
-            "lora_name": lora.lora_name,
-            "lora_path": lora.lora_path,
-            "lora_id": lora.lora_int_id,
-        }
-    return Scope.of({**fields, "salt": request.cache_salt})
 
 
 def _media(feature: Any) -> Media:

@@ -164,7 +164,7 @@ class LedgerFile:
                 scope = self.scopes[spelled] = scope_of(digested.fields)
             except PARSE_ERRORS as error:
                 raise bad_input(line.location, error) from None
-            self.trials[scope] = digested.trials
+            self.trials[scope] = digested.trials or self.trials.get(scope, [])
             self.plain.update(digested.names)
             if head.salt:
                 self.plain[scope.get("salt")] = head.salt

@@ -24,6 +24,7 @@ from kvaudit.files.errors import refused, unreadable
 KEY_FILE = "ledger.key"
 KEY_VARIABLE = "KVAUDIT_TAP_KEY"
 
+_DRAFT = ".ledger-key-draft"
 _TRIAL_BLOCK = 16
 
 
@@ -48,7 +49,7 @@ class Key:
         (path,) = key_paths([folder])
         if not (os.environ.get(KEY_VARIABLE) or path.exists()):
             # Engines may start at the same moment. The first link wins, and its file is complete.
-            with NamedTemporaryFile("w", dir=folder, prefix=f"{KEY_FILE}.") as draft:
+            with NamedTemporaryFile("w", dir=folder, suffix=_DRAFT) as draft:
                 print(secrets.token_hex(32), file=draft, flush=True)
                 os.fsync(draft.fileno())
                 with suppress(FileExistsError):
@@ -103,7 +104,7 @@ def is_key_file(path: str) -> bool:
     """Also true for a key that is still being written."""
     named = os.environ.get(KEY_VARIABLE)
     is_named = bool(named) and os.path.realpath(path) == os.path.realpath(named or "")
-    return is_named or os.path.basename(path).startswith(KEY_FILE)
+    return is_named or os.path.basename(path) == KEY_FILE or path.endswith(_DRAFT)
 
 
 def with_secrets(scope: Scope, change: Callable[[Any], Any]) -> Scope:

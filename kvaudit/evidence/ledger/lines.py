@@ -27,6 +27,8 @@ CONTENT_BYTES = 8
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Length = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
+_Seconds = Annotated[float, msgspec.Meta(ge=-62_135_596_800, lt=253_402_300_800)]
+"""The years 1 to 9999."""
 _Number = Annotated[int, msgspec.Meta(ge=1)]
 
 
@@ -78,10 +80,10 @@ class Head(msgspec.Struct, gc=False):
 
 
 class Record(Head, gc=False):
-    time: float | None = None
+    time: _Seconds | None = None
     request_id: str | None = None
     tenant: str | None = None
-    cached_tokens: _Length | None = None
+    cached_tokens: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None = None
     producer: Producer = NO_PRODUCER
     content: bytes = b""
     """A keyed digest of each block's prefix."""
@@ -97,30 +99,31 @@ class Record(Head, gc=False):
 
 
 class Encoder:
-    """Turns requests into a ledger's lines."""
+    """Turns requests into a ledger's lines, all but their start. `numbered` adds that."""
 
     def __init__(self, key: Key, schemes: Sequence[Scheme], block_size: int) -> None:
         self.key, self.schemes, self.block_size = key, schemes, block_size
         self._contents = key.contents(block_size)
 
-    def admission(self, n: int, scope: Scope, **more: Any) -> bytes:
-        return _line(n, self._scope_fields(scope, None) | more)
+    def admission(self, scope: Scope, **more: Any) -> bytes:
+        """The engine waits for this line, so it has no trials. `names` shows vLLM's collisions."""
+        return _unnumbered(self._scope_fields(scope, None, with_trials=False) | more)
 
-    def converted(self, n: int, request: Request) -> bytes:
+    def converted(self, request: Request) -> bytes:
         """A logged request may have lost fields on its way, so this also has the keys without."""
         refused: dict[int, tuple[str | None, str]] = {}
         keys = [self._keys(request, refused)]
         for scope in request.scope.stripped.values():
             keys.append(self._keys(replace(request, scope=scope), {}))
-        return self._record(n, request, keys, {"refused": refused or None})
+        return self._record(request, keys, {"refused": refused or None})
 
-    def served(self, n: int, request: Request, own: bytes, **more: Any) -> bytes:
+    def served(self, request: Request, own: bytes, **more: Any) -> bytes:
         """`own` are the engine's keys. If the first scheme gives others, only those are listed."""
         keys = self._keys(request, {})
         if keys[0] != own:
             keys = [own, *[b""] * (len(keys) - 1)]
             more["unconfirmed"] = True
-        return self._record(n, request, [keys], more)
+        return self._record(request, [keys], more)
 
     def _keys(self, request: Request, refused: dict[int, tuple[str | None, str]]) -> list[bytes]:
         keys = [b""] * len(self.schemes)
@@ -132,9 +135,7 @@ class Encoder:
                 refused[column] = missing, str(error)
         return keys
 
-    def _record(
-        self, n: int, request: Request, keys: list[list[bytes]], more: dict[str, Any]
-    ) -> bytes:
+    def _record(self, request: Request, keys: list[list[bytes]], more: dict[str, Any]) -> bytes:
         blocks = max(
             len(chain) // scheme.key_size
             for each in keys
@@ -151,21 +152,27 @@ class Encoder:
             "chains": chains.values,
             "content": self._contents([request], np.array([blocks], np.int32)).tobytes(),
         }
-        return _line(n, fields)
+        return _unnumbered(fields)
 
     @lru_cache(maxsize=1 << 12)  # noqa: B019 - a process has few encoders, and they are small
-    def _scope_fields(self, scope: Scope, model: str | None) -> dict[str, Any]:
+    def _scope_fields(
+        self, scope: Scope, model: str | None, with_trials: bool = True
+    ) -> dict[str, Any]:
         names = scope.get("lora_name"), scope.get("lora_id"), model
         digested = {
             "fields": with_secrets(scope, self.key.value).as_record(),
             "names": [(self.key.value(n), n) for n in names if isinstance(n, int | str)],
-            "trials": [self.key.trial(scheme, scope) for scheme in self.schemes],
+            "trials": [self.key.trial(scheme, scope) for scheme in self.schemes if with_trials],
         }
         adapter = {name: scope.get(name) for name in ADAPTER_FIELDS}
         return adapter | {"scope": msgspec.Raw(msgspec.json.encode(digested))}
 
 
-def _line(n: int, fields: dict[str, Any]) -> bytes:
+def numbered(n: int, line: bytes) -> bytes:
     """`n` comes first, so that a torn line still shows it."""
+    return b'{"n":%d,%b\n' % (n, line)
+
+
+def _unnumbered(fields: dict[str, Any]) -> bytes:
     given = {name: v for name, v in fields.items() if v is not None and v is not False}
-    return msgspec.json.encode({"n": n, **given}) + b"\n"
+    return msgspec.json.encode(given)[1:]

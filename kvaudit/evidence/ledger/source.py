@@ -177,8 +177,7 @@ class LedgerEvidence:
         """The records whose listed keys count, and the requests that are hashed as in a log."""
         listed, requests = [], []
         for line, record in records:
-            is_log = line.file.header.tokens and not record.unconfirmed
-            if is_log and (request := self._with_tokens(line, record)):
+            if line.file.header.tokens and (request := self._with_tokens(line, record)):
                 requests.append(request)
             else:
                 listed.append((line, record))
@@ -205,6 +204,8 @@ class LedgerEvidence:
         )
 
     def _with_tokens(self, line: Line, record: Record) -> Request | None:
+        if record.unconfirmed:  # Its tokens are not all that the engine computed from.
+            return None
         try:
             logged = parse_record(line.data, line.location, {})[0]
         except NoTokens:

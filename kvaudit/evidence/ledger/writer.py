@@ -15,7 +15,7 @@ from queue import Empty, SimpleQueue
 from threading import Event, Lock, Thread
 from typing import NamedTuple
 
-from kvaudit.evidence.ledger.lines import COUNT_WIDTH, Header
+from kvaudit.evidence.ledger.lines import COUNT_WIDTH, Header, numbered
 from kvaudit.files.errors import system_cause
 
 MAX_QUEUED_TOKENS = 1 << 23
@@ -24,8 +24,7 @@ _TOKENS_A_REQUEST = 64
 _SYNC_SECONDS = 1.0
 _DRAIN_SECONDS = 10.0
 
-MakeLine = Callable[[int], bytes]
-"""From a request's number to its line."""
+MakeLine = Callable[[], bytes]
 
 
 class _File:
@@ -86,14 +85,14 @@ class Writer:
         self._losing, self._has_lost = Lock(), False
         Thread(target=self._run, name="kvaudit-tap", daemon=True).start()
 
-    def admit(self, line: MakeLine) -> Ticket:
+    def admit(self, line: bytes) -> Ticket:
         """Counts a request. If its line cannot be written, its record can still fill the gap."""
         if self._file.size >= self._file_bytes and self._file.counts["requests"]:
             with suppress(OSError):  # The old file goes on, and counts what is lost.
                 self._file = _File(self._folder, self._header)
         ticket = Ticket(self._file, self._file.counts["requests"] + 1)
-        with suppress(Exception):
-            ticket.file.append(line(ticket.n))
+        with suppress(OSError):
+            ticket.file.append(numbered(ticket.n, line))
         ticket.file.raise_count("requests")
         return ticket
 
@@ -143,7 +142,7 @@ class Writer:
 
     def _write(self, ticket: Ticket, line: MakeLine, tokens: int) -> None:
         try:
-            ticket.file.append(line(ticket.n))
+            ticket.file.append(numbered(ticket.n, line()))
         except Exception as error:
             self.lose(error, ticket.file)
         self._written += tokens

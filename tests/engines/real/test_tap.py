@@ -156,6 +156,7 @@ def test_the_ledger_explains_the_store(models, tmp_path, release, algo, scheme):
     scan = kvaudit.scan(store, requests=tap)
     assert (scan.from_scheme, scan.requests, scan.doubts) == (scheme, len(ROWS), ())
     assert (scan.entries["unknown"], scan.entries["shared"]) == (0, 4 * (release == "0.30.0"))
+    assert scan.can_migrate == (algo != "xxhash")
     assert "unconfirmed" not in json.dumps(read_lines(*tap.glob("*.jsonl")))
 
 

@@ -99,6 +99,12 @@ def test_bad_lines_are_errors(kvaudit, lines, old, new, cause):
     assert (run.code, cause in run.err) == (2, True), run
 
 
+@pytest.mark.usefixtures("lines")
+def test_a_ledger_is_not_converted_again(kvaudit):
+    run = kvaudit("ledger", "vllm@0.30", "--requests", LEDGER, "--block-size", 16, "-o", "again")
+    assert (run.code, "is a ledger" in run.err) == (2, True)
+
+
 def test_two_ledgers_in_one_file(kvaudit, lines):
     LEDGER.write_bytes(b"".join(lines * 2))
     assert "a.jsonl:17: a second header" in kvaudit("scan", *AUDIT).err

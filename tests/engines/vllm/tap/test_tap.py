@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import threading
+from array import array
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -218,7 +219,7 @@ def test_if_it_cannot_start_it_says_so_once(engine, caplog):
 
 
 def test_files_roll_over_and_each_takes_its_own_records(engine, monkeypatch):
-    monkeypatch.setenv("KVAUDIT_TAP_FILE_BYTES", "1500")
+    monkeypatch.setenv("KVAUDIT_TAP_FILE_BYTES", "800")
     scheduler, running = engine(), list(map(request, ROWS))
     for each in running:
         scheduler.add_request(each)
@@ -273,6 +274,15 @@ def test_random_roots(engine):
     assert any("at random" in doubt for doubt in beside_a_log.doubts)
 
 
+def test_tokens_in_an_array_are_copied(engine):
+    scheduler, each = engine(), request({"tokens": TOKENS})
+    each._all_token_ids = array("i", TOKENS)
+    serve(scheduler, each)
+    del each._all_token_ids[:]
+    scheduler.shutdown()
+    assert [record.get("unconfirmed") for record in records()] == [None]
+
+
 def test_with_tokens_it_serves_as_a_log(engine, monkeypatch):
     monkeypatch.setenv("KVAUDIT_TAP_TOKENS", "1")
     engine(ROWS)
@@ -284,3 +294,5 @@ def test_with_tokens_it_serves_as_a_log(engine, monkeypatch):
     for name, evidence in (("log", LOG), ("ledger", FOLDER)):
         kvaudit.scan(STORE, requests=evidence, to_scheme=other, entries=name)
     assert Path("ledger").read_text() == Path("log").read_text()
+    converted = kvaudit.ledger("vllm@0.30", requests=FOLDER, block_size=16, output="converted")
+    assert converted.requests == len(ROWS)
