@@ -77,8 +77,8 @@ def _takes(
 def scan(options: ScanOptions) -> ScanResult:
     """Audits a cache against its evidence. It reads no page and writes nothing to the cache."""
     with start(options) as workers:
-        inputs = open_inputs(options, workers, Depth.NAMES)
-        audit = judge(detect(inputs, options), options)
+        detected = detect(open_inputs(options, workers, Depth.NAMES), options)
+        audit = judge(detected, options)
     planned = plan_migration(audit, options)
     write_entries(audit, planned, options)
     return summarise("scan", audit, planned, options)
@@ -93,8 +93,8 @@ def verify(options: VerifyOptions) -> ScanResult:
     """
     check_model_options(options)
     with start(options) as workers:
-        inputs = open_inputs(options, workers, Depth.BYTES)
-        audit = judge(detect(inputs, options), options)
+        detected = detect(open_inputs(options, workers, Depth.BYTES), options)
+        audit = judge(detected, options)
     audit = recompute(audit, options, sample=options.sample)
     planned = plan_migration(audit, options)
     write_entries(audit, planned, options)
@@ -115,8 +115,8 @@ def migrate(options: MigrateOptions) -> ScanResult:
             return earlier
         check_model_options(options)
         with start(options) as workers:
-            inputs = open_inputs(options, workers, Depth.DIGESTS)
-            audit = judge(detect(inputs, options), options, options.new_adapter_paths)
+            detected = detect(open_inputs(options, workers, Depth.DIGESTS), options)
+            audit = judge(detected, options, options.new_adapter_paths)
         audit = recompute(audit, options, is_migration=True)
         planned = plan_migration(audit, options, options.like, options.same_layout)
         result = summarise("migrate", audit, planned, options)
@@ -138,8 +138,10 @@ def invalidate(options: InvalidateOptions) -> ScanResult:
     with open_applier(options, intent_of(selectors, options)) as applier:
         if (result := applier.resume()) is None:
             with start(options) as workers:
-                inputs = open_inputs(options, workers, Depth.NAMES, options.prompts, selectors)
-                audit = judge(detect(inputs, options), options)
+                detected = detect(
+                    open_inputs(options, workers, Depth.NAMES, options.prompts, selectors), options
+                )
+                audit = judge(detected, options)
             planned = select(audit, selectors, options)
             write_entries(audit, planned, options)
             result = summarise("invalidate", audit, planned, options)

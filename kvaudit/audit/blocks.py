@@ -190,8 +190,8 @@ class BlocksBuilder:
         for column, prints, has_key in zip(
             self._keys_by_scheme.values(), links.prints, links.has_key, strict=True
         ):
-            numbers = np.full(len(new), NONE, np.int32)
-            numbers[has_key[new]] = self.keys.number(prints.take(new[has_key[new]], axis=0))
+            numbers, is_keyed = np.full(len(new), NONE, np.int32), has_key[new]
+            numbers[is_keyed] = self.keys.number(prints.take(new[is_keyed], axis=0))
             column.extend(numbers)
         if self._new_keys is not None and links.new_keys is not None:
             self._new_keys.extend(links.new_keys.take(new, axis=0))

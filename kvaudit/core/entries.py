@@ -115,7 +115,8 @@ class Entries:
             form = self.form[part]
             words = suffixes.take(form, axis=0)
             for size in set(sizes.tolist()):
-                words ^= fingerprints(self.keys[part], size) * (sizes[form] == size)[:, None]
+                prints, is_own = fingerprints(self.keys[part], size), sizes[form] == size
+                words ^= prints if is_own.all() else prints * is_own[:, None]
             numbers[part] = keys.number(words)
         return numbers
 

@@ -57,7 +57,10 @@ class Numbering:
     def __init__(self, words: int = PRINT_WORDS) -> None:
         """`words=2` saves memory by folding fingerprints, but then 64-bit hashes cannot match."""
         self._words = words
-        self._values = Column(np.uint64, words)
+        self.clear()
+
+    def clear(self) -> None:
+        self._values = Column(np.uint64, self._words)
         self._slots = np.full(1 << 10, NONE, np.int32)
 
     def __len__(self) -> int:

@@ -59,6 +59,8 @@ def _judge(
     old = _oldest_writer(choice, facts, shown)
     if old is None:
         return _unexplained(detected, options, evidence)
+    if not choice.has_random_root:
+        stored.numbering.clear()  # no more keys are looked up, and this is half of the memory
     generations = list(dict.fromkeys([*choice.since(old), choice.new]))
     if ledger:
         facts = ledgers.with_unsettled(facts, ledger, generations, choice.block_size)

@@ -122,7 +122,7 @@ def open_inputs(
     logs = [_open_log(given, options, tokenizer) for given in (options.requests, prompts)]
     logs[0], ledgers = split_ledgers(logs[0])
     log, prompt_log = (LogEvidence(each, workers) for each in logs)
-    workers.expect(logs[0].size)
+    workers.expect(logs[0].size, frees_gil=logs[0].has_long_prompts())
 
     def with_evidence(target: Target) -> Inputs:
         name = tokenizer.name if tokenizer else None

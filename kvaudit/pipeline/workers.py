@@ -7,7 +7,7 @@ import signal
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from threading import Thread
 from typing import TypeVar
@@ -22,6 +22,8 @@ WORTH_A_POOL = 16 << 20
 _BATCHES_WORTH_A_POOL = 16
 _BACKLOG = 3
 """Batches queued for each worker, so that no worker waits for its next one."""
+_MOST_THREADS = 3
+"""More would only wait for the GIL, and for the thread that merges their results."""
 _IDLE_SECONDS = 600
 """A worker that is idle for this long exits."""
 _WATCH_SECONDS = 0.5
@@ -34,7 +36,7 @@ class Workers:
         self._jobs, self._executor, self._scheduler = jobs, executor, scheduler
         self._cleanup = ExitStack()
         self._batches = 0
-        self._is_own_pool = False
+        self._is_own_pool = self._in_threads = False
 
     def __enter__(self) -> Workers:
         if self._scheduler:
@@ -45,13 +47,17 @@ class Workers:
         self._cleanup.close()
 
     def rest(self) -> None:
-        """Ends our own processes to free their memory. They start again if more work comes."""
+        """Ends our own workers to free their memory. They start again if more work comes."""
         if self._is_own_pool:
             self._cleanup.close()
             self._executor, self._is_own_pool, self._batches = None, False, 0
 
-    def expect(self, size: int | None) -> None:
-        """Starts the processes early if that much input is to come."""
+    def expect(self, size: int | None, *, frees_gil: bool) -> None:
+        """Starts the workers early if that much input is to come.
+
+        They are threads if the work is mostly in the C extension, and otherwise processes.
+        """
+        self._in_threads = frees_gil
         if size and size >= WORTH_A_POOL:
             self._start()
 
@@ -91,6 +97,15 @@ class Workers:
     def _start(self) -> None:
         if self._executor or self._count() == 1:
             return
+        self._executor = self._threads() if self._in_threads else self._processes()
+        self._is_own_pool = True  # This thread counts as one job.
+
+    def _threads(self) -> Executor:
+        return self._cleanup.enter_context(
+            ThreadPoolExecutor(min(self._count() - 1, _MOST_THREADS))
+        )
+
+    def _processes(self) -> Executor:
         # Unlike the standard pool, it neither forks nor runs the caller's main module again.
         from loky import ProcessPoolExecutor
 
@@ -98,18 +113,18 @@ class Workers:
         # Workers inherit this mask. Only this process handles a hangup, and it then ends them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
         try:
-            pool = ProcessPoolExecutor(
+            pool: Executor = ProcessPoolExecutor(
                 self._count() - 1,
                 timeout=_IDLE_SECONDS,
                 initializer=_prepare_worker,
                 initargs=(os.getpid(),),
                 env=one_thread,
             )
-            self._cleanup.callback(pool.shutdown, kill_workers=True)
+            self._cleanup.callback(pool.shutdown, kill_workers=True)  # type: ignore[call-arg]
             pool.submit(os.getpid)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self._executor, self._is_own_pool = pool, True  # This process counts as one job.
+        return pool
 
     def _cluster(self, address: str) -> Executor:
         try:

@@ -40,7 +40,9 @@ def in_one_process():
     return found
 
 
-def test_processes_give_the_same_result(in_one_process, many_batches):
+@pytest.mark.parametrize("in_threads", [True, False])
+def test_workers_give_the_same_result(in_one_process, many_batches, monkeypatch, in_threads):
+    monkeypatch.setattr(RequestLog, "has_long_prompts", lambda _: in_threads)
     assert len(list(RequestLog([LOG]).batches())) > 5
     assert audit(STORE, requests=LOG, jobs=2) == in_one_process
 
@@ -77,7 +79,7 @@ def test_the_first_bad_line_is_the_one_reported(kvaudit, tmp_path, many_batches)
 
 def test_a_worker_that_dies_is_a_failure(many_batches):
     with workers.Workers(2, None, None) as pool:
-        pool.expect(1)
+        pool.expect(1, frees_gil=False)
         with pytest.raises(kvaudit.OperationFailed, match="lower --jobs"):
             list(pool.map(os._exit, [1]))
 

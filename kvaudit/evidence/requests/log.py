@@ -11,6 +11,7 @@ from random import Random
 from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
+from kvaudit.core import kernel
 from kvaudit.core.errors import InputError
 from kvaudit.core.request import Location, Request
 from kvaudit.core.scope import Scope
@@ -29,6 +30,7 @@ from kvaudit.files.text import Piece, TextInput
 T = TypeVar("T")
 
 _BATCH_BYTES = 1 << 20
+_LONG_LINE_BYTES = 16 << 10
 
 
 class Parsed(NamedTuple):
@@ -102,6 +104,13 @@ class RequestLog:
         """Total bytes of text. None until every pipe and compressed file has been read once."""
         sizes = [text.size for text in self._inputs if text.size is not None]
         return sum(sizes) if len(sizes) == len(self._inputs) else None
+
+    def has_long_prompts(self) -> bool:
+        """Whether the log begins with lines that the C extension does most of the work on."""
+        if not (kernel.IN_USE and self.size) or self._options.tokenizer:
+            return False
+        head = next(self._inputs[0].chunks(), b"")
+        return len(head) > _LONG_LINE_BYTES * head.count(b"\n")
 
     def batches(self) -> Iterator[Batch]:
         """The caller must add up the parsed batches' tallies in order, and call `require_logs`."""
