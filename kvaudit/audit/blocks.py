@@ -13,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from kvaudit.core.columns import NONE, Column, Ids, KeyBytes, Mask, Table, Words, marked
+from kvaudit.core.columns import NONE, Column, Ids, KeyBytes, Mask, Table, Words, marked, slices
 from kvaudit.core.hasher import Hasher, mix
 from kvaudit.core.links import Links, Refusals
 from kvaudit.core.numbering import Numbering
@@ -255,5 +255,9 @@ def _row_identities(links: Links, scope: Ids, producer: Ids) -> Words:
 
 def distinct_pairs(first: Ids, second: Ids) -> tuple[list[tuple[int, int]], np.ndarray]:
     """The distinct pairs in two columns of ids, and for each row the index of its pair."""
-    packed, pair_of_row = np.unique(first.astype(np.int64) << 32 | second, return_inverse=True)
-    return [divmod(pair, 1 << 32) for pair in packed.tolist()], pair_of_row
+    pairs, pair_of_row = Numbering(words=1), np.empty(len(first), np.int32)
+    for part in slices(len(first)):
+        packed = first[part].astype(np.int64) << 32 | second[part]
+        pair_of_row[part] = pairs.number(packed.view(np.uint64)[:, None])
+    packed, order = np.unique(pairs.values.view(np.int64)[:, 0], return_inverse=True)
+    return [divmod(pair, 1 << 32) for pair in packed.tolist()], order.astype(np.int32)[pair_of_row]

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvaudit.audit.blocks import Blocks
-from kvaudit.core.columns import NONE, Ids, Mask, Table, at_or_below, marked, of_parent
+from kvaudit.core.columns import NONE, Ids, Mask, Table, at_or_below, marked, of_parent, slices
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
 
@@ -54,9 +54,10 @@ def owners(blocks: Blocks, schemes: Sequence[Scheme]) -> Ids:
     owner = np.full(blocks.key_count + 1, NONE, np.int32)
     partial = blocks.scopes.partial[blocks.scope]
     for chosen in (partial, ~partial):  # the last assignment to a key wins
-        rows = np.flatnonzero(chosen).astype(np.int32)[::-1]
-        for scheme in schemes:
-            owner[blocks.keys[scheme][rows]] = rows
+        for scheme in schemes if chosen.any() else ():
+            for part in reversed(slices(len(blocks))):
+                rows = part.start + np.flatnonzero(chosen[part])[::-1]
+                owner[blocks.keys[scheme][rows]] = rows
     owner[NONE] = NONE
     return owner
 

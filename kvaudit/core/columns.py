@@ -21,8 +21,15 @@ KeyBytes = NDArray[np.uint8]
 NONE = -1
 """In a column of ids: no parent, no key, no row."""
 
+_SLICE_ROWS = 1 << 15
+
 T = TypeVar("T", bound=Hashable)
 Number = TypeVar("Number", bound=np.generic)
+
+
+def slices(count: int) -> list[slice]:
+    """A few rows at a time, so that temporary arrays stay small."""
+    return [slice(start, start + _SLICE_ROWS) for start in range(0, count, _SLICE_ROWS)]
 
 
 def key_bytes(keys: Iterable[bytes], width: int) -> KeyBytes:
@@ -144,6 +151,7 @@ def subtree_sums(parent: Ids, counts: np.ndarray) -> np.ndarray:
 def marked(numbers: Ids, count: int) -> Mask:
     """A mask that is True at `numbers`. It has one extra row, so that index NONE gives False."""
     column = np.zeros(count + 1, np.bool_)
-    column[numbers] = True
+    for part in slices(len(numbers)):
+        column[numbers[part]] = True
     column[NONE] = False
     return column

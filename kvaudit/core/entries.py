@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvaudit.core.columns import Ids, KeyBytes, Mask
-from kvaudit.core.numbering import SLICE_ROWS, Numbering, fingerprints, suffix_marks
+from kvaudit.core.columns import Ids, KeyBytes, Mask, slices
+from kvaudit.core.numbering import Numbering, fingerprints, suffix_marks
 from kvaudit.core.records import Releases
 from kvaudit.core.scheme import Kind, Scheme
 
@@ -110,8 +110,7 @@ class Entries:
         sizes = np.array([form.key_size for form in self.forms])
         suffixes = suffix_marks([form.suffix for form in self.forms])
         numbers = np.empty(len(self), np.int32)
-        for start in range(0, len(self), SLICE_ROWS):
-            part = slice(start, start + SLICE_ROWS)
+        for part in slices(len(self)):
             form = self.form[part]
             words = suffixes.take(form, axis=0)
             for size in set(sizes.tolist()):

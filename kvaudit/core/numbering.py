@@ -12,12 +12,10 @@ import numpy as np
 import xxhash
 
 from kvaudit.core import kernel
-from kvaudit.core.columns import NONE, Column, Ids, KeyBytes, Mask, Words, key_bytes
+from kvaudit.core.columns import NONE, Column, Ids, KeyBytes, Mask, Words, key_bytes, slices
 
 PRINT_WORDS = 3
 """64-bit words in a fingerprint."""
-SLICE_ROWS = 1 << 15
-"""Rows handled at a time, so that temporary arrays stay small."""
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _HALF_WORD = np.uint64(32)
@@ -73,10 +71,8 @@ class Numbering:
     def number(self, values: Words) -> Ids:
         """The number of each value. New ones get the next numbers."""
         numbers = np.empty(len(values), np.int32)
-        for start in range(0, len(values), SLICE_ROWS):
-            numbers[start : start + SLICE_ROWS] = self._number(
-                self._folded(values[start : start + SLICE_ROWS])
-            )
+        for part in slices(len(values)):
+            numbers[part] = self._number(self._folded(values[part]))
         return numbers
 
     def number_keys(self, keys: KeyBytes) -> Ids:

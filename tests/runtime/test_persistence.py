@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 
+from kvaudit import migrate
 from kvaudit.core.errors import InputError
 from kvaudit.runtime import PageShape, ReuseScope, TinyTransformer, generate
 from kvaudit.stores.snapshot import Snapshot, write_snapshot
@@ -49,11 +50,14 @@ def test_a_round_trip_keeps_everything_in_any_line_order(tmp_path, device, dtype
         assert contents(restored) == contents(original)
 
 
-def test_a_restored_cache_gives_the_same_logits(tmp_path, device):
-    model = TinyTransformer(device=device)
-    original, restored = (new_cache(shape=model.page_shape, device=device) for _ in range(2))
+@pytest.mark.parametrize("old", ["trtllm-v2-scope", "untagged"])
+def test_a_restored_or_migrated_cache_gives_the_same_logits(tmp_path, device, old):
+    model, new = TinyTransformer(device=device), "trtllm-v2-scope"
+    original, restored = (new_cache(s, shape=model.page_shape, device=device) for s in (old, new))
     before = generate(model, original, ReuseScope(1, 2), TOKENS, 4)
     original.save(tmp_path / "snapshot")
+    if old != new:
+        migrate(tmp_path / "snapshot", to_scheme=new, in_place=True)
     restored.restore(tmp_path / "snapshot")
     after = generate(model, restored, ReuseScope(1, 2), TOKENS, 4)
     assert after.cached_tokens == len(TOKENS) - 1
