@@ -1,30 +1,46 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALLED := .venv/.installed
+TORCH := .venv/.torch
 READY := .venv/.ready
 VLLM_FIXTURE := fixtures/captures/vllm-0.30-store
 SANITIZED := build/sanitized
 NEWEST_VLLM := 0.36.0
+show = printf '$$ kvaudit $(1)\n\n'; cd build/demo && ../../$(BIN)/kvaudit $(1)
 
-.PHONY: benchmark demo engines gate test test-browser test-engines test-kernel test-models test-package test-slow test-upgrade lint
+.PHONY: benchmark demo demo-runtime engines gate lint
+.PHONY: test test-browser test-engines test-gpu test-kernel test-models test-package test-slow test-upgrade
 
-$(READY): pyproject.toml kvaudit/core/_kernel.c
+# kvaudit alone, then with torch, then with all that the tests need.
+$(INSTALLED): pyproject.toml kvaudit/core/_kernel.c
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --no-compile --editable .
+	touch $@
+
+$(TORCH): tests/install_torch.py | $(INSTALLED)
+	$(BIN)/python -m tests.install_torch
+	touch $@
+
+$(READY): $(INSTALLED) $(TORCH)
 	$(BIN)/pip install --quiet --editable '.[dask,dev,model,runtime]'
 	touch $@
 
-demo: $(READY)
-	rm -rf build/demo
-	mkdir -p build/demo
-	$(BIN)/kvaudit demo build/demo/runtime
-	@# The fixture is poisoned, so the scan has to exit 1.
-	$(BIN)/kvaudit scan $(VLLM_FIXTURE)/store --requests $(VLLM_FIXTURE)/requests.jsonl; test $$? -eq 1
-	$(BIN)/kvaudit migrate $(VLLM_FIXTURE)/store --requests $(VLLM_FIXTURE)/requests.jsonl \
-		--to vllm@0.31 --trust-log --out build/demo/vllm
-	$(BIN)/kvaudit scan build/demo/vllm --requests $(VLLM_FIXTURE)/requests.jsonl
+demo: $(INSTALLED)
+	@rm -rf build/demo && mkdir -p build && cp -r $(VLLM_FIXTURE) build/demo
+	@printf '\n1. Audit a store that vLLM 0.30 wrote, in build/demo. It is poisoned, so this exits 1.\n'
+	@$(call show,scan store --requests requests.jsonl); test $$? -eq 1
+	@printf '\n2. Carry its sound pages to the keys of vLLM 0.31.\n'
+	@$(call show,migrate store --requests requests.jsonl --to vllm@0.31 --trust-log --out migrated)
+	@printf '\n3. Audit the result.\n'
+	@$(call show,scan migrated --requests requests.jsonl)
+	@printf '\nTo watch a small model give wrong answers from such a cache (this installs torch):\n'
+	@printf '  make demo-runtime\n'
+
+demo-runtime: $(INSTALLED) $(TORCH)
+	$(BIN)/kvaudit demo
 
 test: $(READY)
-	$(BIN)/pytest -q -n auto --dist worksteal
+	$(BIN)/pytest -q -rsfE -n auto --dist worksteal
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -n auto --dist worksteal -m slow
@@ -39,6 +55,10 @@ test-kernel: $(READY)
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
 		KVAUDIT_KERNEL_IN=$(SANITIZED)/kvaudit/core \
 		$(BIN)/pytest -q -s -o pythonpath='$(SANITIZED) .' tests/core/test_kernel.py
+
+test-gpu: $(READY)
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA device, and torch sees none.")'
+	$(BIN)/pytest -q -rsfE -m 'not engines and not download' -k 'cuda or torch_pools'
 
 test-browser: $(READY)
 	$(BIN)/pytest -q -m browser

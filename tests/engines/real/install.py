@@ -13,6 +13,9 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+from tests.install_torch import RELEASE as TORCH
+from tests.install_torch import install_torch
+
 RELEASES = {
     "vllm": ("0.30.0", "0.31.0", "0.35.0", "0.36.0"),
     "sglang": ("0.5.19", "0.5.23", "1.0.1"),
@@ -21,7 +24,6 @@ RELEASES = {
 """The releases of each distribution. What a new one imports goes in `requirements/`."""
 
 LITELLM_RELEASE = "1.108.22"
-TORCH = "torch==2.13.0"
 WITHOUT_DEPENDENCIES = (  # Resolving theirs would bring in Triton and another torch.
     "apache-tvm-ffi==0.1.11",
     "compressed-tensors==0.20.1",
@@ -53,12 +55,14 @@ def pip(*arguments, python=PYTHON):
 
 def install_environment(*, only_vllm):
     files = [REQUIREMENTS / "vllm.txt", *([] if only_vllm else [REQUIREMENTS / "all.txt"])]
-    wanted = "\n".join([TORCH, *WITHOUT_DEPENDENCIES, *(file.read_text() for file in files)])
+    wanted = "\n".join(
+        [f"torch=={TORCH}", *WITHOUT_DEPENDENCIES, *(file.read_text() for file in files)]
+    )
     if INSTALLED.exists() and INSTALLED.read_text().startswith(wanted):
         return
     print("Installing the engines' environment", flush=True)
     subprocess.run([sys.executable, "-m", "venv", ENGINES / "venv"], check=True)
-    pip("install", "--no-compile", TORCH)
+    install_torch(PYTHON)
     pip("install", "--no-compile", "--requirement", files[-1])
     pip("install", "--no-compile", "--no-deps", *WITHOUT_DEPENDENCIES)
     INSTALLED.write_text(wanted)
