@@ -115,7 +115,7 @@ def facts(result: Result) -> list[str]:
     kind = _READ_ONLY_KINDS.get(result.kind)
     parts = [f"{result.target} ({kind})" if kind else result.target or "the evidence alone"]
     if result.from_scheme:
-        parts += [f"keys of {_scheme(result, result.from_scheme)}", size]
+        parts += [f"keys of {scheme_label(result.from_scheme)}", size]
     if result.requests:
         parts.append(counted(result.requests, "request"))
     if result.namespaces:
