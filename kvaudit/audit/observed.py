@@ -19,9 +19,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kvaudit.audit.blocks import Blocks, Scopes
-from kvaudit.core.columns import NONE, Ids, Mask, Words, at_or_below
+from kvaudit.core.columns import NONE, Ids, Mask, Words, at_or_below, marked
 from kvaudit.core.findings import MAX_LOCATIONS, Finding
-from kvaudit.core.numbering import Numbering, fingerprints
+from kvaudit.core.numbering import Numbering, fingerprints, first_uses
 from kvaudit.core.records import Contradiction, EventStream, Records
 from kvaudit.core.request import Location
 from kvaudit.core.scheme import Scheme
@@ -72,8 +72,10 @@ def observe(records: Records, restated: Ids | None = None) -> Observed:
     words = fingerprints(records.keys, records.keys.shape[1])
     has_foreign_parent = (parent >= 0) & scopes.differ(records.scope, records.scope[parent.clip(0)])
 
-    key = Numbering().number(words)
-    first = np.unique(key, return_index=True)[1].astype(np.int32)[key]
+    numbering = Numbering()
+    numbering.reserve(len(words))
+    key = numbering.number(words)
+    first = first_uses(key).astype(np.int32)[key]
     collides_with = np.where(scopes.differ(records.scope, records.scope[first]), first, NONE)
     if restated is not None:
         collides_with = np.where(collides_with == NONE, restated, collides_with)
@@ -86,7 +88,7 @@ def observe(records: Records, restated: Ids | None = None) -> Observed:
         whole=records.whole,
         has_foreign_parent=has_foreign_parent,
         collides_with=collides_with,
-        shared=np.isin(key, key[is_shared]),
+        shared=marked(key[is_shared], len(numbering))[key],
     )
 
 

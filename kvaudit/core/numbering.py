@@ -49,6 +49,11 @@ def suffix_marks(suffixes: Sequence[str]) -> Words:
     return key_bytes(marks, 8 * PRINT_WORDS).view(np.uint64)
 
 
+def first_uses(numbers: Ids) -> np.ndarray:
+    """Where each number first occurs, if they were given out in order from 0."""
+    return np.flatnonzero(np.diff(np.maximum.accumulate(numbers), prepend=NONE))
+
+
 class Numbering:
     """Numbers distinct rows of words in order of first use. A hash table with linear probing."""
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvaudit.core.columns import NONE, Ids, KeyBytes, Mask, Table, at_or_below, key_bytes
+from kvaudit.core.columns import NONE, Ids, KeyBytes, Mask, Table, at_or_below
 from kvaudit.core.request import Location, Media, Request, Tokens
 from kvaudit.core.scheme import Kind
 from kvaudit.core.scope import Scope
@@ -103,75 +103,110 @@ class Records:
             yield path[::-1]
 
 
+def extended(tokens: array[int], more: list[int]) -> array[int]:
+    """Appends to `tokens`, or to a 64-bit copy if a token needs that."""
+    try:
+        tokens.fromlist(more)
+    except OverflowError:
+        return array("Q", tokens) + array("Q", more)
+    return tokens
+
+
+class Record(NamedTuple):
+    """What makes two records equal."""
+
+    key: bytes
+    parent: bytes | int | None
+    """A row, or else a key that no earlier record has."""
+    tokens: list[int]
+    scope: int
+    """An id from `RecordsBuilder.scopes`."""
+    media: tuple[Media, ...]
+    digests: Mapping[int, bytes] | None
+
+
 class RecordsBuilder:
     """Collects records in any order, and links each to its parent at the end."""
 
     def __init__(self, file: str) -> None:
         self._file = file
+        self.scopes: Table[Scope] = Table()
         self._keys: list[bytes] = []
-        self._parents: list[bytes | int | None] = []
-        self._lines, self._scope = array("i"), array("i")
-        self._scopes: Table[Scope] = Table()
+        self._lines, self._scope, self._parent = array("i"), array("i"), array("i")
+        self._later_parents: dict[int, bytes] = {}
         self._tokens, self._bounds = array("I"), array("q", [0])
         self._media: dict[int, tuple[Media, ...]] = {}
         self._digests: dict[int, Mapping[int, bytes]] = {}
 
-    def add(
-        self,
-        line: int,
-        key: bytes,
-        parent: bytes | int | None,
-        tokens: Sequence[int],
-        scope: Scope,
-        media: tuple[Media, ...] = (),
-        digests: Mapping[int, bytes] | None = None,
-    ) -> int:
-        """Adds a record and returns its row. `parent` is a key, a row, `LOST`, or None."""
+    def add(self, line: int, record: Record) -> int:
+        """Adds a record and returns its row."""
+        key, parent, tokens, scope, media, digests = record
         row = len(self._keys)
-        try:
-            self._tokens += array(self._tokens.typecode, tokens)
-        except OverflowError:
-            self._tokens = array("Q", self._tokens) + array("Q", tokens)
+        self._tokens = extended(self._tokens, tokens)
         self._bounds.append(len(self._tokens))
         self._keys.append(key)
-        self._parents.append(parent)
+        if isinstance(parent, bytes):
+            self._later_parents[row], parent = parent, LOST
+        self._parent.append(NONE if parent is None else parent)
         self._lines.append(line)
-        self._scope.append(self._scopes.id(scope))
+        self._scope.append(scope)
         if media:
             self._media[row] = media
         if digests:
             self._digests[row] = digests
         return row
 
+    def add_chain(self, line: int, parent: int, keys: list[bytes], tokens: list[int]) -> range:
+        """Adds equally long records below a row, one under the other and in that row's scope."""
+        rows, size = range(len(self._keys), len(self._keys) + len(keys)), len(tokens) // len(keys)
+        self._tokens = extended(self._tokens, tokens)
+        self._bounds.extend(range(self._bounds[-1] + size, len(self._tokens) + 1, size))
+        self._keys += keys
+        self._parent.fromlist([parent, *rows[:-1]])
+        self._lines += array("i", [line]) * len(keys)
+        self._scope += array("i", [self._scope[parent]]) * len(keys)
+        return rows
+
+    def __getitem__(self, row: int) -> Record:
+        parent = self._parent[row]
+        return Record(
+            self._keys[row],
+            parent if parent >= 0 else self._later_parents.get(row),
+            self._tokens[self._bounds[row] : self._bounds[row + 1]].tolist(),
+            self._scope[row],
+            self._media.get(row, ()),
+            self._digests.get(row),
+        )
+
     def line(self, row: int) -> int:
         return self._lines[row]
 
+    def scope(self, row: int) -> Scope:
+        return self.scopes.values[self._scope[row]]
+
     def parent_key(self, row: int) -> bytes | None:
-        parent = self._parents[row]
-        return self._keys[parent] if isinstance(parent, int) else parent
+        parent = self._parent[row]
+        return self._keys[parent] if parent >= 0 else self._later_parents.get(row)
 
-    def content(self, row: int) -> tuple[list[int], Mapping[int, bytes]]:
-        """The record's tokens, and its digest tokens by position."""
-        tokens = self._tokens[self._bounds[row] : self._bounds[row + 1]]
-        return tokens.tolist(), self._digests.get(row, {})
-
-    def build(self, foreign: Sequence[bool] | None = None) -> Records:
-        row_of: dict[bytes | None, int] = {None: NONE}
-        for row, key in enumerate(self._keys):
-            row_of.setdefault(key, row)
-        parents = (p if isinstance(p, int) else row_of.get(p, LOST) for p in self._parents)
+    def build(self, width: int) -> Records:
+        parent = np.array(self._parent, np.int32)
+        if wanted := set(self._later_parents.values()):
+            rows = reversed(range(len(self._keys)))
+            first = {self._keys[row]: row for row in rows if self._keys[row] in wanted}
+            for row, key in self._later_parents.items():
+                parent[row] = first.get(key, LOST)
         return Records(
             file=self._file,
             line=np.asarray(self._lines, np.int32),
-            keys=key_bytes(self._keys, max(map(len, self._keys), default=8)),
-            parent=np.fromiter(parents, np.int32),
+            keys=np.frombuffer(b"".join(self._keys), np.uint8).reshape(len(parent), width),
+            parent=parent,
             scope=np.asarray(self._scope, np.int32),
-            scopes=self._scopes.values,
+            scopes=self.scopes.values,
             tokens=np.asarray(self._tokens),
             bounds=np.asarray(self._bounds, np.int64),
             media=self._media,
             digests=self._digests,
-            foreign=None if foreign is None else np.asarray(foreign, np.bool_),
+            foreign=None,
         )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import cast
 
@@ -69,18 +69,19 @@ class SglangReader(BatchReader):
                     self._chained.add(store.era)
         return store.era in self._chained
 
-    def _blocks(self, store: StoreEvent) -> list[Block]:
+    def _blocks(self, store: StoreEvent) -> Iterator[Block]:
         event, parent, size = store.event, store.parent, store.event.block_size
         scope = self._scope(event, self._hidden[store.era])
-        blocks = []
         for index, key in enumerate(store.keys):
             page = event.token_ids[index * size : (index + 1) * size]
             if isinstance(page[0], list):
                 page = [*_unpaired(cast("list[list[int]]", page), parent is None)]
             tokens = cast("list[int]", page)
-            blocks.append(Block(key, parent, tokens, scope, (), None, bool(event.mm_routing_spans)))
+            yield Block(key, parent, tokens, scope, (), None, bool(event.mm_routing_spans))
             parent = key
-        return blocks
+
+    def _only_tokens_follow(self, event: Stored) -> bool:
+        return not (isinstance(event.token_ids[0], list) or event.mm_routing_spans)
 
     def _scope(self, event: Stored, unknown: frozenset[str]) -> Scope:
         name = event.lora_name if isinstance(event.lora_name, str) else None

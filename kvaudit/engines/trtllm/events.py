@@ -26,7 +26,7 @@ from kvaudit.evidence.events.history import (
 )
 from kvaudit.evidence.events.reader import BatchReader, JsonReader, StoreEvent
 from kvaudit.evidence.events.senders import Dialect
-from kvaudit.evidence.events.wire import Digest
+from kvaudit.evidence.events.wire import Digest, Stored, StoredWithDigests
 from kvaudit.evidence.recording import Message
 from kvaudit.files.errors import PARSE_ERRORS
 
@@ -244,15 +244,16 @@ class TrtllmZmqReader(BatchReader):
         """A recurrent state's checkpoint has its block's hash and no tokens."""
         return store.event.kv_cache_spec_kind == "mamba" and not store.event.token_ids
 
-    def _blocks(self, store: StoreEvent) -> list[Block]:
+    def _blocks(self, store: StoreEvent) -> Iterator[Block]:
         parent, size, scope = store.parent, store.event.block_size, self._scope(store)
         slots = cast("list[int | str]", store.event.token_ids)
-        blocks = []
         for index, key in enumerate(store.keys):
             tokens, digests = split_digests(slots[index * size : (index + 1) * size])
-            blocks.append(Block(key, parent, tokens, scope, (), digests))
+            yield Block(key, parent, tokens, scope, (), digests)
             parent = key
-        return blocks
+
+    def _only_tokens_follow(self, event: Stored) -> bool:
+        return not isinstance(event, StoredWithDigests)
 
     def _scope(self, store: StoreEvent) -> Scope:
         if store.event.lora_id is not None:

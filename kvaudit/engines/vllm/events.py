@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
@@ -101,18 +101,20 @@ class VllmReader(BatchReader):
         blocks, rest = divmod(len(event.token_ids), event.block_size or 1)
         return event.lora_name is not UNSET and not rest and blocks > len(event.block_hashes)
 
-    def _blocks(self, store: StoreEvent) -> list[Block]:
+    def _blocks(self, store: StoreEvent) -> Iterator[Block]:
         event, parent, size = store.event, store.parent, store.event.block_size
         adapter = self._adapter(event)
-        extras = [_without_adapter(items, event) for items in event.extra_keys or ()]
+        extra_keys = event.extra_keys or []
+        extras = [_without_adapter(items, event) for items in extra_keys[:2]]
         if parent is None:
             salt = _take_salt(extras, store.era in self._bare_media)
         else:
             salt = _inherited_salt(self._history.scope(store.pool, parent), adapter)
         scope = _with_salt(adapter, salt)
 
-        blocks = []
         for index, key in enumerate(store.keys):
+            if 2 <= index < len(extra_keys):
+                extras.append(_without_adapter(extra_keys[index], event))
             tokens = cast("list[int]", event.token_ids[index * size : (index + 1) * size])
             ahead = event.lookahead_token_ids[index] if event.lookahead_token_ids else []
             # A record holds the tokens that its key adds to its parent's, lookahead included.
@@ -122,9 +124,12 @@ class VllmReader(BatchReader):
             items = extras[index] if extras else ()
             media = _media(items, size, held_above) if items else ()
             hides_more = len(media) < len(items)
-            blocks.append(Block(key, parent, tokens, scope, media, None, hides_more, size))
+            yield Block(key, parent, tokens, scope, media, None, hides_more, size)
             parent = key
-        return blocks
+
+    def _only_tokens_follow(self, event: Stored) -> bool:
+        rest, usual = (event.extra_keys or [])[1:], [event.lora_name] if event.lora_name else None
+        return rest.count(usual) == len(rest) and not event.lookahead_token_ids
 
     def _adapter(self, event: Stored) -> Scope:
         name = event.lora_name if isinstance(event.lora_name, str) else None

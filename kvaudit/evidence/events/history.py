@@ -14,13 +14,14 @@ import numpy as np
 from msgspec.structs import astuple
 from xxhash import xxh3_128_intdigest
 
-from kvaudit.core.columns import NONE, Table, at_or_below, key_bytes
+from kvaudit.core.columns import NONE, at_or_below
 from kvaudit.core.errors import InputError
 from kvaudit.core.records import (
     LOST,
     Contradiction,
     EventStream,
     Mismatch,
+    Record,
     Records,
     RecordsBuilder,
     Releases,
@@ -56,6 +57,15 @@ class RankPool:
             is_another &= key in self._stored_since_gap
             self._stored_since_gap.add(key)
         return is_another
+
+    def store_all(self, group: object, keys: Sequence[bytes]) -> list[bool]:
+        counts, new = self.groups[group], dict.fromkeys(keys, 1)
+        if len(new) < len(keys) or not counts.keys().isdisjoint(keys):
+            return [self.store(group, key) for key in keys]
+        counts.update(new)
+        if self._stored_since_gap is not None:
+            self._stored_since_gap.update(keys)
+        return [False] * len(keys)
 
     def remove(self, group: object, key: bytes) -> bool:
         """Returns whether the hash was here."""
@@ -97,7 +107,7 @@ class Block(msgspec.Struct, gc=False):
 
     key: bytes
     parent: bytes | None
-    tokens: Sequence[int]
+    tokens: list[int]
     scope: Scope
     media: tuple[Media, ...] = ()
     digests: Mapping[int, bytes] | None = None
@@ -117,10 +127,10 @@ class BlockHistory:
         self.remarks = remarks
         self._pools: defaultdict[tuple[int, int], RankPool] = defaultdict(RankPool)
         self._records = RecordsBuilder(remarks.file)
-        self._scopes: Table[Scope] = Table()
-        self._scope_of_row: list[Scope] = []
-        self._last_scope = (Scope(), self._scopes.id(Scope()))
+        self._last_scope: tuple[Scope | None, int] = (None, NONE)
+        self._repeated: set[bytes] = set()
         self._row_of_content: dict[int, int] = {}
+        """By digest, the records of the hashes that were described more than once."""
         self._restated: dict[int, int] = {}
         self._undescribed: dict[bytes, int] = {}
         self._width: int | None = None
@@ -148,18 +158,18 @@ class BlockHistory:
         self.remarks.count(Gap.NEVER_STORED, line, missing)
 
     def check_width(self, line: int, keys: Sequence[bytes]) -> None:
-        for key in keys:
-            self._width = self._width or len(key)
-            if len(key) != self._width:
+        for width in dict.fromkeys(map(len, keys)):
+            self._width = self._width or width
+            if width != self._width:
                 raise InputError(
-                    f"{self.remarks.file}:{line}: hashes of {len(key)} bytes follow hashes of "
+                    f"{self.remarks.file}:{line}: hashes of {width} bytes follow hashes of "
                     f"{self._width}. Put each run of the engine in a file of its own"
                 )
 
     def scope(self, pool: RankPool, key: bytes) -> Scope | None:
         """The scope of the hash's latest record, if it has one."""
         row = self._row(pool, key)
-        return None if row is None else self._scope_of_row[row]
+        return None if row is None else self._records.scope(row)
 
     def contradiction(self, pool: RankPool, block: Block) -> Contradiction | None:
         """How the block differs from its hash's record. Under a chained hash it must not."""
@@ -168,7 +178,8 @@ class BlockHistory:
         row = self._row(pool, block.key)
         if row is None:
             return None
-        (known, digests), tokens = self._records.content(row), list(block.tokens)
+        record = self._records[row]
+        known, tokens = record.tokens, block.tokens
         size, parent = self._size_of_row[row], self._records.parent_key(row)
         if block.size == size:
             parents_fit = block.parent == parent
@@ -176,7 +187,7 @@ class BlockHistory:
             parents_fit = (block.parent if block.size < size else parent) is not None
             common = min(len(known), len(tokens))
             known, tokens = known[-common:], tokens[-common:]
-        if (known, digests) != (tokens, block.digests or {}):
+        if (known, record.digests) != (tokens, block.digests or None):
             return Contradiction.TWO_CONTENTS
         return None if parents_fit else Contradiction.TWO_PARENTS
 
@@ -198,24 +209,46 @@ class BlockHistory:
         kept = pool.latest[block.key] = row if earlier is None else earlier
         self._mismatches.append(Mismatch(kind, max(line, self._records.line(kept)), (block.key,)))
 
+    def record_chain(
+        self, line: int, pool: RankPool, parent: Block, keys: list[bytes], tokens: list[int]
+    ) -> bool:
+        """Records at once the blocks that follow `parent` and differ from it only in tokens.
+
+        Returns False, and records nothing, unless each hash is new.
+        """
+        above, records = pool.latest[parent.key], self._records
+        if (
+            records.scope(above) != parent.scope
+            or len(set(keys)) < len(keys)
+            or not all(each.latest.keys().isdisjoint(keys) for each in self._pools.values())
+        ):
+            return False
+        pool.latest.update(zip(keys, records.add_chain(line, above, keys, tokens), strict=True))
+        self._size_of_row += array("i", [parent.size]) * len(keys)
+        return True
+
     def _add(self, line: int, pool: RankPool, block: Block, another_node: bool) -> int:
         key, parent_key, tokens, scope, media, digests, hides_more, size = astuple(block)
         above = None if parent_key is None else self._row(pool, parent_key)
         parent = parent_key if above is None else above
         if scope is not self._last_scope[0]:
-            self._last_scope = (scope, self._scopes.id(scope))
-        number = self._last_scope[1]
-        content = xxh3_128_intdigest(_encode((key, parent, number, tokens, media, digests)))
-        row = self._row_of_content.get(content)
-        if row is None or another_node:
-            row = self._records.add(line, key, parent, tokens, scope, media, digests)
+            self._last_scope = (scope, self._records.scopes.id(scope))
+        record = Record(key, parent, tokens, self._last_scope[1], media, digests or None)
+        row = len(self._size_of_row)
+        if (earlier := self._row(pool, key)) is not None:
+            if key not in self._repeated:
+                self._repeated.add(key)
+                self._row_of_content[_digest(self._records[earlier])] = earlier
+            content = _digest(record)
+            if content in self._row_of_content and not another_node:
+                return self._row_of_content[content]
             self._row_of_content[content] = row
-            self._scope_of_row.append(scope)
-            self._size_of_row.append(size)
-            if hides_more:
-                self.remarks.count(Note.PARTLY_SHOWN, line)
-            if another_node:
-                self._restated[row] = pool.latest.get(key, NONE)
+        self._records.add(line, record)
+        self._size_of_row.append(size)
+        if hides_more:
+            self.remarks.count(Note.PARTLY_SHOWN, line)
+        if another_node:
+            self._restated[row] = pool.latest.get(key, NONE)
         return row
 
     def _row(self, pool: RankPool, key: bytes) -> int | None:
@@ -229,8 +262,7 @@ class BlockHistory:
 
     def close(self, senders: Mapping[str, Releases]) -> EventStream:
         width = self._width or 8
-        records = _without_cycles(self._records.build())
-        records = replace(records, keys=records.keys.reshape(len(records), width))
+        records = _without_cycles(self._records.build(width))
         orphans = records.line[records.parent == LOST]
         if len(orphans):
             self.remarks.count(Gap.LOST_PARENT, int(orphans.min()), len(orphans))
@@ -239,12 +271,18 @@ class BlockHistory:
                 self.remarks.count(Note.UNDESCRIBED, line)
         restated = np.full(len(records), NONE, np.int32)
         restated[list(self._restated)] = list(self._restated.values())
-        groups = (counts for pool in self._pools.values() for counts in pool.groups.values())
-        live = key_bytes(dict.fromkeys(chain.from_iterable(groups)), width)
+        counts: dict[bytes, int] = {}
+        for group in chain.from_iterable(pool.groups.values() for pool in self._pools.values()):
+            counts |= group
+        live = np.frombuffer(b"".join(counts), np.uint8).reshape(-1, width)
         stream = EventStream(
             senders, records, live, restated, gaps=self.remarks.gaps, notes=self.remarks.notes
         )
         return with_mismatches(stream, self._mismatches)
+
+
+def _digest(record: Record) -> int:
+    return xxh3_128_intdigest(_encode(record))
 
 
 def with_mismatches(stream: EventStream, more: Sequence[Mismatch]) -> EventStream:

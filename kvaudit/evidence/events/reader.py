@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from types import MappingProxyType
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import msgspec
 
@@ -102,15 +102,23 @@ class BatchReader(ABC):
             history.check_width(line, keys)
             return store
         history.check_width(line, keys)
-        again = [pool.store(event.group_idx or 0, key) for key in keys]
+        again = pool.store_all(event.group_idx or 0, keys)
         if not event.tokens_fill_blocks:
             history.note_undescribed(line, keys)
             return None
         if not self._is_preferred(event):
             return store
         blocks = self._blocks(store)
-        must_agree = self._must_agree(store, blocks[0])
-        for block, is_again in zip(blocks, again, strict=True):
+        first = next(blocks)
+        must_agree = self._must_agree(store, first)
+        history.record(
+            line, pool, first, another_node=again[0] and self.is_tree, must_agree=must_agree
+        )
+        if len(keys) > 1 and not any(again[1:]) and self._only_tokens_follow(event):
+            tokens = cast("list[int]", event.token_ids[event.block_size :])
+            if history.record_chain(line, pool, first, keys[1:], tokens):
+                return None
+        for block, is_again in zip(blocks, again[1:], strict=True):
             is_another = is_again and self.is_tree
             history.record(line, pool, block, another_node=is_another, must_agree=must_agree)
         return None
@@ -147,8 +155,12 @@ class BatchReader(ABC):
         return False
 
     @abstractmethod
-    def _blocks(self, store: StoreEvent) -> list[Block]:
+    def _blocks(self, store: StoreEvent) -> Iterator[Block]:
         """The blocks of an event whose tokens fill them."""
+
+    @abstractmethod
+    def _only_tokens_follow(self, event: Stored) -> bool:
+        """Whether each block after the first is just its slice of `token_ids`, in that scope."""
 
 
 class JsonReader(ABC):

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from binascii import unhexlify
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from kvaudit.core.columns import NONE, Mask
+from kvaudit.core import kernel
+from kvaudit.core.columns import NONE, Ids, KeyBytes, Mask, Table
+from kvaudit.core.numbering import Numbering, fingerprints, first_uses
 from kvaudit.core.progress import Stage, tracked
-from kvaudit.core.records import Records, RecordsBuilder
+from kvaudit.core.records import LOST, Records, extended
 from kvaudit.core.request import Location, Media
 from kvaudit.core.scope import Scope
 from kvaudit.files.errors import PARSE_ERRORS, Malformed, bad_input
@@ -27,8 +31,14 @@ from kvaudit.files.fields import (
 )
 from kvaudit.files.objects import refuse_huge, refuse_unclear
 from kvaudit.files.records import record_pieces
-from kvaudit.files.text import TextInput
+from kvaudit.files.text import Piece, TextInput
 from kvaudit.stores.snapshot.manifest import INDEX, SnapshotFolder
+
+T = TypeVar("T")
+
+_PIECE_BYTES = 1 << 20
+_SEPARATOR = 2**32 - 1
+"""Stands between the tokens of two lines. Lines that have this token are read one by one."""
 
 DIGEST_BYTES = 16
 Digests = NDArray[np.uint8]
@@ -55,10 +65,10 @@ class IndexLine(msgspec.Struct, frozen=True, gc=False):
         return f"IndexLine({self.number}, key={self.key.hex()})"
 
 
-class _Json(msgspec.Struct, gc=False):
+class _Json(msgspec.Struct, Generic[T], gc=False):
     key: str
     parent: str | None
-    tokens: Slots
+    tokens: T
     scope: msgspec.Raw  # Left unparsed: a million lines spell a few hundred scopes.
     foreign: bool | None = None
     page: int | None = None
@@ -66,7 +76,8 @@ class _Json(msgspec.Struct, gc=False):
     mm: list[MediaItem] | None = None
 
 
-_LINE = msgspec.json.Decoder(_Json)
+_LINE = msgspec.json.Decoder(_Json[Slots])
+_WITH_RAW_TOKENS = msgspec.json.Decoder(_Json[msgspec.Raw])
 _NAMES = _Json.__struct_fields__
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
@@ -131,13 +142,16 @@ def _scope(text: bytes) -> Scope:
     return parse_scope(text)
 
 
-def read_texts(folder: SnapshotFolder) -> Iterator[tuple[int, bytes]]:
-    """The index's lines, unparsed, with their numbers."""
+def _pieces(folder: SnapshotFolder) -> Iterator[Piece]:
     with folder.reading(INDEX):
         text = TextInput(folder.path / INDEX)
         stage = Stage("Reading the index", "bytes", text.size)
-        for piece in tracked(record_pieces(text, 1 << 20), stage, lambda piece: len(piece.data)):
-            yield from piece.lines()
+        yield from tracked(record_pieces(text, _PIECE_BYTES), stage, lambda piece: len(piece.data))
+
+
+def read_texts(folder: SnapshotFolder) -> Iterator[tuple[int, bytes]]:
+    """The index's lines, unparsed, with their numbers."""
+    return (line for piece in _pieces(folder) for line in piece.lines())
 
 
 def read_lines(folder: SnapshotFolder) -> Iterator[IndexLine]:
@@ -162,31 +176,152 @@ class Index:
     digest: Digests
     has_digest: Mask
 
-    @classmethod
-    def of(cls, file: str, lines: Iterable[IndexLine], page_count: int) -> Index:
-        builder = RecordsBuilder(file)
-        pages, digests, has_digest = array("q"), bytearray(), bytearray()
-        foreign: list[bool] = []
-        for line in lines:
-            builder.add(
-                line.number,
-                line.key,
-                line.parent,
-                line.tokens,
-                line.scope,
-                line.media,
-                line.digests,
+
+def read_index(folder: SnapshotFolder, page_count: int) -> Index:
+    reader = _ColumnReader(str(folder.path / INDEX), page_count)
+    for piece in _pieces(folder):
+        reader.add(piece)
+    return reader.index()
+
+
+class _ColumnReader:
+    """Reads many lines at a time. `LineParser` defines what is valid, and reads all odd lines."""
+
+    def __init__(self, file: str, page_count: int) -> None:
+        self._file, self._page_count = file, page_count
+        self._parser = LineParser(file)
+        self._keys, self._parents, self._digests = bytearray(), bytearray(), bytearray()
+        self._has_parent, self._has_digest, self._foreign = bytearray(), bytearray(), bytearray()
+        self._lines, self._scope, self._pages = array("i"), array("i"), array("q")
+        self._scopes: Table[Scope] = Table()
+        self._tokens, self._lengths = array("I"), array("q", [0])
+        self._media: dict[int, tuple[Media, ...]] = {}
+        self._digest_tokens: dict[int, Mapping[int, bytes]] = {}
+
+    def add(self, piece: Piece) -> None:
+        if not (lines := dict(piece.lines())):
+            return
+        model = self._parser.parse(*next(iter(lines.items())))
+        try:
+            rows: Sequence[_Json[Any] | IndexLine] = self._add_plain(
+                piece.data, lines.values(), model
             )
-            page = line.page
-            pages.append(page if page is not None and 0 <= page < page_count else NONE)
-            digests += line.digest or bytes(DIGEST_BYTES)
-            has_digest.append(line.digest is not None)
-            if line.foreign is not None:
-                foreign.append(line.foreign)
-        return cls(
+        except PARSE_ERRORS:
+            rows = [self._add_line(self._parser.parse(*line)) for line in lines.items()]
+        self._lines.fromlist(list(lines))
+        self._has_parent.extend([row.parent is not None for row in rows])
+        self._has_digest.extend([row.digest is not None for row in rows])
+        self._foreign.extend([row.foreign for row in rows if row.foreign is not None])
+        count, pages = self._page_count, [row.page for row in rows]
+        self._pages.fromlist([n if n is not None and 0 <= n < count else NONE for n in pages])
+
+    def _add_plain(
+        self, data: bytes, texts: Collection[bytes], model: IndexLine
+    ) -> list[_Json[Any]]:
+        """Raises, and adds nothing, unless all lines are valid and have only 32-bit tokens."""
+        refuse_huge(data)
+        rows = list(map(_WITH_RAW_TOKENS.decode, texts))
+        tokens, lengths = _plain_tokens([row.tokens for row in rows])
+        foreign, page = [row.foreign for row in rows], [row.page for row in rows]
+        digest, media = [row.digest for row in rows], [row.mm for row in rows]
+        if any(media) or foreign.count(None) != (len(rows) if model.foreign is None else 0):
+            raise _NotPlain
+        scopes = [bytes(row.scope) for row in rows]
+        absent = sum(column.count(None) for column in (foreign, page, digest, media))
+        if _colons(data) != _colons(b"".join(scopes)) + len(_NAMES) * len(rows) - absent:
+            for text in texts:  # see `_parse`
+                refuse_unclear(text, _NAMES)
+        keys = _hex([row.key for row in rows], len(model.key))
+        parents = _hex([row.parent for row in rows], len(model.key))
+        digests = _hex(digest, DIGEST_BYTES)
+        numbers = {text: self._scopes.id(_scope(text)) for text in dict.fromkeys(scopes)}
+
+        self._keys += keys
+        self._parents += parents
+        self._digests += digests
+        self._tokens.frombytes(tokens.astype(self._tokens.typecode).tobytes())
+        self._lengths.frombytes(lengths.tobytes())
+        self._scope.fromlist([numbers[text] for text in scopes])
+        return rows
+
+    def _add_line(self, line: IndexLine) -> IndexLine:
+        if line.media:
+            self._media[len(self._scope)] = line.media
+        if line.digests:
+            self._digest_tokens[len(self._scope)] = line.digests
+        self._keys += line.key
+        self._parents += line.parent or b""
+        self._digests += line.digest or b""
+        self._tokens = extended(self._tokens, line.tokens)
+        self._lengths.append(len(line.tokens))
+        self._scope.append(self._scopes.id(line.scope))
+        return line
+
+    def index(self) -> Index:
+        count = len(self._lines)
+        width = len(self._keys) // count if count else 8
+        keys, parents = (_matrix(each, width) for each in (self._keys, self._parents))
+        parent = np.full(count, NONE, np.int32)
+        parent[np.frombuffer(self._has_parent, np.bool_)] = _first_rows(keys, parents)
+        has_digest = np.frombuffer(self._has_digest, np.bool_)
+        digests = np.zeros((count, DIGEST_BYTES), np.uint8)
+        digests[has_digest] = _matrix(self._digests, DIGEST_BYTES)
+        records = Records(
+            file=self._file,
+            line=np.asarray(self._lines, np.int32),
+            keys=keys,
+            parent=parent,
+            scope=np.asarray(self._scope, np.int32),
+            scopes=self._scopes.values,
+            tokens=np.asarray(self._tokens),
+            bounds=np.cumsum(self._lengths),
+            media=self._media,
+            digests=self._digest_tokens,
             # An empty index has no line that leaves its writer in doubt.
-            builder.build(foreign if len(foreign) == len(pages) else None),
-            np.asarray(pages, np.int64),
-            np.frombuffer(digests, np.uint8).reshape(-1, DIGEST_BYTES),
-            np.frombuffer(has_digest, np.bool_),
+            foreign=np.frombuffer(self._foreign, np.bool_) if len(self._foreign) == count else None,
         )
+        return Index(records, np.asarray(self._pages, np.int64), digests, has_digest)
+
+
+class _NotPlain(ValueError):
+    """Some line must be read by itself."""
+
+
+def _plain_tokens(arrays: list[msgspec.Raw]) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens of many JSON arrays, and each array's length. This needs the C extension."""
+    text = b"".join(arrays).replace(b"][", b",%d," % _SEPARATOR)
+    if not (kernel.IN_USE and text.startswith(b"[") and text.endswith(b"]")):
+        raise _NotPlain
+    values = np.frombuffer(kernel.native.parse_tokens(text[1:-1]), np.uint32)
+    is_token = values != _SEPARATOR
+    lengths = np.diff(np.flatnonzero(~is_token), prepend=-1, append=len(values)) - 1
+    if not len(values) or len(lengths) != len(arrays):
+        raise _NotPlain
+    return values[is_token], lengths
+
+
+def _colons(text: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(":")))
+
+
+def _hex(texts: Sequence[str | None], size: int) -> bytes:
+    """The bytes of all but the nulls, which must each be `size` bytes in hex."""
+    given = [text for text in texts if text is not None]
+    data = unhexlify("".join(given))
+    if set(map(len, given)) - {2 * size}:
+        raise _NotPlain
+    return data
+
+
+def _matrix(data: bytearray, width: int) -> KeyBytes:
+    return np.frombuffer(data, np.uint8).reshape(-1, width)
+
+
+def _first_rows(keys: KeyBytes, wanted: KeyBytes) -> Ids:
+    """The first row of `keys` that equals each row of `wanted`, or `LOST`."""
+    numbering = Numbering()
+    numbering.reserve(len(keys))
+    first = np.append(first_uses(numbering.number_keys(keys)), 0)
+    rows = first[numbering.find(fingerprints(wanted, wanted.shape[1]))]
+    whole = np.dtype((np.void, keys.shape[1]))
+    return np.where((keys.view(whole)[rows] == wanted.view(whole))[:, 0], rows, LOST)

@@ -19,7 +19,14 @@ from kvaudit.core.errors import InputError
 from kvaudit.core.records import LOST, Records
 from kvaudit.core.request import Location
 from kvaudit.core.scope import Scope
-from kvaudit.stores.snapshot.index import Index, IndexLine, edited, read_lines, read_texts
+from kvaudit.stores.snapshot.index import (
+    Index,
+    IndexLine,
+    edited,
+    read_index,
+    read_lines,
+    read_texts,
+)
 from kvaudit.stores.snapshot.manifest import (
     FORMAT,
     INDEX,
@@ -239,4 +246,4 @@ class Snapshot:
 
     @cached_property
     def _index(self) -> Index:
-        return Index.of(str(self.path / INDEX), self.lines(), self._pages.count)
+        return read_index(self._folder, self._pages.count)

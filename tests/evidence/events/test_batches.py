@@ -1,6 +1,7 @@
 """What holds for the msgpack events of every engine."""
 
 from functools import partial
+from itertools import pairwise
 
 import msgpack
 import pytest
@@ -20,6 +21,7 @@ from tests.evidence.events.batches import (
     removed,
     scopes,
     sglang,
+    trtllm,
     vllm,
 )
 
@@ -136,3 +138,23 @@ def test_what_fits_no_form_is_a_gap(read, unfit):
     (gap,) = stream.gaps
     assert gap.startswith("Events in an unknown format, which were left out: 1, first at")
     assert gap.endswith("events:2.")
+
+
+@pytest.mark.parametrize("stored", [vllm, partial(vllm, **ACME), sglang, trtllm])
+def test_an_event_of_several_blocks_reads_like_an_event_for_each(tmp_path, stored):
+    chains = [([1, 2, 3], None), ([4, 5, 6], 2), ([7, 3, 8], 1), ([9, 10, 9], 6), ([5, 6, 11], 4)]
+    whole = [stored(hashes, parent) for hashes, parent in chains]
+    apart = [
+        tuple(stored([each], above) for above, each in pairwise([parent, *hashes]))
+        for hashes, parent in chains
+    ]
+
+    def read(events):
+        engine = getattr(stored, "func", stored).__name__
+        stream = batches.read(tmp_path, stored([20, 21]), *events, engine=engine)
+        found = stream.records
+        columns = found.line, found.keys, found.parent, found.tokens, found.bounds, stream.restated
+        return [each.tolist() for each in (*columns, stream.live)], stream.mismatches
+
+    assert read(whole) == read(apart)
+    assert read(whole)[1]
