@@ -27,7 +27,7 @@ def rows(count, length, salt):
         yield {"tokens": tokens[:-16], "output_tokens": tokens[-16:], "salt": salt(number)}
 
 
-def cost(folder, requests):
+def cost(folder, requests, pause):
     """For one request: seconds in the scheduler's thread, seconds in all threads, and bytes."""
     os.environ["KVAUDIT_TAP"] = str(folder)
     sys.modules.update(stand_in.modules())
@@ -39,7 +39,7 @@ def cost(folder, requests):
         before = time.thread_time()
         stand_in.serve(scheduler, request)
         own.append(time.thread_time() - before)
-        time.sleep(0.005)  # The writer's thread keeps up.
+        time.sleep(pause)  # After a pause, the processor's caches are cold.
     scheduler.shutdown()
     whole = (time.process_time() - start) / len(rest)
     return median(own), whole, sum(f.stat().st_size for f in folder.iterdir()) / (len(rest) + 1)
@@ -73,13 +73,14 @@ def main():
         scratch = Path(name)
         print("| Request | Scheduler's thread | All threads | Bytes a block |")
         print("| --- | --- | --- | --- |")
-        for what, length, salt in (
-            ("4,000 tokens, no salt", 4000, lambda _: None),
-            ("4,000 tokens, a known salt", 4000, lambda _: "one"),
-            ("4,000 tokens, a new salt", 4000, str),
-            ("496 tokens, a known salt", 496, lambda _: "one"),
+        for what, length, salt, pause in (
+            ("4,000 tokens, a known salt, back to back", 4000, lambda _: "one", 0),
+            ("4,000 tokens, no salt", 4000, lambda _: None, 0.005),
+            ("4,000 tokens, a known salt", 4000, lambda _: "one", 0.005),
+            ("4,000 tokens, a new salt", 4000, str, 0.005),
+            ("496 tokens, a known salt", 496, lambda _: "one", 0.005),
         ):
-            own, whole, size = cost(scratch / what, rows(300, length, salt))
+            own, whole, size = cost(scratch / what, rows(300, length, salt), pause)
             cells = what, f"{own * 1e6:.0f} µs", f"{whole * 1e3:.2f} ms"
             print("|", " | ".join(cells), f"| {size / (length // 16):.0f} |")
         if server:
