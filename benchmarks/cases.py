@@ -12,7 +12,7 @@ from itertools import chain, repeat
 from pathlib import Path
 
 from benchmarks import baseline, limits, targets, workload
-from benchmarks.measure import Run, best, in_turns, kvaudit, run
+from benchmarks.measure import Run, best, cpu_seconds, in_turns, kvaudit, run
 
 Row = tuple[str, str, str]
 """What, kvaudit's figure, and what to compare it with."""
@@ -126,6 +126,31 @@ def shapes(bench: Bench) -> Iterator[Row]:
         yield what.format(bench.count(size)), report, f"four times as many: {runs[1]}"
 
 
+def tenants(bench: Bench) -> Iterator[Row]:
+    def commands(count: int) -> dict[str, tuple[object, ...]]:
+        requests = list(workload.many_namespaces(count))
+        log = bench.made(f"tenants-{count}.jsonl", lambda path: workload.write_log(path, requests))
+        events = bench.made(
+            f"tenants-{count}.events", lambda path: targets.write_events(path, log, sys.maxsize)
+        )
+        salts = bench.folder / f"tenants-{count}.salts"
+        salts.write_text("".join(f"{each['salt']}\n" for each in requests if "salt" in each))
+        removal = "invalidate", bench.listing(log), "--salt-file", salts, "--dry-run"
+        return {
+            "`scan`, events with a log": ("scan", events, "--requests", log),
+            "`invalidate`, every salt in `--salt-file`": (*removal, "--requests", log),
+        }
+
+    few, many = bench.count(500), bench.count(5000)
+    for (what, less), more in zip(commands(few).items(), commands(many).values(), strict=True):
+        small, large = (min(cpu_seconds(*each) for _ in range(2)) for each in (less, more))
+        yield (
+            f"{what}, {many:,} namespaces",
+            f"{large:.2f} s of CPU: {large / small:.1f} times",
+            f"{few:,} namespaces: {small:.2f} s",
+        )
+
+
 def records(bench: Bench) -> Iterator[Row]:
     log, blocks = bench.log(2000), bench.count(1_000_000)
     snapshot = bench.made("index", lambda path: targets.write_snapshot(path, log, blocks, 64))
@@ -213,5 +238,5 @@ def _writing(bench: Bench, write: Callable[[Path], Run]) -> Run:
 
 CASES = {
     case.__name__: case
-    for case in (small, whole, ledger, scaling, shapes, records, folder, pages, start)
+    for case in (small, whole, ledger, scaling, shapes, tenants, records, folder, pages, start)
 }

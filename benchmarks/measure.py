@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -47,6 +48,16 @@ def run(*command: object) -> Run:
 
 def kvaudit(*arguments: object) -> Run:
     return run(Path(sys.executable).with_name("kvaudit"), *arguments)
+
+
+def cpu_seconds(*arguments: object) -> float:
+    """Of one kvaudit command."""
+    before = os.times()
+    kvaudit(*arguments)
+    after = os.times()
+    return (
+        after.children_user + after.children_system - before.children_user - before.children_system
+    )
 
 
 def best(times: int, measure: Callable[[], Run]) -> Run:

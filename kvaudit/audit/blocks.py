@@ -7,9 +7,10 @@ that a cache with perfect keys would have: two namespaces never share a row.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from heapq import merge
 
 import numpy as np
 
@@ -19,10 +20,11 @@ from kvaudit.core.links import Links, Refusals
 from kvaudit.core.numbering import Numbering
 from kvaudit.core.request import NO_PRODUCER, Location, Producer
 from kvaudit.core.scheme import Scheme
-from kvaudit.core.scope import Namespace, Scope
+from kvaudit.core.scope import ADAPTER_FIELDS, FIELDS, SECRET_FIELDS, Namespace, Scope
 
 MAX_SIGHTINGS = 20
 """How many lines of the evidence are remembered for each scope."""
+_ANY = object()
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -123,6 +125,26 @@ class Scopes:
             for spelling in ([other] if other.unknown else self.spellings[other.namespace])
         )
 
+    def agreeing(self, scope: Scope) -> Iterator[int]:
+        """The ids of the scopes that `scope.agrees_with`, in order, without trying them all."""
+        settled = _settled_fields(scope)
+        if "lora_path" in settled:  # one adapter can have several ids
+            settled.pop("lora_id", None)
+        by_field = (
+            (self._by_field.get((name, value), ()), self._by_field.get((name, _ANY), ()))
+            for name, value in settled.items()
+        )
+        fewest = min(by_field, key=lambda ids: sum(map(len, ids)), default=[range(len(self))])
+        return (each for each in merge(*fewest) if scope.agrees_with(self.values[each]))
+
+    @cached_property
+    def _by_field(self) -> Mapping[tuple[str, object], Sequence[int]]:
+        ids = defaultdict(list)
+        for number, settled in enumerate(map(_settled_fields, self.values)):
+            for name in FIELDS:
+                ids[name, settled.get(name, _ANY)].append(number)
+        return ids
+
     def differ(self, first: Ids, second: Ids) -> Mask:
         """For each row of two columns of scope ids, whether the namespaces certainly differ."""
         differ: Mask = self.namespace[first] != self.namespace[second]
@@ -133,6 +155,17 @@ class Scopes:
         agree = [self.agree(self.values[a], self.values[b]) for a, b in pairs]
         differ[unsure] = ~np.array(agree, np.bool_)[pair_of_row]
         return differ
+
+
+def _settled_fields(scope: Scope) -> dict[str, object]:
+    """The fields that the scope is known to have, with their values, or to lack, with None."""
+    namespace = scope.namespace
+    fields = {name: getattr(namespace, name) for name in SECRET_FIELDS if name not in scope.unknown}
+    if namespace.adapter:
+        return fields | {f: value for f in ADAPTER_FIELDS if (value := scope.shown(f)) is not None}
+    if scope.unknown.issuperset(ADAPTER_FIELDS):
+        return fields
+    return fields | dict.fromkeys(ADAPTER_FIELDS)
 
 
 class BlocksBuilder:

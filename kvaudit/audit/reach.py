@@ -34,9 +34,29 @@ def may_have_copied(
         if theirs := set(compress(roots, scopes)) - {None}:
             on_root = np.array([root in theirs for root in roots], np.bool_)[blocks.scope]
             keys |= blocks.keys_of([scheme], on_root & (blocks.parent == NONE))
+    return keys & _may_be_copies(facts, judgement)
+
+
+def reaching(facts: Facts, judgement: Judgement, schemes: Sequence[Scheme]) -> Mask:
+    """The scopes whose KV may be in an entry, by their own blocks or by `may_have_copied`."""
+    blocks = facts.blocks
+    stored = marked(facts.key, blocks.key_count)
+    found = marked(blocks.scope[blocks.rows_claiming(schemes, stored)], len(blocks.scopes))[:-1]
+    for group in [group for group in facts.unsettled if found[group].any()]:
+        found[group] = True
+    stored &= _may_be_copies(facts, judgement)
+    for scheme in schemes:
+        roots = list(reuse_roots(scheme, blocks.scopes.values))
+        firsts = blocks.scope[stored[blocks.keys[scheme]] & (blocks.parent == NONE)]
+        theirs = {roots[scope] for scope in firsts.tolist()} - {None}
+        found |= np.array([root in theirs for root in roots], np.bool_)
+    return found
+
+
+def _may_be_copies(facts: Facts, judgement: Judgement) -> Mask | bool:
     if facts.records_writers:  # a page that did copy from another namespace is marked foreign
-        keys &= marked(facts.key[judgement.status == Status.TAINTED], blocks.key_count)
-    return keys
+        return marked(facts.key[judgement.status == Status.TAINTED], facts.blocks.key_count)
+    return True
 
 
 def may_be_claimed(

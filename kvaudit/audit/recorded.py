@@ -20,12 +20,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain, islice, product
 
 import numpy as np
 
-from kvaudit.audit.blocks import Blocks, BlocksBuilder, distinct_pairs
+from kvaudit.audit.blocks import Blocks, BlocksBuilder, Scopes, distinct_pairs
 from kvaudit.audit.claims import owners
 from kvaudit.audit.observed import match_keys
 from kvaudit.core.columns import NONE, Ids, Mask, Words, key_bytes, marked
@@ -46,7 +46,7 @@ def add_records(builder: BlocksBuilder, records: Records, logged: Blocks) -> Ids
     unexplained = logged_scope == NONE
     for number, row in zip(*np.unique(records.scope, return_index=True), strict=True):
         scope = records.scopes[number]
-        if not (scope.unknown and any(map(scope.agrees_with, logged.scopes.values))):
+        if not scope.unknown or next(logged.scopes.agreeing(scope), None) is None:
             builder.see(scope, records.location(row))
 
     guesser = _ScopeGuesser(builder, records, logged, logged_scope)
@@ -129,6 +129,7 @@ class _ScopeGuesser:
         self._scopes = logged.scopes.values
         self._logged_scope = logged_scope
         self._found: dict[tuple[int, Scope], Scope | None] = {}
+        self._rows_with = lru_cache(1 << 12)(self._find_rows)  # every tenant may have one prompt
 
     def complete(self, request: Request, first: int) -> Request | None:
         """The chain with guessed values, if any fit. `first` is the row of its first record.
@@ -149,6 +150,12 @@ class _ScopeGuesser:
         order = np.argsort(self._logged.content)
         return order, self._logged.content[order]
 
+    def _find_rows(self, content: np.uint64) -> tuple[np.ndarray, Scopes]:
+        """The logged rows with this content, and the scope of each."""
+        order, contents = self._by_content
+        rows = order[contents.searchsorted(content) : contents.searchsorted(content, "right")]
+        return rows, Scopes([self._scopes[each] for each in self._logged.scope[rows].tolist()], ())
+
     def _is_logged(self, request: Request) -> bool:
         """Whether the log has the chain's last full block, in a scope that agrees with it."""
         scheme, size = self._hasher.schemes[0], self._hasher.block_size
@@ -157,12 +164,9 @@ class _ScopeGuesser:
         )
         if content is None:
             return not any(scheme.short_blocks for scheme in self._hasher.schemes)
-        order, contents = self._by_content
-        rows = order[contents.searchsorted(content) : contents.searchsorted(content, "right")]
-        for row in rows.tolist():
-            scope = self._scopes[self._logged.scope[row]]
-            if not request.scope.agrees_with(scope):
-                continue
+        rows, scopes = self._rows_with(content)
+        for number in scopes.agreeing(request.scope):
+            row, scope = rows[number], scopes.values[number]
             if not scheme.reach:
                 return True
             # Equal blocks can still differ in their lookahead tokens, which only the key covers.
@@ -179,7 +183,8 @@ class _ScopeGuesser:
         shown = request.scope
         explaining = self._logged_scope[first]
         likely = [] if explaining == NONE else [self._scopes[explaining]]
-        agreeing = islice(filter(shown.agrees_with, chain(likely, self._scopes)), MAX_GUESSES)
+        others = (self._scopes[each] for each in self._logged.scopes.agreeing(shown))
+        agreeing = islice(chain(filter(shown.agrees_with, likely), others), MAX_GUESSES)
         # The guessed fields stay marked as unknown.
         guesses = [*(Scope(scope.fields, shown.unknown) for scope in agreeing), shown]
         recorded, size = self._records.keys[first].tobytes(), self._hasher.block_size

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvaudit.core.request import Location
 from kvaudit.core.scope import ADAPTER_FIELDS, Scope, Value
@@ -12,10 +13,26 @@ from kvaudit.core.scope import ADAPTER_FIELDS, Scope, Value
 _Adapter = tuple[tuple[str, Value], ...]
 
 
+class ScopeIndex:
+    """Scopes by their fields and tags, so that a long list of tenants is quick to look up."""
+
+    def __init__(self, scopes: Sequence[Scope]) -> None:
+        self.scopes = scopes
+        self._having: defaultdict[tuple[str, Value], set[int]] = defaultdict(set)
+        for number, scope in enumerate(scopes):
+            for part in _fields_and_tags(scope):
+                self._having[part].add(number)
+
+    def containing(self, scope: Scope) -> set[int]:
+        """The indexes of the scopes that have all the fields and tags of this one."""
+        found = sorted((self._having.get(part, set()) for part in _fields_and_tags(scope)), key=len)
+        return set.intersection(*found) if found else set(range(len(self.scopes)))
+
+
 class Selector(ABC):
     @abstractmethod
-    def matching(self, scopes: Sequence[Scope]) -> list[bool]:
-        """For each scope, whether it is selected."""
+    def matching(self, index: ScopeIndex) -> list[int]:
+        """The indexes of the scopes that are selected."""
 
     @abstractmethod
     def hiding(self, scopes: Sequence[Scope]) -> list[bool]:
@@ -27,11 +44,13 @@ class ByAdapter(Selector):
     word: str
     """An adapter's name. If no adapter has that name, it is tried as a path and then as an id."""
 
-    def matching(self, scopes: Sequence[Scope]) -> list[bool]:
+    def matching(self, index: ScopeIndex) -> list[int]:
         """Also matches scopes that give the same adapter by other fields, such as its id only."""
-        field, adapters = self._field(scopes), list(map(_adapter, scopes))
+        field, adapters = self._field(index.scopes), list(map(_adapter, index.scopes))
         meant = {each for each in adapters if field and self._equals_word(dict(each).get(field))}
-        return [any(_is_same_adapter(each, other) for other in meant) for each in adapters]
+        return [
+            n for n, each in enumerate(adapters) if any(_is_same_adapter(each, m) for m in meant)
+        ]
 
     def hiding(self, scopes: Sequence[Scope]) -> list[bool]:
         field = self._field(scopes)
@@ -68,9 +87,8 @@ class ByTenant(Selector):
     """A scope matches if it has all the fields and tags of one of these."""
     location: Location
 
-    def matching(self, scopes: Sequence[Scope]) -> list[bool]:
-        wanted = [_fields_and_tags(spelling) for spelling in self.spellings]
-        return [any(each <= parts for each in wanted) for parts in map(_fields_and_tags, scopes)]
+    def matching(self, index: ScopeIndex) -> list[int]:
+        return [number for each in self.spellings for number in index.containing(each)]
 
     def hiding(self, scopes: Sequence[Scope]) -> list[bool]:
         fields = {name for each in self.spellings for name, _ in each.fields}
@@ -78,6 +96,14 @@ class ByTenant(Selector):
 
     def __str__(self) -> str:
         return f"the tenant at {self.location}"
+
+
+def joined(selectors: Sequence[Selector]) -> list[Selector]:
+    """Selectors that select the same, with all the tenants in one."""
+    tenants = [each for each in selectors if isinstance(each, ByTenant)]
+    spellings = tuple(scope for each in tenants for scope in each.spellings)
+    others = (each for each in selectors if not isinstance(each, ByTenant))
+    return [*others, *(replace(first, spellings=spellings) for first in tenants[:1])]
 
 
 def _adapter(scope: Scope) -> _Adapter:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -151,10 +151,10 @@ def _summarise_evidence(
 
 def _refuse_ambiguous_paths(scopes: Iterable[Scope], adapter_paths: Mapping[str, str]) -> None:
     adapters = {(scope.shown("lora_name"), scope.shown("lora_id")) for scope in scopes}
+    ids = Counter(name for name, number in adapters if number is not None)
     for name in adapter_paths:
-        ids = {number for each, number in adapters if each == name} - {None}
-        if len(ids) > 1:
+        if ids[name] > 1:
             raise InputError(
-                f"--adapter-path {name}: the evidence has {len(ids)} ids for this name, so it may "
+                f"--adapter-path {name}: the evidence has {ids[name]} ids for this name, so it may "
                 "be several adapters. Add lora_path to each line of the log, and drop this option"
             )

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
@@ -12,15 +13,16 @@ import numpy as np
 from kvaudit.audit import engine_pool
 from kvaudit.audit.blocks import Blocks
 from kvaudit.audit.labels import listing
-from kvaudit.audit.reach import keys_of, may_be_claimed, may_have_copied, with_descendants
+from kvaudit.audit.reach import keys_of, may_be_claimed, may_have_copied, reaching, with_descendants
 from kvaudit.audit.statuses import Facts
 from kvaudit.core.columns import NONE, Mask, Words, marked
 from kvaudit.core.entries import UNSAFE, Entries, Status
 from kvaudit.core.errors import InputError, NotEnoughEvidence
 from kvaudit.core.findings import Notice
 from kvaudit.core.request import Location
+from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
-from kvaudit.core.selection import ByAdapter, ByTenant, Selector
+from kvaudit.core.selection import ByAdapter, ByTenant, ScopeIndex, Selector, joined
 from kvaudit.engines.catalog import candidates, salt_ids, scheme_label
 from kvaudit.evidence.salts import read_salts
 from kvaudit.migration.plan import plan_removal
@@ -39,6 +41,13 @@ class _Removal(NamedTuple):
     unmatched: list[str]
     """The selectors that neither the evidence nor a stored name shows."""
     notes: list[str]
+
+
+class _Named(NamedTuple):
+    entries: Mask
+    """The entries whose file names show a selected tenant."""
+    by_selector: list[bool]
+    """Whether any name shows it."""
 
 
 def read_selectors(options: InvalidateOptions) -> list[Selector]:
@@ -65,7 +74,7 @@ def select(audit: Audit, selectors: Sequence[Selector], options: InvalidateOptio
     target = audit.target
     if paths(options.prompts) and not audit.evidence.prompt_tally.requests:
         raise InputError("the --prompts file has no request, so it selects nothing")
-    named = [_named_for(target, target.entries, selector) for selector in selectors]
+    named = _named_for(target, target.entries, selectors)
     if audit.explanation is None:
         removal = _by_names_alone(audit, selectors, named, unknown=options.unknown)
     else:
@@ -79,17 +88,17 @@ def select(audit: Audit, selectors: Sequence[Selector], options: InvalidateOptio
 
 
 def _by_names_alone(
-    audit: Audit, selectors: Sequence[Selector], named: list[Mask], *, unknown: bool
+    audit: Audit, selectors: Sequence[Selector], named: _Named, *, unknown: bool
 ) -> _Removal:
-    removed = np.any([np.zeros(len(audit.status), np.bool_), *named], axis=0)
+    removed = named.entries
     if len(removed) and (unknown or not removed.any()):
         doubts = (notice.text for notice in audit.notices if notice.is_doubt)
         raise NotEnoughEvidence("\n".join(["nothing was invalidated.", *doubts]))
-    logged = list(audit.evidence.logged)
+    logged = ScopeIndex(list(audit.evidence.logged))
     unmatched = [
         str(each)
-        for each, by_name in zip(selectors, named, strict=True)
-        if not (by_name.any() or any(each.matching(logged)))
+        for each, by_name in zip(selectors, named.by_selector, strict=True)
+        if not (by_name or each.matching(logged))
     ]
     unfinished = np.ones(len(audit.unfinished_key), np.bool_)
     staying = int(np.count_nonzero(~removed))
@@ -100,36 +109,43 @@ def _by_evidence(
     audit: Audit,
     explanation: Explanation,
     selectors: Sequence[Selector],
-    named: list[Mask],
+    named: _Named,
     *,
     unknown: bool,
 ) -> _Removal:
     target, facts, schemes = audit.target, explanation.facts, explanation.generations
     count = facts.blocks.key_count
-    chosen: dict[str, Mask] = {}
+    index = ScopeIndex(list(chain.from_iterable(_all_scopes(facts))))
+    matches = [each.matching(index) for each in selectors]
+    has_entries, holds = _scopes_with_entries(explanation), {}
+    temporary = _named_for(target, target.unfinished, selectors)
     unmatched = []
-    for each, by_name in zip(selectors, named, strict=True):
-        keys, is_known = _selected(explanation, each)
-        if is_known or by_name.any() or _named_for(target, target.unfinished, each).any():
-            chosen[str(each)] = keys | marked(facts.key[by_name], count)
+    for each, scopes, by_name, by_temporary in zip(
+        selectors, matches, named.by_selector, temporary.by_selector, strict=True
+    ):
+        if scopes or by_name or by_temporary:
+            holds[str(each)] = by_name or has_entries[scopes].any()
         else:
             unmatched.append(str(each))
+    keys = _selected(explanation, _mask(matches, len(index.scopes)))
     notes: list[str] = []
     if explanation.prompts.rows:
         rows, unseen = _prompt_blocks(explanation)
-        chosen["the prompts"] = keys_of(facts, schemes, rows)
-        notes += _other_namespaces(explanation, rows, chosen["the prompts"])
+        of_prompts = keys_of(facts, schemes, rows)
+        keys |= of_prompts
+        holds["the prompts"] = of_prompts[facts.key].any()
+        notes += _other_namespaces(explanation, rows, of_prompts)
         unmatched += (f"the prompt at {location}" for location in unseen)
 
     unattributed = _unattributed(explanation, selectors)
     lost = target.missing() | (unattributed & unknown)
-    keys = np.any([marked(facts.key[lost], count), *chosen.values()], axis=0)
+    keys |= marked(facts.key[lost | named.entries], count)
     keys = with_descendants(facts, schemes, keys | _through_pool(explanation, selectors, keys))
     removed = keys[facts.key]
     # No engine reads a temporary file, so remove each unless it belongs to a request that stays.
     unfinished = (keys | (explanation.judgement.claims.owner == NONE))[audit.unfinished_key]
 
-    if absent := [name for name, keys in chosen.items() if not keys[facts.key].any()]:
+    if absent := [name for name, has_any in holds.items() if not has_any]:
         notes.append(f"No entry is known to belong to {listing(absent)}.")
     if missing := np.count_nonzero(target.missing()):
         notes.append(
@@ -198,8 +214,9 @@ def _through_pool(explanation: Explanation, selectors: Sequence[Selector], keys:
         return keys
     pool = blocks.pool.blocks
     theirs = engine_pool.pool_rows_of(blocks, schemes, keys)
-    for selector in selectors:  # a request shorter than a chunk is only in the engine in front
-        theirs |= np.array(selector.matching(pool.scopes.values), np.bool_)[pool.scope]
+    # A request shorter than a chunk is only in the engine in front.
+    index = ScopeIndex(pool.scopes.values)
+    theirs |= _mask((each.matching(index) for each in selectors), len(pool.scopes))[pool.scope]
     suspect = engine_pool.suspect_blocks(blocks, schemes, explanation.judgement.claims.shared)
     return engine_pool.built_on(
         blocks, schemes, engine_pool.same_pool_key(blocks.pool, theirs) & suspect
@@ -211,17 +228,19 @@ def _all_scopes(facts: Facts) -> list[Sequence[Scope]]:
     return [facts.blocks.scopes.values, *(each.records.scopes for each, _ in facts.recorded)]
 
 
-def _ask(question: Callable[[Sequence[Scope]], list[bool]], facts: Facts) -> list[Mask]:
-    """Answers for each list in `_all_scopes`, asked at once so that all resolve a name alike."""
-    parts = _all_scopes(facts)
-    answers = np.array(question(list(chain.from_iterable(parts))), np.bool_)
-    return np.split(answers, np.cumsum(list(map(len, parts)))[:-1])
+def _mask(chosen: Iterable[list[int]], count: int) -> Mask:
+    return marked(np.fromiter(chain.from_iterable(chosen), np.int32), count)[:-1]
 
 
-def _selected(explanation: Explanation, selector: Selector) -> tuple[Mask, bool]:
-    """The keys whose pages may hold the selector's KV, and whether the evidence shows it at all."""
+def _split(facts: Facts, answers: Mask) -> list[Mask]:
+    """By list of `_all_scopes`. Selectors are asked about all at once, to resolve a name alike."""
+    return np.split(answers, np.cumsum(list(map(len, _all_scopes(facts))))[:-1])
+
+
+def _selected(explanation: Explanation, chosen: Mask) -> Mask:
+    """The keys whose pages may hold KV of the chosen ones of `_all_scopes`."""
     facts, schemes = explanation.facts, explanation.generations
-    scopes, *recorded = _ask(selector.matching, facts)
+    scopes, *recorded = _split(facts, chosen)
     reached = [group for group in facts.unsettled if scopes[group].any()]
     rows = np.isin(facts.blocks.scope, np.concatenate([np.flatnonzero(scopes), *reached]))
     keys = keys_of(facts, schemes, rows)
@@ -229,7 +248,19 @@ def _selected(explanation: Explanation, selector: Selector) -> tuple[Mask, bool]
     # A record names its own scope, so it counts even if its parent is missing.
     for (observed, key), matches in zip(facts.recorded, recorded, strict=True):
         keys |= marked(key[matches[observed.records.scope]], facts.blocks.key_count)
-    return keys, any(each.any() for each in (scopes, *recorded))
+    return keys
+
+
+def _scopes_with_entries(explanation: Explanation) -> Mask:
+    """For each of `_all_scopes`, whether `_selected` would find an entry for it."""
+    facts = explanation.facts
+    stored = marked(facts.key, facts.blocks.key_count)
+    recorded = (
+        marked(observed.records.scope[stored[key]], len(observed.records.scopes))[:-1]
+        for observed, key in facts.recorded
+    )
+    logged = reaching(facts, explanation.judgement, explanation.generations)
+    return np.concatenate([logged, *recorded])
 
 
 def _unattributed(explanation: Explanation, selectors: Sequence[Selector]) -> Mask:
@@ -238,8 +269,9 @@ def _unattributed(explanation: Explanation, selectors: Sequence[Selector]) -> Ma
     if facts.index is not None:
         return unsure
     keys = np.zeros(facts.blocks.key_count + 1, np.bool_)
-    for selector in selectors:
-        scopes, *recorded = _ask(selector.hiding, facts)
+    every_scope = list(chain.from_iterable(_all_scopes(facts)))
+    for selector in joined(selectors):
+        scopes, *recorded = _split(facts, np.array(selector.hiding(every_scope), np.bool_))
         by_events = any(hides.any() for hides in recorded)
         keys |= may_be_claimed(facts, judgement.claims, schemes, scopes, by_events=by_events)
     if keys.any():
@@ -264,29 +296,39 @@ def _what_stays(explanation: Explanation, stays: Mask) -> Iterator[str]:
         )
 
 
-def _named_for(target: Target, entries: Entries | None, selector: Selector) -> Mask:
-    """Entries whose file names contain the tenant. They can be selected without evidence."""
-    if entries is None:
-        return np.zeros(0, np.bool_)
-    spellings = selector.spellings if isinstance(selector, ByTenant) else ()
-    wanted = list(_suffixes(target, spellings)) if any(f.suffix for f in entries.forms) else []
-    spells = [
-        any(all(f"{part}@" in f"{form.suffix}@" for part in parts) for parts in wanted)
-        for form in entries.forms
+def _named_for(target: Target, entries: Entries | None, selectors: Sequence[Selector]) -> _Named:
+    """Entries whose file names contain a tenant. They can be selected without evidence."""
+    if entries is None or not any(form.suffix for form in entries.forms):
+        return _Named(np.zeros(len(entries or ()), np.bool_), [False] * len(selectors))
+    schemes = [target.view(candidates(engine)[0]) for engine in target.hints.engines]
+    suffixes = {n: f"{entries.forms[n].suffix}@" for n in np.unique(entries.form).tolist()}
+    by_segment = defaultdict(list)
+    for number, suffix in suffixes.items():
+        for segment in set(suffix.split("@")):
+            by_segment[segment].append(number)
+
+    def forms_with(parts: list[str]) -> Iterator[int]:
+        # What follows a part's last "@" is a whole segment of any suffix that has the part.
+        likely = (by_segment[part.rpartition("@")[2]] for part in parts if "@" in part)
+        fewest: Collection[int] = min(likely, key=len, default=suffixes)
+        return (n for n in fewest if all(f"{part}@" in suffixes[n] for part in parts))
+
+    forms = [
+        [number for parts in _suffixes(schemes, each) for number in forms_with(parts)]
+        for each in selectors
     ]
-    return np.array(spells, np.bool_)[entries.form]
+    return _Named(_mask(forms, len(entries.forms))[entries.form], list(map(bool, forms)))
 
 
-def _suffixes(target: Target, scopes: Sequence[Scope]) -> Iterator[list[str]]:
-    """For each scope that a file name can show in full, the suffix for its salt or each tag."""
-    for engine in target.hints.engines:
-        scheme = target.view(candidates(engine)[0])
-        # A suffix shows one field, so it would match too much for a selector with several.
-        for scope in (each for each in scopes if len(each.fields) == 1):
-            parts = [Scope((("tags", (tag,)),)) for tag in scope.tags] or [scope]
-            with suppress(ValueError):
-                if all(suffixes := list(map(scheme.suffix, parts))):
-                    yield suffixes
+def _suffixes(schemes: Sequence[Scheme], selector: Selector) -> Iterator[list[str]]:
+    """For each spelling that a file name can show in full, the suffix for its salt or each tag."""
+    spellings = selector.spellings if isinstance(selector, ByTenant) else ()
+    # A suffix shows one field, so it would match too much for a selector with several.
+    for scheme, scope in product(schemes, (each for each in spellings if len(each.fields) == 1)):
+        parts = [Scope((("tags", (tag,)),)) for tag in scope.tags] or [scope]
+        with suppress(ValueError):
+            if all(suffixes := list(map(scheme.suffix, parts))):
+                yield suffixes
 
 
 def _other_namespaces(explanation: Explanation, rows: Mask, keys: Mask) -> Iterator[str]:
