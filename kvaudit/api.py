@@ -12,8 +12,11 @@ from dataclasses import replace
 from typing import ParamSpec, TypeVar, get_type_hints
 
 from kvaudit.core.results import CheckResult, ScanResult
-from kvaudit.migration.quarantine import PurgeResult, RollbackResult, rollback
-from kvaudit.migration.quarantine import purge as purge_quarantine
+from kvaudit.core.urls import is_url
+from kvaudit.migration import quarantine
+from kvaudit.migration.quarantine import PurgeResult, RollbackResult
+from kvaudit.migration.remote import commands as remote
+from kvaudit.migration.remote.journal import open_server
 from kvaudit.pipeline.apply import apply_changes, open_applier
 from kvaudit.pipeline.check import check_digest, check_keys
 from kvaudit.pipeline.convert import LedgerResult, convert
@@ -28,6 +31,7 @@ from kvaudit.pipeline.options import (
     PathLike,
     ScanOptions,
     VerifyOptions,
+    check_target,
 )
 from kvaudit.pipeline.plan import changes_of, plan_migration, refuse_if_unsafe, write_entries
 from kvaudit.pipeline.receipts import check_receipt, write_invalidate_receipt, write_purge_receipt
@@ -118,7 +122,9 @@ def migrate(options: MigrateOptions) -> ScanResult:
             detected = detect(open_inputs(options, workers, Depth.DIGESTS), options)
             audit = judge(detected, options, options.new_adapter_paths)
         audit = recompute(audit, options, is_migration=True)
-        planned = plan_migration(audit, options, options.like, options.same_layout)
+        planned = plan_migration(
+            audit, options, options.like, options.same_layout, options.model_name
+        )
         result = summarise("migrate", audit, planned, options)
         refuse_if_unsafe(audit, planned, result, options)
         write_entries(audit, planned, options)
@@ -151,10 +157,30 @@ def invalidate(options: InvalidateOptions) -> ScanResult:
     return result
 
 
-def purge(target: PathLike, *, receipt: PathLike | None = None) -> PurgeResult:
+def rollback(
+    target: PathLike, *, journal: PathLike | None = None, rate: float | None = None
+) -> RollbackResult:
+    """Undoes the latest in-place run, finished or not. Invalidated entries are served again."""
+    check_target(target, journal, rate)
+    if is_url(target):
+        return remote.rollback(*open_server(str(target), journal, rate), str(target))
+    return quarantine.rollback(target)
+
+
+def purge(
+    target: PathLike,
+    *,
+    receipt: PathLike | None = None,
+    journal: PathLike | None = None,
+    rate: float | None = None,
+) -> PurgeResult:
     """Deletes the quarantine and the journals. No rollback is possible afterwards."""
+    check_target(target, journal, rate)
     check_receipt(receipt, target)
-    result = purge_quarantine(target)
+    if is_url(target):
+        result = remote.purge(*open_server(str(target), journal, rate), str(target))
+    else:
+        result = quarantine.purge(target)
     write_purge_receipt(receipt, result)
     return result
 

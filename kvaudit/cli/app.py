@@ -17,6 +17,7 @@ from kvaudit.cli.process import signals_as_ctrl_c, standard_streams
 from kvaudit.cli.project import project_defaults
 from kvaudit.cli.record import record_command
 from kvaudit.core.errors import KvauditError, NotEnoughEvidence, OperationFailed
+from kvaudit.core.urls import refuse_passwords
 
 
 class Listed(NamedTuple):
@@ -86,6 +87,9 @@ class _Command(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Takes the defaults from the project's file. Help works even if that file is broken."""
+        # `check` and `record` take HTTP addresses, and have their own advice about those.
+        takes_http = self.name in ("check", "record")
+        refuse_passwords(*(word for word in args if not (takes_http and "http" in word)))
         if not (ctx.resilient_parsing or set(args) & set(ctx.help_option_names)):
             values, _, _ = self.make_parser(ctx).parse_args(list(args))
             given = {name for name, value in values.items() if isinstance(value, str)}

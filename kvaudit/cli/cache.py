@@ -18,11 +18,15 @@ from kvaudit.cli.options import (
     ReportFormat,
     Threshold,
     keywords,
+    path_or_url,
     with_options,
     words_to_repeat,
 )
 from kvaudit.cli.output import check_outputs, emit
+from kvaudit.core.urls import is_url
 from kvaudit.pipeline.options import (
+    JOURNAL_HELP,
+    RATE_HELP,
     InvalidateOptions,
     MigrateOptions,
     PathLike,
@@ -32,14 +36,19 @@ from kvaudit.pipeline.options import (
 )
 
 ChangedCache = Annotated[
-    Path, typer.Argument(metavar="TARGET", help="A cache that was changed with --in-place.")
+    str,
+    typer.Argument(
+        metavar="TARGET", help="A cache that was changed with --in-place.", callback=path_or_url
+    ),
 ]
+JournalFolder = Annotated[Path | None, typer.Option(metavar="DIR", help=JOURNAL_HELP)]
+Rate = Annotated[float | None, typer.Option(metavar="N", help=RATE_HELP)]
 
 
 @with_options(
     ScanOptions,
-    argument="A snapshot, an engine's store folder, a listing of one, or an event file. Without "
-    "it, the requests are audited alone.",
+    argument="A snapshot, an engine's store folder or URL, a listing of one, or an event file. "
+    "Without it, the requests are audited alone.",
 )
 def scan_command(
     options: ScanOptions,
@@ -55,7 +64,7 @@ def scan_command(
     raise typer.Exit(result.exit_code(fail_on.value))
 
 
-@with_options(VerifyOptions, argument="A snapshot or an engine's store folder.")
+@with_options(VerifyOptions, argument="A snapshot or an engine's store folder or URL.")
 def verify_command(
     options: VerifyOptions,
     format: ReportFormat = Format.text,
@@ -96,18 +105,20 @@ def invalidate_command(
     raise typer.Exit(3 if result.doubts else 0)
 
 
-def rollback_command(target: ChangedCache) -> None:
+def rollback_command(
+    target: ChangedCache, journal: JournalFolder = None, rate: Rate = None
+) -> None:
     """Undo the latest in-place run, finished or interrupted."""
     from kvaudit.api import rollback
     from kvaudit.report.common import counted, printable
 
     with _advice_on_interrupt(target):
-        result = rollback(target)
+        result = rollback(target, journal=journal, rate=rate)
     state = "as it was before the run" + (", except as noted below" if result.notes else "")
     done = (
-        f"Restored {counted(result.restored, 'file')}"
+        f"Restored {counted(result.restored, _noun(target))}"
         if result.restored
-        else "No file had to be restored"
+        else f"No {_noun(target)} had to be restored"
     )
     lines = [f"{done}. {target} is {state}.", *result.notes]
     if result.earlier_runs:
@@ -129,17 +140,21 @@ def purge_command(
     receipt: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a JSON record of what was deleted.")
     ] = None,
+    journal: JournalFolder = None,
+    rate: Rate = None,
 ) -> None:
     """Delete the files that in-place runs have quarantined. No rollback is possible afterwards."""
     from kvaudit.api import purge
     from kvaudit.report.common import counted, printable
 
     with _advice_on_interrupt(target):
-        result = purge(target, receipt=receipt)
+        result = purge(target, receipt=receipt, journal=journal, rate=rate)
     if not result.runs:
         print(printable(f"{target} has no quarantine."))
         return
-    files = f"{counted(result.files, 'quarantined file')} ({result.bytes / 2**20:,.1f} MiB)"
+    files = (
+        f"{counted(result.files, f'quarantined {_noun(target)}')} ({result.bytes / 2**20:,.1f} MiB)"
+    )
     if result.linked:
         print(
             f"Removed {files}, but the pages of {result.linked:,} of them are still on disk: "
@@ -147,9 +162,18 @@ def purge_command(
             "or they were symbolic links into another folder. "
             "Invalidate and purge that folder too, or delete it."
         )
+    elif result.versioned:
+        print(
+            f"Deleted {files}, but the bucket keeps versions. Expire its noncurrent versions too."
+        )
     else:
-        print(f"Erased {files}." if result.files else "The quarantine held no file to erase.")
+        none = f"The quarantine held no {_noun(target)} to erase."
+        print(f"Erased {files}." if result.files else none)
     print("No rollback is possible now.")
+
+
+def _noun(target: str) -> str:
+    return "object" if is_url(target) else "file"
 
 
 def _keywords(options: ScanOptions, format: Format, output: Path | None) -> dict[str, Any]:
@@ -171,7 +195,12 @@ def _advice_on_interrupt(target: PathLike) -> Iterator[None]:
         from kvaudit.report.common import printable
 
         advice = f"{target} is not half-migrated. To continue, run the same command again."
-        if os.path.isdir(target) and any(run.phase.is_midway for run in runs_of(Path(target))):
+        if is_url(target):
+            advice = (
+                f"{target} may be half-changed, but no data was lost. To continue, run the same "
+                "command again. `kvaudit rollback` undoes a run that has begun to change it."
+            )
+        elif os.path.isdir(target) and any(run.phase.is_midway for run in runs_of(Path(target))):
             advice = (
                 f"{target} is half-migrated, but no data was lost. To continue, run the same "
                 f"command again. To undo the run: kvaudit rollback {shlex.quote(str(target))}"

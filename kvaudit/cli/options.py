@@ -11,12 +11,13 @@ from typing import Annotated, Any
 import typer
 
 from kvaudit.core.errors import InputError
+from kvaudit.core.urls import is_url
 from kvaudit.pipeline.options import CheckOptions, Flag, MigrateOptions, ScanOptions
 
 CommandFunction = Callable[..., None]
 Options = ScanOptions | CheckOptions
 
-_PATH_METAVARS = ("TARGET", "FILE", "DIR", "CONFIG_JSON")
+_PATH_METAVARS = ("FILE", "DIR", "CONFIG_JSON")
 _LAST_PANELS = ("Output", "Speed")
 _NOT_REPEATED = ("out", "in_place", "dry_run", "trust_log", "entries", "reveal", "require")
 """Options of `migrate` that a suggested command does not take over from this one."""
@@ -62,6 +63,10 @@ FailOn = Annotated[
 ]
 
 
+def path_or_url(target: str | None) -> str | None:
+    return target if target is None or is_url(target) else str(Path(target))
+
+
 def option_of_scan(name: str) -> Any:
     """The flag of a field of `ScanOptions`, for another command that takes it too."""
     (field,) = (field for field in dataclasses.fields(ScanOptions) if field.name == name)
@@ -70,7 +75,7 @@ def option_of_scan(name: str) -> Any:
 
 def with_options(
     declared: type[Options],
-    argument: str = "A snapshot, an engine's store folder, a listing of one, or an event file.",
+    argument: str = "A snapshot, a store's folder or URL, a listing of one, or an event file.",
 ) -> Callable[[CommandFunction], CommandFunction]:
     """Gives a command the flags of `declared`, and its first field as an argument with this help.
 
@@ -150,6 +155,8 @@ def _parameter(field: dataclasses.Field[Any], declaration: Any) -> inspect.Param
     kind: Any = next((each for each in (bool, int, float) if each.__name__ in accepted), str)
     if declaration.metavar in _PATH_METAVARS:
         kind = Path
+    if declaration.metavar == "TARGET":
+        declaration.callback = path_or_url
     default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
     if _is_repeatable(field):
         kind, default = list[kind], None

@@ -75,6 +75,8 @@ class Changes:
     """The number of moves, for the progress bar."""
     dropped: Amount = Amount()
     """The entries that are not carried."""
+    body_of: Callable[[str], str | None] | None = None
+    """For a store of pairs: see `Layout.body_of`."""
 
     def tracked_moves(self, title: str) -> Iterable[Move]:
         return tracked(self.moves(), Stage(title, "files", self.count))

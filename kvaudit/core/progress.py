@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 class Stage(NamedTuple):
     title: str
-    unit: Literal["bytes", "files", "blocks", "pairs", "requests"]
+    unit: Literal["bytes", "files", "objects", "blocks", "pairs", "requests"]
     total: int | None = None
 
 

@@ -75,6 +75,8 @@ class ScanResult(Judged):
     """How many requests `--prompts` gave. None if the result is from a journal that lacks it."""
     inventory: Inventory | None = None
     """Set if a store or a listing was scanned without evidence."""
+    journal: str | None = None
+    """The `--journal` of an in-place run, which its rollback needs too."""
 
     @property
     def coverage(self) -> float:

@@ -51,6 +51,15 @@ def layouts() -> list[Layout]:
     return [layout for engine in all_engines() for layout in engine.layouts]
 
 
+def remote_layouts() -> list[Layout]:
+    return [layout for engine in all_engines() for layout in engine.remote_layouts]
+
+
+def listed_layouts() -> list[Layout]:
+    """A listing may be of a folder or of a server."""
+    return list(dict.fromkeys([*layouts(), *remote_layouts()]))
+
+
 def event_readers() -> list[ReaderType]:
     return [reader for engine in all_engines() for reader in engine.event_readers]
 

@@ -57,6 +57,8 @@ class Engine(SchemeTable):
 
     layouts: tuple[Layout, ...] = ()
     """The ways in which it names stored pages."""
+    remote_layouts: tuple[Layout, ...] = ()
+    """Those in which it names objects in a server, such as Redis or S3."""
     evidence_advice: str = (
         "Start the engine on an empty store, and log each request's tokens, salt and adapter at "
         "your gateway, as JSON Lines in a folder DIR. Then pass --requests DIR."

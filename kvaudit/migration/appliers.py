@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
@@ -14,7 +16,7 @@ from kvaudit.core.findings import Notice
 from kvaudit.core.results import ScanResult
 from kvaudit.files.errors import reporting_disk_errors
 from kvaudit.migration.in_place import NO_DATA_LOST, Transaction, prepare_run
-from kvaudit.migration.journal import Journal, Run, delete_obsolete_runs, runs_of
+from kvaudit.migration.journal import Header, Journal, Run, delete_obsolete_runs, runs_of
 from kvaudit.migration.journal_header import RunFingerprint, recorded_result
 from kvaudit.migration.other_writers import Interference
 from kvaudit.migration.preflight import Footprint, check_in_place, check_out
@@ -37,7 +39,7 @@ class Removal(NamedTuple):
     """What one command took out of a cache."""
 
     amount: Amount
-    kept_in: Literal["quarantine", "source", "links"] | None
+    kept_in: Literal["quarantine", "source", "links", "versions"] | None
     """Where the pages still are."""
     earlier: Amount = Amount()
     """What the same command had removed, if it had already finished once."""
@@ -142,21 +144,49 @@ class _EarlierRun(NamedTuple):
     was_interrupted: bool
 
 
-@dataclass
-class InPlace:
-    """Changes `root` itself, under a journal, so that the run can be resumed or rolled back."""
+class Steps(Protocol):
+    """A run whose journal is open."""
+
+    header: Header
+
+    def finish(self) -> Interference: ...
+
+    def find_interference(self) -> Interference: ...
+
+
+@dataclass(kw_only=True)
+class Journalled(ABC):
+    """Changes the cache itself, under a journal, so that the run can be resumed or rolled back."""
 
     root: Path
-    descriptor: int
-    """Of `root`, which the caller has locked."""
+    """The folder that holds the runs. The caller has locked it."""
+    label: str
     fingerprint: RunFingerprint
     only: str | None = None
     reveal: bool = False
     wants_entries: bool = False
+    journal: str | None = None
+    """The `--journal` that a rollback will need."""
     earlier: _EarlierRun | None = None
     """What `resume` found."""
     own: Run | None = None
     """The run that `apply` made."""
+
+    @abstractmethod
+    def refuse_unfinished(self, nested: Iterable[str] = ()) -> None: ...
+
+    @abstractmethod
+    def preflight(self, changes: Changes) -> tuple[Notice, ...]: ...
+
+    @abstractmethod
+    def _prepare(self, changes: Changes, header: Callable[[], Header]) -> Run | None:
+        """Makes the checks of `preflight`, and writes the journal. None if nothing changes."""
+
+    @abstractmethod
+    def _open(self, run: Run) -> AbstractContextManager[Steps]: ...
+
+    @abstractmethod
+    def _quarantined(self, run: Run) -> Amount: ...
 
     def resume(self) -> ScanResult | None:
         with reporting_disk_errors(self.root, NO_DATA_LOST):
@@ -166,22 +196,15 @@ class InPlace:
             return None
         return _with_notices(earlier.result, *([_NO_ENTRIES_FILE] if self.wants_entries else []))
 
-    def refuse_unfinished(self, nested: Iterable[str] = ()) -> None:
-        refuse_if_half_migrated(self.root, nested)
-
-    def preflight(self, changes: Changes) -> tuple[Notice, ...]:
-        self._footprint(changes)
-        return ()
-
     def apply(self, changes: Changes, result: ScanResult) -> ScanResult:
-        result, earlier = replace(result, written=result.target, in_place=True), self.earlier
-        footprint = self._footprint(changes)
+        result = replace(result, written=result.target, in_place=True, journal=self.journal)
+        earlier = self.earlier
+        header = partial(self.fingerprint.header, result, reveal=self.reveal)
         with reporting_disk_errors(self.root, NO_DATA_LOST):
-            if footprint.folders:
-                header = self.fingerprint.header(result, reveal=self.reveal)
-                self.own = run = prepare_run(changes, footprint, header)
-                with closing(Journal(run)) as journal:
-                    notices = _in_place_notices(self._transaction(run, journal).finish())
+            self.own = self._prepare(changes, header)
+            if self.own:
+                with self._open(self.own) as steps:
+                    notices = _in_place_notices(steps.finish())
             else:
                 delete_obsolete_runs(self.root)
                 if earlier and not (earlier.result.doubts or result.doubts):
@@ -193,7 +216,11 @@ class InPlace:
 
     def removal(self) -> Removal:
         """Counts what is in the quarantine, since an engine may have evicted a file before that."""
-        own, earlier = _quarantined(self.own), _quarantined(self.earlier and self.earlier.run)
+        with reporting_disk_errors(self.root, NO_DATA_LOST):
+            own, earlier = (
+                self._quarantined(replace(run, phase=Phase.DONE)) if run else Amount()
+                for run in (self.own, self.earlier and self.earlier.run)
+            )
         if self.earlier and self.earlier.was_interrupted:
             return Removal(own + earlier, "quarantine")
         return Removal(own, "quarantine", earlier)
@@ -216,40 +243,57 @@ class InPlace:
         if not runs:
             return None
         run = runs[-1]
-        with closing(Journal(run)) as journal:
-            if not self.fingerprint.same_command(journal.header):
+        with self._open(run) as steps:
+            if not self.fingerprint.same_command(steps.header):
                 return None
-            result = recorded_result(journal.header, str(self.root), reveal=self.reveal)
+            result = recorded_result(steps.header, self.label, reveal=self.reveal)
+            result = replace(result, journal=self.journal)
             # Other evidence may condemn more entries, unless none is left.
             is_empty = result.actions["invalidate"] == result.entries["total"]
-            needs_audit = not (is_empty or self.fingerprint.same_inputs(journal.header))
+            needs_audit = not (is_empty or self.fingerprint.same_inputs(steps.header))
             if run.phase.is_midway:
-                interference = self._transaction(run, journal).finish()
+                interference = steps.finish()
                 result = _with_notices(result, _RESUMED, *_in_place_notices(interference))
                 # The operator must hear of another writer before anything more is changed.
                 needs_audit &= not interference.wrote_files
                 return _EarlierRun(run, result, needs_audit, was_interrupted=True)
             run.enter(Phase.DONE)  # in case that run was killed before its last sync
-            interference = self._transaction(run, journal).find_interference()
+            interference = steps.find_interference()
         if interference.added if is_empty else interference:
             return None  # the cache has been used since, so that result no longer describes it
         result = _with_notices(result, _ALREADY_DONE)
         return _EarlierRun(run, result, needs_audit, was_interrupted=False)
 
+
+@dataclass(kw_only=True)
+class InPlace(Journalled):
+    """Changes the folder `root`."""
+
+    descriptor: int
+
+    def refuse_unfinished(self, nested: Iterable[str] = ()) -> None:
+        refuse_if_half_migrated(self.root, nested)
+
+    def preflight(self, changes: Changes) -> tuple[Notice, ...]:
+        self._footprint(changes)
+        return ()
+
+    def _prepare(self, changes: Changes, header: Callable[[], Header]) -> Run | None:
+        footprint = self._footprint(changes)
+        return prepare_run(changes, footprint, header()) if footprint.folders else None
+
+    @contextmanager
+    def _open(self, run: Run) -> Iterator[Transaction]:
+        with closing(Journal(run)) as journal:
+            yield Transaction(run, journal, self.descriptor, self.only)
+
+    def _quarantined(self, run: Run) -> Amount:
+        with closing(Journal(run)) as journal:
+            return journal.quarantined(run)
+
     def _footprint(self, changes: Changes) -> Footprint:
         with reporting_disk_errors(self.root, _NOTHING_CHANGED):
             return check_in_place(changes)
-
-    def _transaction(self, run: Run, journal: Journal) -> Transaction:
-        return Transaction(run, journal, self.descriptor, self.only)
-
-
-def _quarantined(finished: Run | None) -> Amount:
-    if finished is None:
-        return Amount()
-    run = replace(finished, phase=Phase.DONE)
-    with reporting_disk_errors(run.root, NO_DATA_LOST), closing(Journal(run)) as journal:
-        return journal.quarantined(run)
 
 
 def _in_place_notices(interference: Interference) -> list[Notice]:

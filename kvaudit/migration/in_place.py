@@ -93,7 +93,7 @@ class Transaction:
         self, run: Run, journal: Journal, descriptor: int, only: str | None = None
     ) -> None:
         self._run, self._journal, self._only = run, journal, only
-        self._manifest = journal.header.keystone
+        self.header, self._manifest = journal.header, journal.header.keystone
         self._mover = FileMover(run.root, descriptor, journal)
         self._restored = 0
 

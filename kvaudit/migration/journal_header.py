@@ -48,10 +48,12 @@ class RunSettings:
     model: _PathLike | None = None
     engine: str | None = None
     new_adapter_paths: Mapping[str, str] = field(default_factory=dict)
+    model_name: str | None = None
 
     def command_digest(self, intent: object) -> str:
         moved = [sorted(self.new_adapter_paths.items())] if self.new_adapter_paths else []
-        return _digest(intent, self.to_scheme, self.only, str(self.like), *moved)
+        named = filter(None, [self.model_name])
+        return _digest(intent, self.to_scheme, self.only, str(self.like), *moved, *named)
 
     def inputs_digest(self, file_versions: Sequence[object]) -> str:
         settings = [

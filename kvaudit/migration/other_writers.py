@@ -24,7 +24,7 @@ _NO_STAMP = -1
 
 
 @contextmanager
-def locked(root: Path, *, exclusive: bool) -> Iterator[int]:
+def locked(root: Path, *, exclusive: bool, label: str | None = None) -> Iterator[int]:
     """Yields the folder's descriptor. The lock writes nothing, so a dry run can take it too."""
     with ExitStack() as stack:
         try:
@@ -32,7 +32,7 @@ def locked(root: Path, *, exclusive: bool) -> Iterator[int]:
         except OSError as error:
             raise unreadable(root, error) from None
         try:
-            _lock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH, root)
+            _lock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH, label or root)
         except OSError as error:
             if exclusive:
                 raise OperationFailed(f"{root}: cannot be locked: {error.strerror}") from None
@@ -48,7 +48,7 @@ def _opened(folder: Path, stack: ExitStack) -> int:
     return descriptor
 
 
-def _lock(descriptor: int, kind: int, folder: Path) -> None:
+def _lock(descriptor: int, kind: int, folder: Path | str) -> None:
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:

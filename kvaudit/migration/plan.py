@@ -43,6 +43,7 @@ UNPROVEN = "the model has not checked them"
 CONTESTED = "two different blocks would get their new key"
 UNNAMED = "their new name cannot be known"
 ORPHANED = "the block before them is not migrated"
+HALF = "the other half of their pair has been evicted"
 DUPLICATE = "another entry gets the same new name"
 
 
@@ -64,6 +65,7 @@ def plan_rekeying(
     new: Scheme,
     reform: Callable[[Form, str], Form | None],
     unproven: Mask | bool = False,
+    halves: Mask | None = None,
 ) -> Plan:
     """`writers` are the generations that the entries may be from."""
     blocks = facts.blocks
@@ -93,13 +95,14 @@ def plan_rekeying(
     drop(UNHASHABLE, new_key == NONE)
     drop(CONTESTED, contested[new_key])
     drop(UNPROVEN, unproven)
+    drop(HALF, halves is not None and halves)
     if facts.index is not None:
         drop(ORPHANED, _orphans(facts, block, new, carried))
 
     form, forms = _new_forms(facts, block, carried, new, reform)
     drop(UNNAMED, form == NONE)
     keep = _same_names(facts.entries, carried & (new_key == facts.key), form, forms)
-    drop(DUPLICATE, _repeats(new_key, form, carried, keep))
+    drop(DUPLICATE, _repeats(facts.key, new_key, form, carried, keep))
     action = np.full(len(carried), Action.INVALIDATE, np.int8)
     action[carried] = Action.REKEY
     action[carried & keep] = Action.KEEP
@@ -149,11 +152,12 @@ def _same_names(entries: Entries, same_key: Mask, form: Ids, forms: Sequence[For
     return same
 
 
-def _repeats(new_key: Ids, form: Ids, carried: Mask, keep: Mask) -> Mask:
+def _repeats(key: Ids, new_key: Ids, form: Ids, carried: Mask, keep: Mask) -> Mask:
     """All but one of the entries that get one new name. One that has it already stays."""
     crowded = np.bincount(new_key[carried], minlength=1) > 1
     rivals: Mask = carried & np.append(crowded, False)[new_key.clip(NONE, len(crowded))]
-    entries = np.concatenate((np.flatnonzero(rivals & keep), np.flatnonzero(rivals & ~keep)))
+    entries = np.flatnonzero(rivals)
+    entries = entries[np.lexsort((key[entries], ~keep[entries]))]  # a pair's halves win together
     names = new_key[entries].astype(np.int64) << 32 | form[entries]
     rivals[entries[np.unique(names, return_index=True)[1]]] = False
     return rivals

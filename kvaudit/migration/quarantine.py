@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,28 +42,42 @@ class PurgeResult:
     symbolic links."""
     pages: Amount = field(default_factory=Amount)
     """The entries among `files`, as far as their journals could be read."""
+    versioned: bool = False
+    """Whether the store is a bucket that keeps deleted objects as versions."""
 
 
 def rollback(target: str | os.PathLike[str]) -> RollbackResult:
     """Undoes the latest in-place run, finished or not. Invalidated entries are served again."""
     root = Path(target)
+
+    def undo(run: Run) -> tuple[int, Iterable[str]]:
+        with closing(Journal(run)) as journal:
+            counts = Transaction(run, journal, descriptor).roll_back()
+        return counts.restored, _notes(counts)
+
     with locked(root, exclusive=True) as descriptor, reporting_disk_errors(root, NO_DATA_LOST):
-        runs = [run for run in runs_of(root) if run.phase is not Phase.DISPLACED]
-        if any(run.phase is Phase.PURGING for run in runs):
-            raise InputError(
-                f"{root}: cannot be rolled back, because a purge has begun. Run `kvaudit purge` "
-                "again to finish it"
-            )
-        if not runs:
-            delete_obsolete_runs(root)
-            raise InputError(f"{root}: has no in-place run to roll back, or it has been purged")
-        *earlier, latest = runs
-        if latest.phase.is_litter:  # it moved no file, or all are back already
-            delete_obsolete_runs(root)
-            return RollbackResult(str(root), 0, len(earlier))
-        with closing(Journal(latest)) as journal:
-            counts = Transaction(latest, journal, descriptor).roll_back()
-    return RollbackResult(str(root), counts.restored, len(earlier), (*_notes(counts),))
+        return roll_back_latest(root, str(root), undo)
+
+
+def roll_back_latest(
+    root: Path, label: str, undo: Callable[[Run], tuple[int, Iterable[str]]]
+) -> RollbackResult:
+    """`root` holds the runs, and is locked. `undo` returns what it restored, and its notes."""
+    runs = [run for run in runs_of(root) if run.phase is not Phase.DISPLACED]
+    if any(run.phase is Phase.PURGING for run in runs):
+        raise InputError(
+            f"{label}: cannot be rolled back, because a purge has begun. Run `kvaudit purge` "
+            "again to finish it"
+        )
+    if not runs:
+        delete_obsolete_runs(root)
+        raise InputError(f"{label}: has no in-place run to roll back, or it has been purged")
+    *earlier, latest = runs
+    if latest.phase.is_litter:  # it moved no file, or all are back already
+        delete_obsolete_runs(root)
+        return RollbackResult(label, 0, len(earlier))
+    restored, notes = undo(latest)
+    return RollbackResult(label, restored, len(earlier), tuple(notes))
 
 
 def purge(target: str | os.PathLike[str]) -> PurgeResult:

@@ -6,16 +6,22 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from kvaudit.core.changes import Changes
 from kvaudit.core.errors import InputError
 from kvaudit.core.results import ScanResult
+from kvaudit.core.urls import is_url
+from kvaudit.engines.catalog import remote_layouts
 from kvaudit.files.output import check_distinct
 from kvaudit.migration.appliers import Applier, DryRun, InPlace, NewFolder
 from kvaudit.migration.journal_header import RunFingerprint, RunSettings
 from kvaudit.migration.other_writers import locked
 from kvaudit.migration.publish import check_destination
+from kvaudit.migration.remote import commands as remote
+from kvaudit.migration.remote.journal import open_server
 from kvaudit.pipeline.options import WriteOptions, paths
+from kvaudit.stores.names import KnownLayouts
 from kvaudit.stores.target import read_only
 
 EVIDENCE_OPTIONS = ("requests", "events", "prompts", "salt_files")
@@ -34,7 +40,10 @@ def open_applier(options: WriteOptions, intent: object) -> Iterator[Applier]:
         raise InputError("pass either --out or --in-place, not both")
     check_distinct({"--entries": options.entries, "--out": options.out})
     target = Path(options.target)
-    if target.is_dir():
+    if is_url(options.target):
+        with _open_server_applier(str(options.target), options, intent) as applier:
+            yield applier
+    elif target.is_dir():
         with _open_folder_applier(target, options, intent) as applier:
             yield applier
     elif options.dry_run:
@@ -69,15 +78,35 @@ def _open_folder_applier(root: Path, options: WriteOptions, intent: object) -> I
             yield DryRun(new_folder) if options.dry_run else new_folder
             return
         in_place = InPlace(
-            root,
-            descriptor,
-            fingerprint(options, intent),
-            only=options.only,
-            reveal=options.reveal,
-            wants_entries=options.entries is not None,
+            root=root, label=str(root), descriptor=descriptor, **_run(options, intent)
         )
         with in_place.explaining_second_audit():
             yield DryRun(in_place, must_pass=options.in_place) if options.dry_run else in_place
+
+
+@contextmanager
+def _open_server_applier(url: str, options: WriteOptions, intent: object) -> Iterator[Applier]:
+    if options.out is not None:
+        raise InputError("--out needs a folder as the TARGET. For a URL, pass --in-place")
+    server, folder = open_server(url, options.journal, options.rate)
+    with remote.lock_store(folder, url, exclusive=not options.dry_run):
+        is_entry = KnownLayouts(remote_layouts()).fits
+        in_place = remote.InServer(
+            root=folder, label=url, server=server, is_entry=is_entry, **_run(options, intent)
+        )
+        with in_place.explaining_second_audit():
+            yield DryRun(in_place) if options.dry_run else in_place
+
+
+def _run(options: WriteOptions, intent: object) -> dict[str, Any]:
+    """The arguments that every `Journalled` applier takes."""
+    return {
+        "fingerprint": fingerprint(options, intent),
+        "only": options.only,
+        "reveal": options.reveal,
+        "wants_entries": options.entries is not None,
+        "journal": options.journal and str(options.journal),
+    }
 
 
 def fingerprint(options: WriteOptions, intent: object) -> RunFingerprint:

@@ -19,6 +19,7 @@ from kvaudit.core.records import EventStream, Records
 from kvaudit.core.request import Request
 from kvaudit.core.scope import FIELDS, Scope
 from kvaudit.core.selection import ByTenant, Selector
+from kvaudit.core.urls import is_url
 from kvaudit.engines.catalog import (
     candidates,
     chat_rules,
@@ -28,7 +29,9 @@ from kvaudit.engines.catalog import (
     get_engine,
     get_scheme,
     layouts,
+    listed_layouts,
     log_readers,
+    remote_layouts,
 )
 from kvaudit.engines.row import LostSalts
 from kvaudit.evidence.events.reader import is_event_file, read_events
@@ -37,6 +40,7 @@ from kvaudit.evidence.requests import RequestLog, Tally, Tokenizer
 from kvaudit.evidence.source import Evidence, LogEvidence
 from kvaudit.files.output import check_output
 from kvaudit.files.text import TextInput
+from kvaudit.migration.remote.journal import open_server, unfinished_run_notices
 from kvaudit.migration.unfinished import blaming_unfinished_run, in_place_run_notices
 from kvaudit.pipeline.no_target import evidence_target
 from kvaudit.pipeline.options import Paths, ScanOptions, paths
@@ -45,6 +49,7 @@ from kvaudit.schemes.views import SHORT
 from kvaudit.stores.backend import FolderBackend
 from kvaudit.stores.events import event_target
 from kvaudit.stores.listing import read_listing
+from kvaudit.stores.remote.target import read_remote
 from kvaudit.stores.snapshot import is_snapshot
 from kvaudit.stores.snapshot.target import read_snapshot
 from kvaudit.stores.store import read_store
@@ -99,7 +104,7 @@ class Inputs:
 @contextmanager
 def start(options: ScanOptions) -> Iterator[Workers]:
     """Starts the hashing workers. If a stage fails, an unfinished migration is reported first."""
-    path = None if options.target is None else Path(options.target)
+    path = None if options.target is None or is_url(options.target) else Path(options.target)
     if options.entries is not None:
         check_output(Path(options.entries), options.inputs, path)
     with (
@@ -134,6 +139,9 @@ def open_inputs(
     if options.target is None:
         yield with_evidence(evidence_target(log, ledgers, options))
         return
+    if is_url(options.target):
+        yield with_evidence(_open_remote(str(options.target), options, depth))
+        return
     path = Path(options.target)
     before = [notice for notice in in_place_run_notices(path) if notice.is_doubt]
     for target in _possible_targets(path, options):
@@ -141,6 +149,14 @@ def open_inputs(
         after = in_place_run_notices(path, target.nested)  # a run may have begun meanwhile
         target = replace(target, notices=(*dict.fromkeys([*before, *after]), *target.notices))
         yield with_evidence(target)
+
+
+def _open_remote(url: str, options: ScanOptions, depth: Depth) -> Target:
+    server, folder = open_server(url, options.journal, options.rate)
+    before = unfinished_run_notices(folder, url)
+    target = read_remote(server, url, remote_layouts(), options.only).with_pages_read(depth)
+    unfinished = before or unfinished_run_notices(folder, url)
+    return replace(target, notices=(*unfinished, *target.notices))
 
 
 def _real_scopes(inputs: Inputs, selectors: Sequence[Selector]) -> Iterator[Scope]:
@@ -171,7 +187,7 @@ def _possible_targets(path: Path, options: ScanOptions) -> Iterator[Target]:
         return
     text = TextInput(path)
     if not is_event_file(text, event_readers()):
-        yield read_listing(text, layouts(), options.only)
+        yield read_listing(text, listed_layouts(), options.only)
         return
     if options.only:
         raise InputError(

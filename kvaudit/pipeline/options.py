@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvaudit.core.errors import InputError
 from kvaudit.core.scope import ADAPTER_FIELDS, SECRET_FIELDS
+from kvaudit.core.urls import is_url, refuse_passwords
 from kvaudit.files.limits import MAX_BLOCK_SIZE
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
 
 REQUIRABLE = (*SECRET_FIELDS, "adapter", *ADAPTER_FIELDS)
+RATE_HELP = "For a URL: at most N operations a second, on a server that is in use."
+JOURNAL_HELP = "For a URL: where its journals are kept. Default: ~/.local/state/kvaudit."
 
 
 class Flag(NamedTuple):
@@ -115,12 +118,16 @@ class ScanOptions:
     scheduler: str | None = _speed(
         "--scheduler ADDRESS", "Hash on this Dask cluster. The log is sent to it."
     )
+    rate: float | None = _speed("--rate N", RATE_HELP)
+    journal: PathLike | None = _output("--journal DIR", JOURNAL_HELP)
     executor: Executor | None = None
     """Any executor to hash on. It is left open."""
     pictures: bool = False
     """Also gather what the HTML report draws, as `--format html` does."""
 
     def __post_init__(self) -> None:
+        check_target(self.target, self.journal, self.rate)
+        refuse_passwords(*self.inputs)
         if self.block_size is not None and not 1 <= self.block_size <= MAX_BLOCK_SIZE:
             raise InputError(f"--block-size must be between 1 and {MAX_BLOCK_SIZE:,}")
         if self.jobs is not None and self.jobs < 1:
@@ -215,6 +222,9 @@ class MigrateOptions(ModelOptions, WriteOptions):
         "--new-adapter-path NAME=PATH",
         "Where the new release loads an adapter from, if that has changed.",
         {},
+    )
+    model_name: str | None = _result(
+        "--model-name NAME", "The model as LMCache spells it, if names on S3 have _ for its /."
     )
     same_layout: bool = _result(
         "--same-layout",
@@ -375,6 +385,12 @@ class CheckOptions:
         """The file that `against` names, if it is not a scheme or a function."""
         match = isinstance(self.against, str) and re.fullmatch(r"(.*\.py)(:[^:]*)?", self.against)
         return match[1] if match else None
+
+
+def check_target(target: PathLike | None, journal: PathLike | None, rate: float | None) -> None:
+    refuse_passwords(target, journal)
+    if not is_url(target) and (journal, rate) != (None, None):
+        raise InputError("--journal and --rate need a URL as the TARGET")
 
 
 def names(given: str | Iterable[str]) -> list[str]:

@@ -37,7 +37,11 @@ class Planned:
 
 
 def plan_migration(
-    audit: Audit, options: ScanOptions, like: PathLike | None = None, same_layout: bool = False
+    audit: Audit,
+    options: ScanOptions,
+    like: PathLike | None = None,
+    same_layout: bool = False,
+    model_name: str | None = None,
 ) -> Planned:
     explanation, coverage = audit.explanation, tuple(_coverage_notices(audit, options))
     if explanation is None:
@@ -49,12 +53,18 @@ def plan_migration(
             "pages depend on other tokens and none can be migrated. Start that release on an "
             "empty cache"
         )
-    upgrade = Upgrade(old, new, Path(like) if like else None, same_layout)
+    upgrade = Upgrade(old, new, Path(like) if like else None, same_layout, model_name)
     destination = audit.target.destination(upgrade)
     writers = [scheme for scheme in explanation.generations if scheme != new] or [new]
     unproven = audit.model_check.unproven if audit.model_check else False
     plan = plan_rekeying(
-        facts, explanation.judgement, writers, moved or new, destination.reform, unproven
+        facts,
+        explanation.judgement,
+        writers,
+        moved or new,
+        destination.reform,
+        unproven,
+        audit.target.halves,
     )
     if destination.unnamed_refusal and UNNAMED in plan.dropped:
         refusals = (*destination.refusals, destination.unnamed_refusal)
@@ -105,6 +115,7 @@ def obstacles(audit: Audit, planned: Planned, *, lacks_trust: bool) -> Iterator[
     yield from (doubt.text for doubt in doubts)
     if explanation is None:
         return
+    yield from planned.destination.obstacles if planned.destination else ()
     if "low-coverage" in codes:
         yield f"To migrate anyway and drop the unknown entries, lower --min-coverage. {_START_COLD}"
     new = explanation.moved or explanation.new

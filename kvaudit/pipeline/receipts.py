@@ -59,8 +59,10 @@ def write_invalidate_receipt(
 
 def write_purge_receipt(receipt: PathLike | None, result: PurgeResult) -> None:
     if receipt is not None:
-        removal = Removal(result.pages, "links" if result.linked else None)
-        fields = {"files": result.files, "erased": result.files > 0 and not result.linked}
+        removal = Removal(
+            result.pages, "links" if result.linked else "versions" if result.versioned else None
+        )
+        fields = {"files": result.files, "erased": result.files > 0 and not removal.kept_in}
         _write(receipt, "purge", result.target, removal, fields)
 
 

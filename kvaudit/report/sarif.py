@@ -19,6 +19,7 @@ from kvaudit.core.findings import RULES, Finding, Severity
 from kvaudit.core.request import Location
 from kvaudit.core.results import CheckResult
 from kvaudit.core.scope import SECRET_FIELDS
+from kvaudit.core.urls import is_url
 from kvaudit.report.common import (
     Result,
     Run,
@@ -189,6 +190,8 @@ def _repository() -> Path:
 
 def _artifact(file: str, root: Path) -> dict[str, str]:
     """Always a relative URI. A file outside the repository counts from the filesystem's root."""
+    if is_url(file):  # no file, so its parts stand in for one
+        return {"uri": quote(file.replace("://", "/", 1)), "uriBaseId": REPOSITORY}
     for resolve in (os.path.abspath, os.path.realpath):
         if (path := Path(resolve(file))).is_relative_to(root):
             return {"uri": _uri(path.relative_to(root)), "uriBaseId": REPOSITORY}

@@ -26,6 +26,7 @@ from kvaudit.core.results import (
     SchemeSummary,
 )
 from kvaudit.core.scope import Scope
+from kvaudit.core.urls import is_url
 from kvaudit.engines.catalog import get_scheme, scheme_label
 from kvaudit.report.common import Result, counted, outcomes, subject
 
@@ -308,8 +309,9 @@ def _scan_steps(result: ScanResult, repeated: Sequence[str] | None) -> Iterator[
             shlex.join([*again, "--requests", "DIR"]),
         )
     if can_roll_back(result):
+        journal = ["--journal", result.journal] if result.journal else []
         for name, purpose in _AFTER_IN_PLACE.items():
-            yield Step(purpose, shlex.join(["kvaudit", name, _argument(subject(result))]))
+            yield Step(purpose, shlex.join(["kvaudit", name, _argument(subject(result)), *journal]))
     if repeated is not None and (command := _migrate_command(result, repeated)):
         yield Step(_migrate_purpose(result), shlex.join(command))
 
@@ -336,6 +338,8 @@ def _migrate_command(result: ScanResult, repeated: Sequence[str]) -> list[str] |
     if result.kind in _READ_ONLY_KINDS:
         return [*command, "--dry-run", "--entries", _free_name("plan", ".jsonl", command)]
     trust = ["--trust-log"] if result.needs_trust else []
+    if is_url(result.target):
+        return [*command, *trust, "--in-place"]
     return [*command, *trust, "--out", _free_name("migrated", "", command)]
 
 

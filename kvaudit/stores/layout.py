@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvaudit.core.columns import Mask, Table
+from kvaudit.core.columns import NONE, Ids, Mask, Table
 from kvaudit.core.entries import Entries, Form
 from kvaudit.core.errors import InputError
+from kvaudit.core.numbering import Numbering
 from kvaudit.core.pages import ELEMENT_BYTES, Geometry, PageLayout, Unsupported
 from kvaudit.core.scheme import Scheme
 from kvaudit.stores.backend import Backend, Unreadable
@@ -127,6 +128,8 @@ class Layout(ABC):
     """
     sidecar = ""
     """What follows an entry's name in that of a second file, which moves and goes with it."""
+    shares_server = False
+    """Whether these are names in a server, where other applications' names cast no doubt."""
 
     @abstractmethod
     def parse(self, name: str) -> tuple[Form, bytes] | None:
@@ -145,6 +148,25 @@ class Layout(ABC):
     def settle(self, entries: Entries) -> Entries:
         """Decides the form of each ambiguous name, by looking at the other names."""
         return entries
+
+    def other_halves(self, forms: Sequence[Form]) -> Sequence[Form]:
+        """For a page that is stored as two objects, the other one's form. Else the form itself."""
+        return forms
+
+    def partners(self, entries: Entries) -> Ids | None:
+        """By entry, its other half, itself if it is whole, or NONE. None if no name is a half."""
+        if (halves := self.other_halves(entries.forms)) == entries.forms:
+            return None
+        forms: Table[Form] = Table()
+        own, other = (forms.ids(each)[entries.form] for each in (entries.forms, halves))
+        keys = Numbering().number_keys(entries.keys).astype(np.int64) << 32
+        order = np.argsort(keys | own)
+        found = order[np.searchsorted(keys | own, keys | other, sorter=order) % len(order)]
+        return np.where((keys | own)[found] == keys | other, found, NONE).astype(np.int32)
+
+    def body_of(self, name: str) -> str | None:
+        """If the engine looks this half of a pair up and then loads the other, that one's name."""
+        return None
 
     def is_metadata(self, name: str) -> bool:
         """Whether the engine keeps such a file beside its entries."""

@@ -34,6 +34,7 @@ from kvaudit.stores.names import (
     KnownLayouts,
     NamedTarget,
     NameSorter,
+    halves_of,
     hints_of,
     notices_on_names,
 )
@@ -106,6 +107,7 @@ def read_listing(
         kind="listing",
         entries=store.entries,
         hints=hints_of(layout, store),
+        halves=halves_of(layout, store),
         notices=tuple(notices),
         unplanned_files=sorter.others[TEMPORARY],
         layout=layout,

@@ -12,7 +12,7 @@ from itertools import islice
 
 import numpy as np
 
-from kvaudit.core.columns import Ids, KeyBytes, Table
+from kvaudit.core.columns import NONE, Ids, KeyBytes, Mask, Table
 from kvaudit.core.entries import Entries, Form, SchemeHints
 from kvaudit.core.findings import Notice
 from kvaudit.core.scheme import Scheme
@@ -36,11 +36,21 @@ class KnownLayouts:
 
     def __init__(self, layouts: Sequence[Layout]) -> None:
         self.all = layouts
+        self._likeliest = list(layouts)
+
+    def fits(self, name: str) -> bool:
+        """Whether a layout reads the name as an entry."""
+        for place, layout in enumerate(self._likeliest):
+            if layout.parse(name):
+                if place:
+                    self._likeliest.insert(0, self._likeliest.pop(place))
+                return True
+        return False
 
     def best_fit(self, names: Iterable[str]) -> Layout | None:
         """The layout that fits most of the first names that any layout fits."""
-        fitting = (layout for name in names for layout in self.all if layout.parse(name))
-        votes = list(islice(fitting, _VOTES))
+        fitting = (next((each for each in self.all if each.parse(name)), None) for name in names)
+        votes = list(islice(filter(None, fitting), _VOTES))
         return max(self.all, key=votes.count) if votes else None
 
     def lowered(self, name: str) -> str:
@@ -121,7 +131,7 @@ class NameSorter:
         for kind in self._other_layouts:
             if self.others[kind]:
                 yield f"{kind}: {self.others[kind]:,}. This is {self.layout.title}. {_CHOOSE}"
-        if self.others[STRAY] > len(self._form) > 0:
+        if self.others[STRAY] > len(self._form) > 0 and not self.layout.shares_server:
             yield (
                 f"More names are in no known format ({self.others[STRAY]:,}) than are entries "
                 f"({len(self._form):,}), and they may be unaudited pages. If they are not, choose "
@@ -157,6 +167,11 @@ class NamedTarget(Target):
 
     def destination(self, upgrade: Upgrade) -> Destination:
         return self.layout.destination(self.store, upgrade)
+
+
+def halves_of(layout: Layout, store: Store) -> Mask | None:
+    partners = layout.partners(store.entries)
+    return None if partners is None else np.equal(partners, NONE)
 
 
 def hints_of(layout: Layout, store: Store) -> SchemeHints:

@@ -75,7 +75,7 @@ class _Files(PageSource):
         models = {kind.model for kind in self._kinds if isinstance(kind, PageKind)} - {""}
         if len(models) > 1:
             raise InputError(
-                f"--model: {target.path} holds pages of {len(models)} models. Choose one model's "
+                f"--model: {target.label} holds pages of {len(models)} models. Choose one model's "
                 "names with --only TEXT"
             )
 
@@ -86,8 +86,10 @@ class _Files(PageSource):
         return kind.layouts(geometry, block_size)
 
     def read(self, entry: int) -> bytes | None:
-        data = self._target.store.read(entry)
-        return data and data[self._target.layout.header_size(data, len(data)) :]
+        target, name = self._target, self._target.entries.name(entry)
+        body = None if target.halves is None else target.layout.body_of(name)
+        data = target.backend.read(body or name)
+        return data and data[target.layout.header_size(data, len(data)) :]
 
     def _kind_of(self, form: Form) -> PageKind | str:
         kind = self._target.layout.page_kind(self._target.store, form)

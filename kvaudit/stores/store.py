@@ -27,6 +27,7 @@ from kvaudit.stores.names import (
     KnownLayouts,
     NamedTarget,
     NameSorter,
+    halves_of,
     hints_of,
     notices_on_names,
 )
@@ -79,13 +80,16 @@ class StoreTarget(NamedTarget):
         )
         return target.noting(Notice("no-checksum", text)) if depth is Depth.BYTES else target
 
+    def _read_bytes(self) -> int:
+        return _READ_BYTES
+
     def _contents(self, rows: np.ndarray, *, to_the_end: bool) -> list[Content | None]:
         return [self._content(row, to_the_end) for row in rows.tolist()]
 
     def _content(self, row: int, to_the_end: bool) -> Content | None:
         """None if the file has gone. Unless `to_the_end`, it stops at the first non-zero byte."""
         name, position, has_data = self.entries.name(row), 0, False
-        length = _READ_BYTES if to_the_end else HEAD_BYTES
+        length = self._read_bytes() if to_the_end else HEAD_BYTES
         try:
             while (chunk := self.backend.read(name, position, length)) is not None:
                 if not position:
@@ -96,7 +100,7 @@ class StoreTarget(NamedTarget):
                 position += len(chunk)
                 if len(chunk) < length or (has_data and not to_the_end):
                     return "data" if has_data else "zeros" if position else "empty"
-                length = _READ_BYTES
+                length = self._read_bytes()
         except Unreadable:
             return "unreadable"
         return None
@@ -167,6 +171,7 @@ def read_store(
         kind="store",
         entries=store.entries,
         hints=hints_of(layout, store),
+        halves=halves_of(layout, store),
         notices=tuple(notices),
         short=layout.short(store, size),
         unfinished=unfinished,

@@ -77,6 +77,8 @@ class Destination:
     """Whether no engine would read the result, so that a report does not suggest it."""
     unnamed_refusal: str | None = None
     """A refusal that applies only if `reform` has no name for an entry that would be carried."""
+    obstacles: tuple[str, ...] = ()
+    """What the operator must say before the new names are known."""
 
 
 UNMOVED = Destination(lambda form, suffix: form)
@@ -90,6 +92,8 @@ class Upgrade:
     """The configuration of a store that the new release has begun."""
     same_layout: bool = False
     """Whether the operator says that both releases order the bytes of a page alike."""
+    model_name: str | None = None
+    """The model as the engine spells it, for names that do not show all of that."""
 
 
 class Stock(NamedTuple):
@@ -121,6 +125,8 @@ class Target:
     """Temporary files, each under the key that it was being written for, or zeros if none shows."""
     unplanned_files: int = 0
     """Temporary files that no plan can name."""
+    halves: Mask | None = None
+    """If pages are stored as pairs: the entries whose other half is missing."""
 
     @property
     def label(self) -> str:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from kvaudit.engines.lmcache import keys, mp_keys
 from kvaudit.engines.lmcache.gds_store import GdsLayout
+from kvaudit.engines.lmcache.mp_remote_store import RemoteL2Layout
 from kvaudit.engines.lmcache.mp_store import L2Layout
+from kvaudit.engines.lmcache.remote_store import RemoteLayout
 from kvaudit.engines.lmcache.store import InProcessLayout
 from kvaudit.engines.row import Engine, InFront, Installed, LostSalts
 from kvaudit.schemes.table import Caveat
@@ -33,6 +35,7 @@ ENGINE = Engine(
         "integer ones of vLLM up to 0.10.1, are not covered.",
     ),
     layouts=(InProcessLayout(), GdsLayout()),
+    remote_layouts=(RemoteLayout(),),
     installed=Installed(f"{__package__}.installed", environment=_NO_REPORTS),
     in_front=_VLLM,
     evidence_advice=_EVIDENCE_ADVICE,
@@ -50,6 +53,7 @@ MP_ENGINE = Engine(
         "Blocks from the first media input on get no key.",
     ),
     layouts=(L2Layout(),),
+    remote_layouts=(RemoteL2Layout(),),
     installed=Installed(f"{__package__}.mp_installed", environment=_NO_REPORTS),
     in_front=_VLLM,
     evidence_advice=_EVIDENCE_ADVICE,

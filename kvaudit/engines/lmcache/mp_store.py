@@ -63,7 +63,7 @@ class Object(Form):
 
     def under(self, scheme: Scheme, suffix: str) -> Object:
         group = "" if scheme.name in _GROUPLESS else self.group or "@0"
-        return Object(scheme.key_size, suffix, self.worker, group)
+        return replace(self, key_size=scheme.key_size, suffix=suffix, group=group)
 
 
 _form = lru_cache(maxsize=4096)(Object)
@@ -74,7 +74,7 @@ class L2Layout(Layout):
     engines = ("lmcache-mp",)
     hash_pattern = r"@0[xX]H{8,}(?:@H{1,8})?@H{16,64}(?=(?:@[^/]*)?\.data\Z)"
 
-    def sample_form(self, scheme: Scheme, suffix: str) -> Form:
+    def sample_form(self, scheme: Scheme, suffix: str) -> Form | None:
         return Object(0, worker="model@0x01000100").under(scheme, suffix)
 
     def parse(self, name: str) -> tuple[Form, bytes] | None:
@@ -112,26 +112,12 @@ class L2Layout(Layout):
         return PageKind(_model_and_rank(form)[0], names.AXES, rank=rank, ranks=ranks)
 
     def damaged(self, store: Store, sizes: Sizes) -> Mask:
-        wrong: Mask = super().damaged(store, sizes) & ~self._compressed(store, sizes)
+        wrong: Mask = super().damaged(store, sizes) & ~compressed(self.classes(store), store, sizes)
         return wrong
 
     def size_notes(self, store: Store, sizes: Sizes) -> Iterator[str]:
-        if self._compressed(store, sizes).any():
+        if compressed(self.classes(store), store, sizes).any():
             yield _COMPRESSED
-
-    def _compressed(self, store: Store, sizes: Sizes) -> Mask:
-        """The files of each class whose sizes nearly all differ, which shows compression."""
-        compressed = np.zeros(len(sizes), np.bool_)
-        hashes = store.entries.keys.view(np.uint64)[:, 0]
-        for members in rows_by_class(self.classes(store)):
-            rows = members[sizes[members] > 0]
-            # Two tenants' copies of one chunk compress alike, so each hash counts once.
-            distinct = rows[np.unique(hashes[rows], return_index=True)[1]]
-            found, counts = np.unique(sizes[distinct], return_counts=True)
-            if len(rows) and 4 * counts.max() <= len(distinct):
-                # If several files have the same round largest size, the others were cut short.
-                compressed[rows] = counts[-1] == 1 or found[-1] % _RAW_PAGE_UNIT != 0
-        return compressed
 
     def destination(self, store: Store, upgrade: Upgrade) -> Destination:
         objects = [form for form in store.forms if isinstance(form, Object)]
@@ -144,6 +130,21 @@ class L2Layout(Layout):
         return leaving_behind(obstacles, store, replace(plain, warnings=warnings))
 
 
+def compressed(classes: np.ndarray, store: Store, sizes: Sizes) -> Mask:
+    """The files of each class whose sizes nearly all differ, which shows compression."""
+    differ = np.zeros(len(sizes), np.bool_)
+    hashes = store.entries.keys.view(np.uint64)[:, 0]
+    for members in rows_by_class(classes):
+        rows = members[sizes[members] > 0]
+        # Two tenants' copies of one chunk compress alike, so each hash counts once.
+        distinct = rows[np.unique(hashes[rows], return_index=True)[1]]
+        found, counts = np.unique(sizes[distinct], return_counts=True)
+        if len(rows) and 4 * counts.max() <= len(distinct):
+            # If several files have the same round largest size, the others were cut short.
+            differ[rows] = counts[-1] == 1 or found[-1] % _RAW_PAGE_UNIT != 0
+    return differ
+
+
 def _model_and_rank(form: Form) -> list[str]:
     assert isinstance(form, Object)
-    return form.worker.rpartition("/")[2].split("@")
+    return form.worker.rpartition("/")[2].rsplit("@", 1)

@@ -13,6 +13,8 @@ from kvaudit.core.scheme import Scheme
 
 DISK, CONNECTOR = "pt", "data"
 GDS = ("kvcache.safetensors", "weka1")
+REMOTE = "remote"
+"""Stands in for the extension that a name in a server lacks."""
 DASH, SEPARATOR = "-", "-SEP-"
 AXES = ("KLNHD", "LNKHD", "LNHKD")
 """The orders in which a chunk's tensor may be stored."""
@@ -41,7 +43,7 @@ _OLDER_GENERATIONS = {
 
 _FILE = re.compile(
     r"(.+?)(@[0-9]+@[0-9]+)@([0-9a-f]{64}|0|-?[1-9a-f][0-9a-f]{0,77})"
-    r"(@[a-z][a-z0-9_]*|)(@[0-9]+|)(@.*%.*|)\.(data|pt|kvcache\.safetensors|weka1)",
+    r"(@[a-z][a-z0-9_]*|)(@[0-9]+|)(@.*%.*|)\.(data|pt|kvcache\.safetensors|weka1|remote)",
     re.DOTALL,
 )
 _FORMATS = ("vllm", "sgl", "huggingface")
@@ -52,9 +54,14 @@ def _spellings(scheme: Scheme) -> tuple[Spelling, ...]:
 
 
 def _slash(backend: str, spelling: Spelling) -> str:
-    if backend in GDS:
-        return "/"  # the whole key is percent-encoded
+    if backend in GDS or backend == REMOTE:
+        return "/"  # GDS percent-encodes the whole key
     return SEPARATOR if backend == CONNECTOR and spelling.has_dtype else DASH
+
+
+def flatten(text: str) -> str:
+    """As the S3 connectors spell it."""
+    return text.replace("/", "_")
 
 
 def read_back(text: str, slash: str) -> str:

@@ -33,6 +33,7 @@ from kvaudit.stores.layout import (
 from kvaudit.stores.target import Destination, Upgrade
 
 _FIRST_GROUP = Struct("<7i")
+HEADER_BYTES = _FIRST_GROUP.size
 _GROUP_BYTES = 20
 _MOST_CODES = 32
 
@@ -69,10 +70,10 @@ class Header(NamedTuple):
 
 
 def _read_header(store: Store, row: int) -> Header | None:
-    return _header(store.read(row, 0, _FIRST_GROUP.size) or b"")
+    return parse_header(store.read(row, 0, _FIRST_GROUP.size) or b"")
 
 
-def _header(data: bytes) -> Header | None:
+def parse_header(data: bytes) -> Header | None:
     if len(data) < _FIRST_GROUP.size:
         return None
     payload, memory_format, dtype, *shape = _FIRST_GROUP.unpack_from(data)
@@ -92,7 +93,7 @@ def _differs_from_header(store: Store, rows: np.ndarray, sizes: Sizes) -> Mask:
         except Unreadable:
             unreadable[index] = True
             continue
-        header = _header(head or b"")
+        header = parse_header(head or b"")
         payloads[index], exists[index] = header.payload if header else 0, head is not None
     more = sizes[rows] - payloads - _FIRST_GROUP.size
     possible = (payloads > 0) & (more >= 0) & (more % _GROUP_BYTES == 0)
@@ -114,7 +115,10 @@ class InProcessLayout(Layout):
         return parsed and replace(parsed[0], spelling=names.CURRENT).under(scheme, suffix)
 
     def parse(self, name: str) -> tuple[Form, bytes] | None:
-        return names.parse_chunk(name)
+        return self.parse_as(name, names.DECIMAL)
+
+    def parse_as(self, name: str, untyped: names.Spelling) -> tuple[Form, bytes] | None:
+        return names.parse_chunk(name, untyped)
 
     def settle(self, entries: Entries) -> Entries:
         """One hex hash in 2,000 looks decimal. Reads those as hex if most untyped names are hex."""
@@ -129,7 +133,7 @@ class InProcessLayout(Layout):
         forms.ids(entries.forms)
         form = entries.form.copy()
         for row in np.flatnonzero(decimal).tolist():
-            if parsed := names.parse_chunk(entries.name(row), names.HEX):
+            if parsed := self.parse_as(entries.name(row), names.HEX):
                 form[row], entries.keys[row, : len(parsed[1])] = forms.id(parsed[0]), [*parsed[1]]
         used, dense = np.unique(form, return_inverse=True)
         return replace(entries, form=dense.astype(np.int32), forms=[forms.values[n] for n in used])
@@ -148,7 +152,7 @@ class InProcessLayout(Layout):
         return Rank(int(rank), int(ranks))
 
     def header_size(self, head: bytes, size: int) -> int:
-        header = _header(head)
+        header = parse_header(head)
         more = size - header.payload - _FIRST_GROUP.size if header else -1
         return _FIRST_GROUP.size + more if more >= 0 and more % _GROUP_BYTES == 0 else 0
 
@@ -189,13 +193,18 @@ class InProcessLayout(Layout):
                 short[members] = False
         return short
 
+    def headers(self, store: Store, rows: np.ndarray) -> Iterator[tuple[int, Header | None]]:
+        """Of those rows, all of one form, that can have a header."""
+        if _chunk(store.forms[store.entries.form[rows[0]]]).backend == CONNECTOR:
+            yield from ((row, _read_header(store, row)) for row in rows.tolist())
+
     def notes(self, store: Store) -> Iterator[str]:
         if any(chunk.backend == DISK for chunk in _chunks(store)):
             yield _DEAD_AFTER_RESTART
 
     def destination(self, store: Store, upgrade: Upgrade) -> Destination:
         plain, new = super().destination(store, upgrade), upgrade.new
-        completed = _with_missing_parts(store, new)
+        completed = _with_missing_parts(self, store, new)
         obstacles = {form: why for form, why in completed.items() if isinstance(why, str)}
         moves = upgrade.old != new and any(chunk.backend == CONNECTOR for chunk in _chunks(store))
         destination = Destination(
@@ -215,7 +224,9 @@ def _chunks(source: Store | Entries) -> list[Chunk]:
     return [_chunk(form) for form in source.forms]
 
 
-def _with_missing_parts(store: Store, new: Scheme) -> dict[Form, Chunk | str]:
+def _with_missing_parts(
+    layout: InProcessLayout, store: Store, new: Scheme
+) -> dict[Form, Chunk | str]:
     """Each form with the parts that its new name needs, or why they cannot be known."""
     chunks = _chunks(store)
     models = defaultdict(set)
@@ -235,7 +246,7 @@ def _with_missing_parts(store: Store, new: Scheme) -> dict[Form, Chunk | str]:
                 return _DASH_IN_MODEL
             chunk = replace(chunk, model=min(known))
         if after.spelling.has_dtype and not chunk.dtype:
-            dtype = _dtype(store, rows) if chunk.backend == CONNECTOR else None
+            dtype = _dtype(store, layout.headers(store, rows))
             return replace(chunk, dtype=f"@{dtype}") if dtype else _NO_DTYPE
         return chunk
 
@@ -243,11 +254,10 @@ def _with_missing_parts(store: Store, new: Scheme) -> dict[Form, Chunk | str]:
     return {chunk: complete(chunk, rows) for chunk, rows in by_form}
 
 
-def _dtype(store: Store, rows: np.ndarray) -> str | None:
+def _dtype(store: Store, headers: Iterator[tuple[int, Header | None]]) -> str | None:
     """The dtype that every header gives. Sizes can be equal, so each file is read."""
     found = set()
-    for row in rows.tolist():
-        header = _read_header(store, row)
+    for row, header in headers:
         if header or not store.entries.damaged[row]:
             found.add(header.dtype if header else None)
         if None in found or len(found) > 1:

@@ -6,6 +6,7 @@ from kvaudit.engines.row import Engine, Installed, Server
 from kvaudit.engines.sglang.events import SglangReader
 from kvaudit.engines.sglang.keys import GENERATIONS
 from kvaudit.engines.sglang.log import SglangLog
+from kvaudit.engines.sglang.mooncake_store import SglangMooncakeLayout
 from kvaudit.engines.sglang.store import SglangLayout
 
 ENGINE = Engine(
@@ -23,6 +24,7 @@ ENGINE = Engine(
         "The event schemes do not cover 1.0.1's reserved salts, or its tokens from 1,000,000 up.",
     ),
     layouts=(SglangLayout(),),
+    remote_layouts=(SglangMooncakeLayout(),),
     evidence_advice=(
         "Start SGLang on an empty store with `--log-requests --log-requests-level 3`, and save its "
         "log in a folder DIR. That log holds prompts, and has tokens only for requests that are "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -256,8 +256,6 @@ class SglangLayout(Layout):
     def destination(self, store: Store, upgrade: Upgrade) -> Destination:
         plain, new = super().destination(store, upgrade), _span(upgrade.new, as_given=True)
         wants_dtype, dtype = new[0] >= DTYPE_IN_NAME, upgrade.new.options.get("dtype")
-        # A detected scheme that equals the new one is the same object: its release is not known.
-        old = _span(upgrade.old, as_given=upgrade.old is not upgrade.new)
         pages = _pages(store)
         obstacles: dict[Form, str] = {
             page: _NAMES_DIFFER
@@ -266,12 +264,7 @@ class SglangLayout(Layout):
         }
         if not wants_dtype:
             obstacles |= {page: _DTYPE_UNREAD for page in pages if page.names_dtype}
-        warnings, refusals = [], []
-        for change, text in _page_changes(pages, upgrade):
-            if old[1] < change <= new[0] or new[1] < change <= old[0]:
-                refusals.append(text.format("This upgrade crosses"))
-            elif old[0] < change <= new[1] or new[0] < change <= old[1]:
-                warnings.append(text.format("This upgrade may cross"))
+        warnings, refusals = layout_changes(pages, upgrade)
         if dtype and (others := sorted({page.dtype for page in pages} - {"", dtype})):
             warnings.append(_OTHER_DTYPE.format(", ".join(others), dtype))
         cautious = replace(plain, warnings=tuple(warnings), refusals=tuple(refusals))
@@ -295,7 +288,20 @@ def _span(scheme: Scheme, *, as_given: bool = False) -> tuple[Release, Release]:
     return _SPANS.get(scheme.name, _NEWEST_SPAN)
 
 
-def _page_changes(pages: list[Page], upgrade: Upgrade) -> Iterator[tuple[Release, str]]:
+def layout_changes(pages: Sequence[Page], upgrade: Upgrade) -> tuple[list[str], list[str]]:
+    """Warnings if the upgrade may cross a change in a page's bytes, and refusals if it does."""
+    # A detected scheme that equals the new one is the same object: its release is not known.
+    old = _span(upgrade.old, as_given=upgrade.old is not upgrade.new)
+    new, warnings, refusals = _span(upgrade.new, as_given=True), [], []
+    for change, text in _page_changes(pages, upgrade):
+        if old[1] < change <= new[0] or new[1] < change <= old[0]:
+            refusals.append(text.format("This upgrade crosses"))
+        elif old[0] < change <= new[1] or new[0] < change <= old[1]:
+            warnings.append(text.format("This upgrade may cross"))
+    return warnings, refusals
+
+
+def _page_changes(pages: Sequence[Page], upgrade: Upgrade) -> Iterator[tuple[Release, str]]:
     """The releases that changed a file's format without changing its name."""
     if not all(page.names_model for page in pages):
         yield RAW_PAGES, _ARCHIVES_END

@@ -9,6 +9,8 @@ from kvaudit.engines.trtllm.keys import GENERATIONS
 from kvaudit.engines.trtllm.store import MooncakeLayout, TrtllmConnectorLayout
 from kvaudit.schemes.table import Caveat
 
+_MOONCAKE = MooncakeLayout()
+
 ENGINE = Engine(
     name="trtllm",
     title="TensorRT-LLM",
@@ -33,7 +35,8 @@ ENGINE = Engine(
         "String salts became ids with blake3 until June 2026, and V2 uses sha256 since July. Which "
         "release candidate brought each change is not known.",
     ),
-    layouts=(TrtllmConnectorLayout(), MooncakeLayout()),
+    layouts=(TrtllmConnectorLayout(), _MOONCAKE),
+    remote_layouts=(_MOONCAKE,),
     event_readers=(TrtllmJsonReader, TrtllmZmqReader),
     installed=Installed(f"{__package__}.installed", options=("part",)),
     salt_ids=tuple(SALT_IDS.values()),

@@ -60,6 +60,7 @@ class MooncakeLayout(Layout):
     title = "TensorRT-LLM's Mooncake store"
     engines = ("trtllm",)
     spells_keys_in_hex = True
+    shares_server = True
     hash_pattern = r"/t[0-9]+b[0-9]+/H{32}\Z"
 
     def parse(self, name: str) -> tuple[Form, bytes] | None:

@@ -10,6 +10,9 @@ from kvaudit.engines.vllm.keys import GENERATIONS
 from kvaudit.engines.vllm.log import VllmLog
 from kvaudit.engines.vllm.store import VllmLayout
 
+_TIER = VllmLayout()
+"""The object tier has the names of the filesystem tier."""
+
 ENGINE = Engine(
     name="vllm",
     title="vLLM",
@@ -19,7 +22,8 @@ ENGINE = Engine(
         "Release 0.15 was not examined; those on both sides of it agree.",
         "Prompt embeddings, and hashes that a front end supplies (0.34 on), are not covered.",
     ),
-    layouts=(VllmLayout(), VllmConnectorLayout()),
+    layouts=(_TIER, VllmConnectorLayout()),
+    remote_layouts=(_TIER,),
     evidence_advice=(
         "Install kvaudit beside vLLM, and start it on an empty store with "
         "`KVAUDIT_TAP=DIR vllm serve ...`. The tap writes each request's keys to DIR, and no "
