@@ -22,7 +22,7 @@ $(TORCH): tests/install_torch.py | $(INSTALLED)
 	touch $@
 
 $(READY): $(INSTALLED) $(TORCH)
-	$(BIN)/pip install --quiet --editable '.[dask,dev,model,runtime]'
+	$(BIN)/pip install --quiet --editable '.[dask,dev,model,redis,runtime,s3]'
 	touch $@
 
 demo: $(INSTALLED)
@@ -77,6 +77,7 @@ gate: $(READY)
 
 engines: $(READY)
 	$(BIN)/python -m tests.engines.real.install
+	$(BIN)/pip install --quiet --editable '.[mooncake]'
 
 test-engines: engines
 	$(BIN)/pytest -q -rs -m engines

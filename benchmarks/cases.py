@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from itertools import chain, repeat
 from pathlib import Path
 
-from benchmarks import baseline, limits, targets, workload
+from benchmarks import bare_loops, baseline, limits, targets, workload
 from benchmarks.measure import Run, best, cpu_seconds, in_turns, kvaudit, run
+from tests.remote import servers
 
 Row = tuple[str, str, str]
 """What, kvaudit's figure, and what to compare it with."""
@@ -214,6 +215,48 @@ def pages(bench: Bench) -> Iterator[Row]:
     )
 
 
+def redis(bench: Bench) -> Iterator[Row]:
+    with servers.plain_redis() as store:
+        yield _in_server(bench, store, bench.count(1_000_000), "Redis keys")
+
+
+def s3(bench: Bench) -> Iterator[Row]:
+    with servers.plain_s3() as store:
+        yield _in_server(bench, store, bench.count(20_000), "S3 objects")
+
+
+def _in_server(bench: Bench, store: servers.Store, count: int, what: str) -> Row:
+    """Every object is renamed, as from LMCache 0.4.3 to 0.5.6."""
+    log = bench.folder / "chunks.jsonl"
+    workload.write_log(log, workload.unrelated(-(-count // 100), 1600))
+    names = list(targets.l2_names(log))
+    os.environ |= store.env
+    upgrade = "--from", "lmcache-mp@0.4.3", "--to", "lmcache-mp@0.5.6", "--engine", "none"
+    options = *upgrade, "--trust-log", "--in-place", "--journal", bench.folder / "journals"
+
+    def renaming(command: Callable[[], Run]) -> Run:
+        store.wipe()
+        store.load({name: os.urandom(512) for name in names})
+        measured = command()
+        if sum("@0@" in name for name in set(store.names())) != len(names):
+            raise SystemExit(f"not all {what} were renamed")
+        return measured
+
+    loop = sys.executable, bare_loops.__file__, store.url
+    least, same, ours = in_turns(
+        1,
+        lambda: renaming(lambda: run(*loop, "least")),
+        lambda: renaming(lambda: run(*loop, "same")),
+        lambda: renaming(lambda: kvaudit("migrate", store.url, "--requests", log, *options)),
+    )
+    return (
+        f"`migrate --in-place`, {len(names):,} {what}",
+        f"{ours}: {ours.seconds / same.seconds:.2f} times the loop, with the audit",
+        f"a bare loop of the same operations: {same.seconds:.2f} s; "
+        f"one that only lists and renames: {least.seconds:.2f} s",
+    )
+
+
 def start(bench: Bench) -> Iterator[Row]:
     python = best(5, lambda: run(sys.executable, "-c", ""))
     yield (
@@ -238,5 +281,8 @@ def _writing(bench: Bench, write: Callable[[Path], Run]) -> Run:
 
 CASES = {
     case.__name__: case
-    for case in (small, whole, ledger, scaling, shapes, tenants, records, folder, pages, start)
+    for case in (
+        *(small, whole, ledger, scaling, shapes, tenants, records, folder, pages),
+        *(redis, s3, start),
+    )
 }

@@ -35,6 +35,14 @@ def write_folder(path: Path, log: Path, files: int) -> None:
         (path / name).write_bytes(b"page")
 
 
+def l2_names(log: Path) -> Iterator[str]:
+    """What LMCache 0.4.3's multiprocess server stores in Redis or S3."""
+    scheme = kvaudit.get_scheme("lmcache-mp@0.4.3")
+    for request in read_log(log):
+        for key in scheme.keys(kvaudit.Request.of(request), BLOCK):
+            yield f"model@01000100@{key.hex()}"
+
+
 def write_events(path: Path, log: Path, blocks: int) -> None:
     """vLLM 0.30's events, with nothing evicted: one for the new blocks of each request."""
     stored: set[int] = set()
