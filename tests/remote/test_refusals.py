@@ -121,7 +121,8 @@ def test_a_full_redis_with_other_types_is_migrated(kvaudit, own_server):
     store.client.rpush(odd, "job")
     store.client.set(b"\xff\n", "binary")
     store.client.config_set("maxmemory", 1)
-    assert kvaudit("migrate", url, *L2.migration).code == 0
+    run = kvaudit("migrate", url, *L2.migration)
+    assert (run.code, "another process" in run.words) == (0, False)
     assert (store.client.delete(odd), store.client.delete(b"\xff\n")) == (1, 1)
     assert store.live() == L2.migrated
 

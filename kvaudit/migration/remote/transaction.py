@@ -146,7 +146,8 @@ class RemoteTransaction:
         for batch in self._journal.batches() if aside else ():  # their new names may be taken
             left = (i.new_name for i in batch.items if i.new_name and self._aside(i.name) in aside)
             replaced += int(present.has(left).sum())
-        return Interference(len(added), replaced, int((~present.has_digests(planned)).sum()))
+        pages = sum(size is not None for size in self._server.sizes(list(added)))
+        return Interference(pages, replaced, int((~present.has_digests(planned)).sum()))
 
     def _withdraw(self, items: list[Item]) -> None:
         self._move([(item.name, self._aside(item.name)) for item in items])

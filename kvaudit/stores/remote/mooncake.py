@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import socket
 import subprocess
@@ -54,7 +55,7 @@ class Client(Server):
                 ):
                     if about["ok"] and about["values"]:
                         found[name] = int(about["values"][0]["size_"])
-                    elif about.get("error") == "OBJECT_NOT_FOUND":
+                    elif about.get("error") in ("OBJECT_NOT_FOUND", "REPLICA_IS_NOT_READY"):
                         found[name] = None
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise self._failed("the master's answer about sizes cannot be read") from None
@@ -83,6 +84,8 @@ class Client(Server):
 
     def _each(self, operation: str, calls: Sequence[tuple[Any, ...]], cost: int = 1) -> list[Any]:
         with self._lock:
+            if self._failure:
+                raise self._failure
             paced = self._paced(calls, 1, cost)
             return [self._call(self._worker, operation, *call) for (call,) in paced]
 
@@ -114,6 +117,9 @@ class Client(Server):
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
+                # It must import what this process does, and nothing from the working folder.
+                cwd="/",
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 pass_fds=[theirs.fileno()],
             )
         weakref.finalize(self, _stop, process)

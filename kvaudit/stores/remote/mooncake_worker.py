@@ -41,7 +41,10 @@ class Worker:
         if (data := self.read(old)) is None:
             return "GONE"
         _check(self._client.put(new, data))
-        if self.read(new) != data:  # a put on a name that was just taken keeps the other bytes
+        # A put succeeds and does nothing if the name has just been taken, or is being written.
+        if (stored := self.read(new)) is None:
+            raise Failure("an unfinished write holds a new name. Wait a minute for it to expire")
+        if stored != data:
             return "TAKEN"
         self.delete(old)
         return "DONE"

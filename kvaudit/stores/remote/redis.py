@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import SplitResult, unquote
 
+import hiredis
 import redis
 from redis import exceptions
 from redis.backoff import NoBackoff
@@ -150,13 +151,15 @@ class Client(Server):
         return answers
 
     def _send(self, node: Address, commands: Sequence[Command]) -> list[Any]:
-        """One pipeline. redis-py's own takes three times as long, and would repeat commands."""
+        """One pipeline. redis-py's own is several times slower, and may repeat commands."""
         with self._lock:
+            if self._failure:
+                raise self._failure
             if time.monotonic() - self._used_at > _IDLE_SECONDS:
                 self._disconnect()
             try:
                 connection = self._connections.get(node) or self._connect(node)
-                connection.send_packed_command(connection.pack_commands(commands))
+                connection.send_packed_command([b"".join(map(hiredis.pack_command, commands))])
                 answers = [_answer(connection) for _ in commands]
             except (redis.RedisError, OSError) as error:
                 self._disconnect()

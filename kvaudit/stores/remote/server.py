@@ -39,6 +39,8 @@ class Server(ABC):
 
     def __init__(self, rate: float | None) -> None:
         self._rate, self._free_at, self._turn = rate, 0.0, threading.Lock()
+        self._failure: OperationFailed | None = None
+        """Once it is set, other threads need not each wait for a timeout."""
 
     @abstractmethod
     def names(self, prefix: str = "") -> Iterator[list[str]]:
@@ -74,7 +76,8 @@ class Server(ABC):
         return False
 
     def _failed(self, cause: str) -> OperationFailed:
-        return OperationFailed(f"{self.label}: {cause}")
+        self._failure = OperationFailed(f"{self.label}: {cause}")
+        return self._failure
 
     def _paced(self, items: Sequence[T], most: int, cost: int = 1) -> Iterator[Sequence[T]]:
         """The items in batches of at most `most`. Each takes `cost` operations of `--rate`."""
