@@ -63,8 +63,8 @@ FailOn = Annotated[
 ]
 
 
-def path_or_url(target: str | None) -> str | None:
-    return target if target is None or is_url(target) else str(Path(target))
+def path_or_url(target: str | None) -> Path | str | None:
+    return target if target is None or is_url(target) else Path(target)
 
 
 def option_of_scan(name: str) -> Any:

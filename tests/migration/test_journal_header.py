@@ -80,6 +80,7 @@ def test_every_option_that_decides_a_result_is_in_the_digests():
         "reveal",
     }
     immaterial |= {"pictures", "jobs", "executor", "scheduler", "device", "receipt"}
+    immaterial |= {"journal", "rate"}
     options = _names(MigrateOptions) | _names(InvalidateOptions)
     assert options - in_intent - immaterial == {*_names(RunSettings), *EVIDENCE_OPTIONS}
 
@@ -108,6 +109,7 @@ def test_a_result_comes_back_from_the_header_as_it_went_in(cache):
         "pictures",
         "exposures",
         "inventory",
+        "journal",
     }
     only_from_check = {"example", "commands", "values"}
     assert _names(Finding) - header.report["findings"][0].keys() == only_from_check
