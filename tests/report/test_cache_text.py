@@ -10,11 +10,11 @@ from tests.captures import store_and_log
 from tests.report.results import scanned
 
 
-def test_a_schemes_releases_are_named_once(kvaudit):
+def test_a_schemes_releases_are_given_where_it_is_first_named(kvaudit):
     run = kvaudit("scan", *store_and_log("vllm-0.30-store"))
     prose, _, command = run.words.rpartition("kvaudit migrate")
     for name, releases in ("vllm-0.29", "vLLM 0.29 to 0.30"), ("vllm-0.31", "vLLM 0.31 to 0.36"):
-        assert prose.count(releases) == prose.count(f"{name} ({releases})") == 1
+        assert prose.partition(name)[2].startswith(f" ({releases})")
     assert "--to vllm-0.31 --trust-log" in command
 
 

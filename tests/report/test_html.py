@@ -47,7 +47,7 @@ def sections(page):
             ["removal", *AUDIT[:3], "findings", "notes"],
         ),
         (["scan", *store_and_log("vllm-0.35-store")], 0, "Clean No ", ["status", "schemes"]),
-        (["scan", VLLM[0]], 3, "Inconclusive The ", ["status"]),
+        (["scan", VLLM[0]], 3, "Inconclusive Without evidence", ["inventory", "next"]),
         (
             ["check", "trtllm-connector-pyhash"],
             1,
