@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import secrets
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
@@ -24,7 +25,8 @@ from kvaudit.evidence.ledger.writer import Ticket, Writer
 
 FILE_BYTES = 256 << 20
 
-_ADAPTER = "lora_name", "lora_path", "lora_id"
+_Adapter = tuple[Any, ...]
+"""Its name, path and id. Empty for the base model."""
 
 
 class SchedulerTap:
@@ -45,48 +47,56 @@ class SchedulerTap:
         header = Header(labels, size, key.id, 0, tokens=self._with_tokens and not listed.unstable)
         limit = int(os.environ.get("KVAUDIT_TAP_FILE_BYTES") or FILE_BYTES)
         self.writer = Writer(path, header, limit, logger)
-        self._running: dict[str, tuple[Ticket, Scope, Any]] = {}
+        self._running: dict[str, tuple[Ticket, _Adapter, str | None, Any]] = {}
+        self._any_salt = secrets.token_hex()
+        self._any_digest = self._digest(self._any_salt)
         logger.info("kvaudit's tap writes a ledger of %s keys into %s", " and ".join(labels), path)
 
     def admit(self, request: Any) -> None:
         try:
             if request.request_id in self._running:  # more input for a request that streams it
                 return
-            lora = request.lora_request
+            lora, salt = request.lora_request, request.cache_salt
             adapter = () if lora is None else (lora.lora_name, lora.lora_path, lora.lora_int_id)
             # Input that is still to come may have media.
             media = request.mm_features or request.resumable or request.prompt_embeds is not None
-            scope, line = self._admission(adapter, request.cache_salt, bool(media))
+            ticket = self.writer.admit(self._admission(adapter, salt, bool(media)))
             # The request lets go of its statistics at its first output.
-            admitted = self.writer.admit(line), scope, request.prefill_stats
-            self._running[request.request_id] = admitted
+            self._running[request.request_id] = ticket, adapter, salt, request.prefill_stats
         except Exception as error:
             self.writer.lose(error)
 
+    def _admission(self, adapter: _Adapter, salt: str | None, media: bool) -> bytes:
+        """A salt's digest is put into a cached line, so that a new salt costs little."""
+        if self._with_tokens or not salt:
+            return self._admission_line(adapter, salt, media)
+        line = self._admission_line(adapter, self._any_salt, media)
+        return line.replace(self._any_digest, self._digest(salt))
+
     @lru_cache(maxsize=1 << 12)  # noqa: B019 - a tap lives as long as its process
-    def _admission(
-        self, adapter: tuple[Any, ...], salt: str | None, media: bool
-    ) -> tuple[Scope, bytes]:
-        scope = Scope.of({**dict(zip(_ADAPTER, adapter, strict=False)), "salt": salt})
-        return scope, self._encoder.admission(scope, media=media, **self._salt(scope))
+    def _admission_line(self, adapter: _Adapter, salt: str | None, media: bool) -> bytes:
+        shown = salt if self._with_tokens else None
+        return self._encoder.admission(_scope(adapter, salt), media=media, salt=shown)
+
+    def _digest(self, salt: str) -> bytes:
+        return str(self._encoder.key.value(salt)).encode()
 
     def finish(self, request: Any) -> None:
         try:
             if (admitted := self._running.pop(request.request_id, None)) is None:
                 return
-            ticket, scope, stats = admitted
+            ticket, adapter, salt, stats = admitted
             is_first_pass = stats is not None and not (request.num_preemptions or request.resumable)
             cached = stats.num_cached_tokens if is_first_pass else None
-            # From 0.34 the tokens are in an array, and a slice of it would make an object for each.
-            held = getattr(request, "_all_token_ids", None)
-            tokens = copy(held) if isinstance(held, array) else request.all_token_ids[:]
+            tokens = _tokens(request)
             line = partial(
                 self._record,
-                scope=scope,
+                adapter,
+                salt,
                 tokens=tokens,
                 prompt=request.num_prompt_tokens,
                 media=tuple(map(_media, request.mm_features or ())),
-                own=request.block_hashes[:],
+                own=b"".join(request.block_hashes),
                 serving=Serving(None, request.request_id, cached, request.arrival_time),
                 streamed=request.resumable,
             )
@@ -96,29 +106,43 @@ class SchedulerTap:
 
     def _record(
         self,
-        scope: Scope,
+        adapter: _Adapter,
+        salt: str | None,
         tokens: Sequence[int],
         prompt: int,
         media: tuple[Media, ...],
-        own: list[bytes],
+        own: bytes,
         serving: Serving,
         streamed: bool,
     ) -> bytes:
         """Runs in the writer's thread."""
-        tokens, output = list(tokens), max(len(tokens) - prompt, 0)
+        tokens, output, scope = list(tokens), max(len(tokens) - prompt, 0), _scope(adapter, salt)
         request = Request(token_array(tokens), scope, media, output_length=output, serving=serving)
-        more: dict[str, Any] = {"streamed": streamed, **self._salt(scope)}
+        more: dict[str, Any] = {"streamed": streamed}
         if self._with_tokens:
-            more |= {"tokens": tokens[:prompt], "output_tokens": tokens[prompt:]}
+            more |= {"salt": salt, "tokens": tokens[:prompt], "output_tokens": tokens[prompt:]}
             more["mm"] = [item._asdict() for item in media] or None
-        return self._encoder.served(request, b"".join(own), **more)
+        return self._encoder.served(request, own, **more)
 
-    def _salt(self, scope: Scope) -> dict[str, Any]:
-        return {"salt": scope.get("salt")} if self._with_tokens else {}
+
+def _scope(adapter: _Adapter, salt: str | None) -> Scope:
+    names = "lora_name", "lora_path", "lora_id"
+    return Scope.of({**dict(zip(names, adapter, strict=False)), "salt": salt})
+
+
+def _tokens(request: Any) -> Sequence[int]:
+    """A slice would touch an object for each token, and take half of the tap's time."""
+    match getattr(request, "_all_token_ids", None):
+        case list() as held:  # up to 0.33, which never change a finished request's tokens
+            return held
+        case array() as held:
+            return copy(held)
+    tokens: list[int] = request.all_token_ids[:]
+    return tokens
 
 
 def running_scheme(config: Any) -> Scheme:
-    """The engine's scheme, by seed if one gives its root: a root is not kept in an upgrade."""
+    """The engine's scheme. It names a seed if it can, because a seed outlives an upgrade."""
     options = f"algo={config.cache_config.prefix_caching_hash_algo}"
     if lookahead := getattr(config, "num_hash_lookahead_tokens", 0):  # from 0.33
         options += f",lookahead={lookahead}"

@@ -64,6 +64,7 @@ def request(row, cached=0, **more):
         "request_id": f"request-{next(_IDS)}",
         "arrival_time": time.time(),
         "all_token_ids": tokens,
+        "_all_token_ids": tokens,
         "num_prompt_tokens": len(row["tokens"]),
         "block_hashes": keys,
         "cache_salt": row.get("salt"),
