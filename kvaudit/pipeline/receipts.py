@@ -36,6 +36,11 @@ def check_receipt(
         check_distinct({"--receipt": receipt, **other_outputs})
         if os.path.exists(receipt) and not (path.is_file() and os.access(path, os.W_OK)):
             raise InputError(f"--receipt {receipt}: is not a regular file that you may write")
+        if path.exists() and path.stat().st_size:
+            raise InputError(
+                f"--receipt {receipt}: already exists, and may be the record of an earlier run. "
+                "Name another file. Nothing was changed"
+            )
         with tempfile.TemporaryFile(buffering=0, dir=path.parent) as trial:
             trial.write(bytes(4096))
     except OSError as error:

@@ -23,6 +23,7 @@ def receipt_of(kvaudit, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, code=0):
+        (tmp_path / "receipt.json").write_text("")  # as `mktemp` leaves it
         done = kvaudit(*arguments, "--receipt", "receipt.json")
         assert done.code == code, done.words
         return json.loads((tmp_path / "receipt.json").read_text())
@@ -188,3 +189,11 @@ def test_a_receipt_that_fails_late_is_in_the_error(command, store, tmp_path, mon
         api.invalidate(
             store, requests=command[3], adapters="acme", in_place=True, receipt=tmp_path / "r"
         )
+
+
+def test_an_earlier_receipt_is_not_replaced(kvaudit, receipt_of, command, store, tmp_path):
+    first, before = receipt_of(*command, "--in-place"), names_in(store)
+    for again in (*command, "--in-place"), ("purge", store):
+        run = kvaudit(*again, "--receipt", "receipt.json")
+        assert (run.code, "already exists" in run.words, names_in(store)) == (2, True, before)
+    assert json.loads((tmp_path / "receipt.json").read_text()) == first
