@@ -221,6 +221,12 @@ class EventFile:
         else:
             self._read = text.text  # It is not msgpack, so it is safe to decode as text.
             self.head = self._head()
+            if json_lines.IN_ONE_ARRAY.match(self.head):
+                raise InputError(
+                    f"{self.label}: holds its events in one JSON array, and kvaudit needs one "
+                    "batch a line. Rewrite it with a tool that keeps 64-bit integers exact, such "
+                    "as Python's json module"
+                )
             if json_lines.START.search(self.head):
                 self.encoding, self._split = "msgpack", _json_batches
             elif _JSON.match(self.head):

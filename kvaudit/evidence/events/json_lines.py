@@ -15,6 +15,10 @@ START = re.compile(
     rb'(?m)^[ \t]*[\[{].*?"(?:BlockStored|BlockRemoved|AllBlocksCleared)"'
     rb'|\A\s*(?:\[\s*[\d.e+]+\s*,\s*\[|\{\s*"ts"\s*:[^,]+,\s*"events")'
 )
+IN_ONE_ARRAY = re.compile(
+    rb'\s*\[\s*(?:\[\s*[\d.e+]+\s*,\s*\[|\{\s*"(?:ts|events)"\s*:'
+    rb'|(?:\[|\{\s*"type"\s*:)\s*"(?:BlockStored|BlockRemoved|AllBlocksCleared)")'
+)
 _HEX = re.compile(r"(?:[0-9a-fA-F]{32}){1,2}")
 _DIGEST = re.compile(r"[A-Za-z0-9+/]{43}=")
 _BYTES_AT = {"block_hashes": 1, "parent_block_hash": 2, "extra_keys": 8}

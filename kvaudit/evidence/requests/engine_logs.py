@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from kvaudit.evidence.requests.record import FieldMap
 from kvaudit.files.errors import PARSE_ERRORS, CutShort, Malformed
+from kvaudit.files.limits import MAX_LINE_BYTES
 from kvaudit.files.objects import refuse_huge, standardised
 from kvaudit.files.text import Piece
 
@@ -21,6 +22,7 @@ _HELD_BYTES = 64 << 20
 """How much is held back, so that a request's later lines can still add to it."""
 _RECORD_BYTES = 1 << 10
 _COLOURS = re.compile(rb"\x1b\[[\d;]*m")
+_DOCKER = b'{"log":"'
 _LOOKS_LIKE_A_REQUEST = re.compile(rb'_ids(?:: |=)\[|"(?:tokens|\w+_ids|messages|prompt)" ?:')
 
 UNREADABLE = "Lines of requests that are cut short or in an unknown format"
@@ -68,9 +70,32 @@ class Rewritten(NamedTuple):
     """Each with its line."""
 
 
+class _DockerLines:
+    """Unwraps the lines of Docker's json-file driver, which cuts a long one into several."""
+
+    def __init__(self) -> None:
+        self.unended: dict[str, tuple[int, bytes]] = {}
+        """For stdout and stderr, the start of a line, with its number."""
+
+    def of(self, piece: Piece) -> Iterator[tuple[int, bytes]]:
+        """Other lines, and damaged ones, come out as they are."""
+        for number, line in piece.lines():
+            try:
+                entry = json.loads(line) if line.startswith(_DOCKER) else {}
+                stream, text = str(entry["stream"]), str(entry["log"]).encode()
+            except (*PARSE_ERRORS, KeyError):
+                yield number, line
+                continue
+            first, start = self.unended.pop(stream, (number, b""))
+            if text.endswith(b"\n") or len(start) > MAX_LINE_BYTES:
+                yield first, start + text
+            else:
+                self.unended[stream] = first, start + text
+
+
 def is_engine_log(start: Piece, readers: Sequence[type[LogReader]]) -> bool:
     """JSON Lines are known by their first line, so that a prompt in them cannot change the kind."""
-    for _, line in start.lines():
+    for _, line in _DockerLines().of(start):
         plain = _COLOURS.sub(b"", line).strip()
         with suppress(*PARSE_ERRORS):
             if any(reader().read(0, plain) is not None for reader in readers):
@@ -96,10 +121,10 @@ def rewritten(
 def _held_back(pieces: Iterable[Piece], readers: list[LogReader]) -> Iterator[list[Logged]]:
     """Each piece's requests, in the order of their arrival."""
     held: deque[tuple[list[Logged], int]] = deque()
-    total, cut = 0, None
+    total, cut, lines = 0, None, _DockerLines()
     try:
         for piece in pieces:
-            if group := [each for line in piece.lines() for each in _read(*line, readers)]:
+            if group := [each for line in lines.of(piece) for each in _read(*line, readers)]:
                 size = len(piece.data) + _RECORD_BYTES * len(group)
                 held.append((group, size))
                 total += size
@@ -108,7 +133,8 @@ def _held_back(pieces: Iterable[Piece], readers: list[LogReader]) -> Iterator[li
                 yield held.popleft()[0]
     except CutShort as error:
         cut = error
-    last = [each for reader in readers for each in reader.finish()]
+    last = [each for line in lines.unended.values() for each in _read(*line, readers)]
+    last += [each for reader in readers for each in reader.finish()]
     yield from (group for group, _ in held)
     if last or not held:
         yield last or [Logged(0, gaps={_NO_REQUEST})]
@@ -123,7 +149,7 @@ def _read(number: int, line: bytes, readers: list[LogReader]) -> list[Logged]:
         for reader in readers:
             if (found := reader.read(number, line)) is not None:
                 return found
-        if not _LOOKS_LIKE_A_REQUEST.search(line):
+        if not (_DOCKER in line or _LOOKS_LIKE_A_REQUEST.search(line)):
             return []
     except PARSE_ERRORS:
         pass

@@ -53,3 +53,13 @@ def test_ranks_hex_hashes_and_digests_of_embeddings_survive():
     spelled = msgspec.to_builtins(event | {"block_hashes": [digest, digest.hex()]})
     line = json.dumps({"ts": 1, "events": [spelled], "attn_dp_rank": 2}).encode()
     assert msgpack.unpackb(as_msgpack(line))[1:] == [[event], 2]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("capture", ["vllm-0.16-collision", "vllm-0.31-repoint-bytes"])
+def test_one_array_of_all_batches_is_named_as_the_cause(kvaudit, tmp_path, capture, shape, indent):
+    path = saved(tmp_path / "events", capture, shape)
+    path.write_text(json.dumps(list(map(json.loads, path.read_text().splitlines())), indent=indent))
+    run = kvaudit("scan", path)
+    assert (run.code, "one JSON array" in run.words) == (2, True), run

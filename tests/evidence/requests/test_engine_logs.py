@@ -48,6 +48,17 @@ def received(name="cmpl-x-0", adapter=None, stop=()):
     return vllm(f"Received request {name}: params: {params}, lora_request: {adapter}.")
 
 
+def in_docker(text, longest=16 << 10):
+    """As the json-file driver stores it, with a line of the other stream after each part."""
+    entries = [
+        {"log": log, "stream": stream, "time": "2027-01-05T10:00:00Z"}
+        for line in text.decode().splitlines(keepends=True)
+        for at in range(0, len(line), longest)
+        for log, stream in ((line[at : at + longest], "stdout"), ("A warning\n", "stderr"))
+    ]
+    return "".join(f"{json.dumps(each, separators=',:')}\n" for each in entries).encode()
+
+
 def test_a_real_log_explains_its_store_and_shows_the_dropped_salt(kvaudit):
     run = kvaudit("scan", REAL / "listing.txt", "--requests", REAL / "server.log", "--format=json")
     assert (run.code, run.json["requests"], run.json["coverage"]) == (1, 12, 1)
@@ -59,6 +70,8 @@ def test_a_real_log_explains_its_store_and_shows_the_dropped_salt(kvaudit):
     "change",
     [
         lambda text: gzip.compress(text),
+        in_docker,
+        lambda text: in_docker(text, longest=150),
         lambda text: text.replace(b"(APIServer", b"2027-01-05T10:00:00Z stdout F (APIServer"),
         lambda text: text.replace(b" DEBUG ", b" \x1b[37mDEBUG\x1b[0m "),
         lambda text: b"Starting\n\n" + text.replace(b"\n", b"\r\n"),
@@ -236,3 +249,16 @@ def test_a_log_without_salts_is_not_clean_and_migrates_nothing(kvaudit, tmp_path
     scan = kvaudit("scan", *given, "--require", "salt")
     assert (scan.code, "whose salt is unknown: 12" in scan.words) == (3, True)
     assert kvaudit("migrate", *given, "--to", "vllm-0.31", "--trust-log", "--dry-run").code == 3
+
+
+def test_a_torn_part_of_a_docker_line_is_a_doubt(read):
+    text = "".join(f"{line}\n" for line in (body(), details(tokens=[1] * 300), received()))
+    lines = in_docker(text.encode(), longest=300).decode().splitlines()
+    assert read(*lines)[1] == ""
+    lines[4] = lines[4][:50]
+    assert "cut short" in read(*lines)[1]
+
+
+def test_records_in_a_docker_log_are_not_an_engines_log(read):
+    (line,) = in_docker(b'{"tokens": [1, 2]}\n').decode().splitlines()[:1]
+    assert shown(read(line, fields={"tokens": "log.tokens"})[0]) == [([1, 2], {})]
