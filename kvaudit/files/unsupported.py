@@ -32,6 +32,9 @@ _FILES = (
 _LINE_HEAD_BYTES = 4 << 10
 _RECORD_STARTS_TRIED = 4
 _RECORD_START = re.compile(rb'\{\s*"')
+_LEDGER_LINE = re.compile(
+    rb'\s*\{\s*(?:"format":\s*"kvaudit-ledger"|"n":.*"scope":\s*\{\s*"fields":)'
+)
 _TIME = re.compile(rb"\d\d:\d\d:\d\d|\b1\d{9}")
 _TABLE_LINE = re.compile(
     rb"""
@@ -61,6 +64,11 @@ def line_format(line: bytes) -> str | None:
     """Why a line is not a JSON record, if the log's format is the cause. It quotes nothing."""
     line = line.strip(b" \r\n")
     head = line[:_LINE_HEAD_BYTES]
+    if _LEDGER_LINE.match(head):
+        return (
+            "this is part of a ledger, and a ledger's header must be the first line of its file, "
+            "with each record on one line. Use the file as it was written"
+        )
     if _RECORD_START.match(head.lstrip()):
         return None
     for start in islice(_RECORD_START.finditer(head), _RECORD_STARTS_TRIED):

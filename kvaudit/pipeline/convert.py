@@ -8,9 +8,10 @@ from pathlib import Path
 
 from kvaudit.core.errors import InputError, NotEnoughEvidence
 from kvaudit.core.progress import Stage, tracked
+from kvaudit.core.records import Releases
 from kvaudit.core.request import Serving
 from kvaudit.core.scheme import Scheme
-from kvaudit.engines.catalog import get_scheme, lineage, newest
+from kvaudit.engines.catalog import generations_in, get_engine, get_scheme, lineage, newest
 from kvaudit.evidence.ledger.key import Key, is_key_file, key_paths
 from kvaudit.evidence.ledger.lines import Encoder, Header, numbered
 from kvaudit.files.errors import reporting_disk_errors
@@ -44,8 +45,10 @@ def convert(options: LedgerOptions) -> LedgerResult:
     secrets = {secret for scope in audit.evidence.logged for secret in scope.secrets}
 
     def lines() -> Iterator[bytes]:
-        yield Header(labels, options.block_size, key.id, count).line()
-        encoder, n = Encoder(key, schemes, options.block_size), 0
+        storage = _storage_schemes(schemes[0])
+        tried = tuple(scheme.key_label for scheme in storage)
+        yield Header(labels, options.block_size, key.id, count, also_tried=tried).line()
+        encoder, n = Encoder(key, schemes, options.block_size, storage), 0
         requests = tracked(audit.inputs.log.requests(), Stage("Writing", "requests", count))
         for n, request in enumerate(requests, 1):
             # A gateway may use one request's salt as the label or the id of another.
@@ -72,6 +75,14 @@ def _schemes(spec: str) -> list[Scheme]:
     line = lineage(oldest)
     later = dict.fromkeys([*line[line.index(oldest) :], newest(oldest)])
     return [scheme for scheme in later if not scheme.unstable]
+
+
+def _storage_schemes(events: Scheme) -> list[Scheme]:
+    """A scan of an event stream also looks for collisions under these."""
+    if events.kind != "event" or not get_engine(events.engine).one_manager:
+        return []
+    names = generations_in(events.engine, "storage", Releases())
+    return [get_scheme(name, inherit=events) for name in names]
 
 
 def _audit_alone(options: LedgerOptions, schemes: list[Scheme]) -> Audit:

@@ -35,7 +35,7 @@ from kvaudit.engines.catalog import (
 )
 from kvaudit.engines.row import LostSalts
 from kvaudit.evidence.events.reader import is_event_file, read_events
-from kvaudit.evidence.ledger.source import LedgerEvidence, split_ledgers
+from kvaudit.evidence.ledger.source import LedgerEvidence
 from kvaudit.evidence.requests import RequestLog, Tally, Tokenizer
 from kvaudit.evidence.source import Evidence, LogEvidence
 from kvaudit.files.output import check_output
@@ -125,7 +125,7 @@ def open_inputs(
     rules = () if options.tokenizer is None else chat_rules(options.from_scheme, options.engine)
     tokenizer = Tokenizer.of(options.tokenizer, options.chat_template, rules)
     logs = [_open_log(given, options, tokenizer) for given in (options.requests, prompts)]
-    logs[0], ledgers = split_ledgers(logs[0])
+    logs[0], ledgers = logs[0].split_ledgers()
     log, prompt_log = (LogEvidence(each, workers) for each in logs)
     workers.expect(logs[0].size, frees_gil=logs[0].has_long_prompts())
 

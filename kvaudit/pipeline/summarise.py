@@ -173,7 +173,7 @@ def _storage_findings(
     """Tries the release's storage keys too, which can collide where its event hashes do not."""
     old = explanation.old
     for scheme in storage_beside(old, releases):
-        trial = Trial(scheme, explanation.block_size)
+        trial = Trial(scheme, explanation.block_size, explanation.recorded)
         move = _upgrade_phrase(scheme, scheme) if newest(scheme) == scheme else None
         yield from rules.scheme_report(explanation.facts.as_sent, trial, label, move=move).findings
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import msgspec
@@ -28,7 +29,8 @@ from kvaudit.files.text import Piece, TextInput
 from kvaudit.schemes.views import Shortened, in_full
 
 _PIECE_BYTES = 1 << 20
-_IS_HEADER = re.compile(rb'\s*\{[^\n]*?"format"\s*:\s*"%b"' % FORMAT.encode())
+_HEADER_FIELD = re.compile(rb'"format"\s*:\s*"%b"' % FORMAT.encode())
+_IS_HEADER = re.compile(rb"\s*\{[^\n]*?" + _HEADER_FIELD.pattern)
 _NUMBER = re.compile(rb'\{"n": ?([0-9]{1,18}),')
 _BEFORE_NUMBER_ENDS = re.compile(rb'\{("(n("(: ?[0-9]*)?)?)?)?\s*')
 
@@ -69,12 +71,12 @@ class Line(NamedTuple):
         column = self.file.columns.get(whole.key_label)
         if column is None:
             return b""
-        chain, size = record.chains[record.keys[variant][column]], whole.key_size
-        if len(chain) % size or len(chain) // size > len(record.content) // CONTENT_BYTES:
+        keys, size = record.chains[record.keys[variant][column]], whole.key_size
+        if len(keys) % size or len(keys) // size > len(record.content) // CONTENT_BYTES:
             raise refused(self.location, "its keys do not fit its blocks")
         if not isinstance(scheme, Shortened):
-            return chain
-        return b"".join(chain[at : at + size][scheme.shown] for at in range(0, len(chain), size))
+            return keys
+        return b"".join(keys[at : at + size][scheme.shown] for at in range(0, len(keys), size))
 
 
 class LedgerFile:
@@ -95,38 +97,48 @@ class LedgerFile:
         self.unconfirmed = 0
         self.gaps = 0
         """How many requests may have written any key at all."""
+        self.has_tokens = True
+        """Whether every record has its tokens and its salt."""
         self._is_record = bytearray()
         """For each line that is not blank."""
 
     def survey(self) -> Iterator[Line]:
         """Reads all but the keys, and yields the line of each record."""
         self.header = _header(self.text)  # A tap may have raised its counts meanwhile.
-        self.unfinished, self.unconfirmed, self._is_record = {}, 0, bytearray()
-        finished, with_media, torn, unreadable = set[int](), set[int](), set[int](), 0
-        for line in (line for piece in self._pieces() for line in piece):
-            head = self._head(line) if self._is_record else None
-            self._is_record.append(head is not None and head.prompt_tokens is not None)
-            if head is None:
+        self.unfinished, self.unconfirmed, self._is_record = {}, 0, bytearray(1)
+        admitted, finished = dict[int, int](), dict[int, int]()  # by number, the line's hash
+        with_media, torn, stray = set[int](), set[int](), 0
+        for line in islice(chain.from_iterable(self._pieces()), 1, None):
+            self._is_record.append(False)
+            if (head := self._head(line)) is None:
                 if number := _NUMBER.match(line.data):
                     torn.add(int(number[1]))
-                elif len(self._is_record) > 1 and not _BEFORE_NUMBER_ENDS.fullmatch(line.data):
-                    unreadable += 1
+                elif not _BEFORE_NUMBER_ENDS.fullmatch(line.data):
+                    stray += 1
                 continue
-            scope = self._scope(head, line)
+            hashes = admitted if head.prompt_tokens is None else finished
+            own = hash(line.data.strip())
+            if hashes.get(head.n) == own:
+                continue
+            stray += head.n in hashes  # It is from another file, whose other lines may be lost.
+            hashes[head.n], scope = own, self._scope(head, line)
             if head.media:
                 with_media.add(head.n)
-            if head.prompt_tokens is not None:
-                finished.add(head.n)
-                self.unconfirmed += head.unconfirmed
-                yield line
-            if head.n in finished and not head.streamed:
-                self.unfinished.pop(head.n, None)
-            else:
+            if head.streamed or head.n not in finished:
                 self.unfinished[head.n] = line.location, scope
-        seen = finished.union(self.unfinished)
+            elif hashes is finished:
+                self.unfinished.pop(head.n, None)
+            if hashes is finished:
+                self._is_record[-1] = True
+                self.unconfirmed += head.unconfirmed
+                self.has_tokens &= bool(head.tokens and (head.salt or not scope.get("salt")))
+                yield line
+        if not self.has_tokens:  # Someone may have deleted them, and left the header as it was.
+            self.header = msgspec.structs.replace(self.header, tokens=False)
+        seen = finished.keys() | admitted.keys()
         self.requests = len(seen)
         missing = max(self.header.requests, *seen, *torn, 0) - len(seen)
-        lost = max(missing, unreadable) + len(with_media - finished)
+        lost = max(missing, stray) + len(with_media - finished.keys())
         self.gaps = max(self.header.dropped, lost)
 
     def records(self) -> Iterator[list[Line]]:
@@ -147,13 +159,13 @@ class LedgerFile:
         """None for a torn line."""
         try:
             return _decode_head(line.data)
-        except msgspec.ValidationError as error:
-            if _IS_HEADER.match(line.data):
+        except PARSE_ERRORS as error:
+            if _HEADER_FIELD.search(line.data):  # It may follow a torn line, without a line end.
                 raise refused(
                     line.location, "a second header. Keep each ledger in its own file"
                 ) from None
-            raise bad_input(line.location, error) from None
-        except PARSE_ERRORS:
+            if isinstance(error, msgspec.ValidationError):
+                raise bad_input(line.location, error) from None
             return None
 
     def _scope(self, head: Head, line: Line) -> Scope:

@@ -42,6 +42,8 @@ class Header(msgspec.Struct, frozen=True):
     """Records that the tap could not write."""
     tokens: bool = False
     """Whether any scheme's keys can be computed from the records' tokens, as for a log."""
+    also_tried: tuple[str, ...] = ()
+    """Schemes that the records have trials of, but no keys."""
 
     def line(self) -> bytes:
         fields = {"format": FORMAT, "version": VERSION, **msgspec.structs.asdict(self)}
@@ -58,7 +60,7 @@ class DigestedScope(msgspec.Struct):
     names: list[tuple[int | str, int | str]]
     """Pairs of a digest and the adapter or model that it stands for. A salt may equal one."""
     trials: list[str | None]
-    """For each scheme, its `Key.trial`."""
+    """A `Key.trial` for each of the header's `schemes`, and then for each of `also_tried`."""
 
 
 class Head(msgspec.Struct, gc=False):
@@ -68,7 +70,8 @@ class Head(msgspec.Struct, gc=False):
     scope: msgspec.Raw
     """A `DigestedScope`."""
     salt: str | None = None
-    """Only beside tokens."""
+    tokens: msgspec.Raw = msgspec.Raw()
+    """Only with KVAUDIT_TAP_TOKENS=1. So is `salt`."""
     media: bool = False
     """At admission: whether the request has media or embeddings."""
     prompt_tokens: _Length | None = None
@@ -99,18 +102,26 @@ class Record(Head, gc=False):
 
 
 class Encoder:
-    """Turns requests into a ledger's lines, all but their start. `numbered` adds that."""
+    """Turns requests into a ledger's lines. `numbered` then adds each line's `n`."""
 
-    def __init__(self, key: Key, schemes: Sequence[Scheme], block_size: int) -> None:
+    def __init__(
+        self,
+        key: Key,
+        schemes: Sequence[Scheme],
+        block_size: int,
+        also_tried: Sequence[Scheme] = (),
+    ) -> None:
         self.key, self.schemes, self.block_size = key, schemes, block_size
+        self._tried = *schemes, *also_tried
         self._contents = key.contents(block_size)
 
     def admission(self, scope: Scope, **more: Any) -> bytes:
-        """The engine waits for this line, so it has no trials. `names` shows vLLM's collisions."""
+        """It has no trials, because the engine waits for it. In vLLM a salt can only collide with
+        an adapter's name, which `names` shows."""
         return _unnumbered(self._scope_fields(scope, None, with_trials=False) | more)
 
     def converted(self, request: Request) -> bytes:
-        """A logged request may have lost fields on its way, so this also has the keys without."""
+        """A gateway may have dropped a field, so this also lists the keys with fields left out."""
         refused: dict[int, tuple[str | None, str]] = {}
         keys = [self._keys(request, refused)]
         for scope in request.scope.stripped.values():
@@ -162,7 +173,7 @@ class Encoder:
         digested = {
             "fields": with_secrets(scope, self.key.value).as_record(),
             "names": [(self.key.value(n), n) for n in names if isinstance(n, int | str)],
-            "trials": [self.key.trial(scheme, scope) for scheme in self.schemes if with_trials],
+            "trials": [self.key.trial(scheme, scope) for scheme in self._tried if with_trials],
         }
         adapter = {name: scope.get(name) for name in ADAPTER_FIELDS}
         return adapter | {"scope": msgspec.Raw(msgspec.json.encode(digested))}

@@ -24,10 +24,10 @@ from kvaudit.core.progress import Stage, tracked
 from kvaudit.core.request import Location, Request, Serving
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
-from kvaudit.evidence.ledger.file import LedgerFile, Line, is_ledger
-from kvaudit.evidence.ledger.key import KEY_VARIABLE, Key, is_key_file, key_paths, with_secrets
+from kvaudit.evidence.ledger.file import LedgerFile, Line
+from kvaudit.evidence.ledger.key import KEY_VARIABLE, Key, key_paths, with_secrets
 from kvaudit.evidence.ledger.lines import CONTENT_BYTES, Record
-from kvaudit.evidence.requests.log import RequestLog, sample_evenly
+from kvaudit.evidence.requests.log import sample_evenly
 from kvaudit.evidence.requests.record import NoTokens, parse_record
 from kvaudit.evidence.requests.tally import FileTally, Tally
 from kvaudit.evidence.requests.text.key_order import KeyOrder
@@ -39,12 +39,6 @@ _SAMPLED = 256
 _NO_TOKENS = np.empty(0, np.uint32)
 
 _Read = tuple[Line, Record]
-
-
-def split_ledgers(given: RequestLog) -> tuple[RequestLog, list[LedgerFile]]:
-    """The files that are logs, and those that are ledgers. A ledger's key is neither."""
-    log, ledgers = given.split(lambda text: is_key_file(text.label))[0].split(is_ledger)
-    return log, list(map(LedgerFile, ledgers))
 
 
 class LedgerEvidence:
@@ -157,7 +151,9 @@ class LedgerEvidence:
             (label, self._resolved[scope]): digest
             for file in self.files
             for scope, digests in file.trials.items()
-            for label, digest in zip(file.header.schemes, digests, strict=False)
+            for label, digest in zip(
+                file.header.schemes + file.header.also_tried, digests, strict=False
+            )
         }
 
     def _count(self, tally: Tally) -> None:
@@ -204,7 +200,7 @@ class LedgerEvidence:
         )
 
     def _with_tokens(self, line: Line, record: Record) -> Request | None:
-        if record.unconfirmed:  # Its tokens are not all that the engine computed from.
+        if record.unconfirmed:  # The engine hashed more than the tokens, such as embeddings.
             return None
         try:
             logged = parse_record(line.data, line.location, {})[0]

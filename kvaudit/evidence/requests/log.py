@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice, pairwise
@@ -15,6 +15,8 @@ from kvaudit.core import kernel
 from kvaudit.core.errors import InputError
 from kvaudit.core.request import Location, Request
 from kvaudit.core.scope import Scope
+from kvaudit.evidence.ledger.file import LedgerFile, is_ledger
+from kvaudit.evidence.ledger.key import is_key_file
 from kvaudit.evidence.requests.engine_logs import LogReader, is_engine_log, rewritten
 from kvaudit.evidence.requests.lines import ReadOptions
 from kvaudit.evidence.requests.record import FieldMap
@@ -22,7 +24,7 @@ from kvaudit.evidence.requests.tally import FileTally, Tally
 from kvaudit.evidence.requests.text.key_order import KeyOrder, key_order
 from kvaudit.evidence.requests.text.parser import BodyParser
 from kvaudit.evidence.requests.text.renderer import Tokenizer
-from kvaudit.files.errors import CutShort
+from kvaudit.files.errors import CutShort, refused
 from kvaudit.files.records import record_pieces
 from kvaudit.files.source import files_in
 from kvaudit.files.text import Piece, TextInput
@@ -31,6 +33,10 @@ T = TypeVar("T")
 
 _BATCH_BYTES = 1 << 20
 _LONG_LINE_BYTES = 16 << 10
+_NO_TOKENS = (
+    "is a ledger without tokens, and they are needed here. Pass a request log, or the files of a "
+    "tap that ran with KVAUDIT_TAP_TOKENS=1"
+)
 
 
 class Parsed(NamedTuple):
@@ -91,13 +97,13 @@ class RequestLog:
         self._readers = readers
         self.fields = FieldMap.of(fields)
         self._options = ReadOptions(dict(adapter_paths), self.fields, skip_bad_lines, tokenizer)
-        self._inputs = [TextInput(path) for path in files_in(paths)]
+        self._inputs = [TextInput(path) for path in files_in(paths) if not is_key_file(path)]
 
-    def split(self, is_other: Callable[[TextInput], bool]) -> tuple[RequestLog, list[TextInput]]:
-        """The log without the files that are of another kind, and those files."""
-        others, log = list(filter(is_other, self._inputs)), copy(self)
-        log._inputs = [text for text in self._inputs if text not in others]
-        return log, others
+    def split_ledgers(self) -> tuple[RequestLog, list[LedgerFile]]:
+        """The log without the files that are ledgers, and those ledgers."""
+        ledgers, log = list(filter(is_ledger, self._inputs)), copy(self)
+        log._inputs = [text for text in self._inputs if text not in ledgers]
+        return log, list(map(LedgerFile, ledgers))
 
     @property
     def size(self) -> int | None:
@@ -123,6 +129,8 @@ class RequestLog:
                 yield Batch(Piece(text.label, 1, b""), self._options, str(error))
 
     def _batches_of(self, text: TextInput) -> Iterator[Batch]:
+        if is_ledger(text):
+            return self._ledger_batches(LedgerFile(text))
         rest = record_pieces(text, _BATCH_BYTES)
         first = list(islice(rest, 1))
         pieces = chain(first, rest)
@@ -130,6 +138,18 @@ class RequestLog:
             return (Batch(piece, self._options) for piece in pieces)
         parts = rewritten(pieces, self._readers, self.fields, text.label)
         return (Batch(piece, self._options, None, unknown, gaps) for piece, unknown, gaps in parts)
+
+    def _ledger_batches(self, file: LedgerFile) -> Iterator[Batch]:
+        """The records of a tap that wrote tokens are also those of a log."""
+        label = file.text.label
+        for line in file.survey():
+            if not file.has_tokens:
+                raise refused(label, _NO_TOKENS)
+            if not line.record().unconfirmed:
+                yield Batch(Piece(label, line.number, line.data), self._options)
+        if lacking := file.gaps + len(file.unfinished) + file.unconfirmed:
+            gap = f"Ledgers that lack the tokens of {lacking:,} of their requests"
+            yield Batch(Piece(label, 1, b""), self._options, gaps=[(gap, 1)])
 
     def parsed(self, tally: Tally) -> Iterator[list[Request]]:
         """Each batch's requests, parsed in this process and counted into `tally`."""

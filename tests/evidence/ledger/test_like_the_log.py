@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from uuid import NAMESPACE_URL, uuid5
 
 import pytest
 
@@ -146,3 +147,18 @@ def test_a_dtype_changes_names_and_no_key():
     options = {"to_scheme": "sglang@1.0.1:dtype=bfloat16", "dry_run": True, "same_layout": True}
     wanted = outcome(kvaudit.migrate, store, log, **options)
     assert outcome(kvaudit.migrate, store, convert(log, "sglang@0.5.23"), **options) == wanted
+
+
+@pytest.mark.parametrize("key", ["joined", "start-up id"])
+def test_storage_keys_that_collide_behind_an_event_stream(key):
+    """SGLang's event hashes keep these two apart, and its storage keys do not."""
+    events = CAPTURES / "sglang-0.5.23-events/events.msgpack"
+    rows = [{"extra_key": "ab", "lora_id": "c"}, {"extra_key": "abc"}]
+    if key == "start-up id":
+        own = uuid5(NAMESPACE_URL, "new\0/new").hex
+        rows = [{"lora_name": "new", "lora_path": "/new"}, {"extra_key": own}]
+    more = ({"tokens": TOKENS[n:], "salt": "theirs", **row} for n, row in enumerate(rows))
+    log = write_log([*read_lines(events.with_name("requests.jsonl")), *more])
+    wanted = outcome(kvaudit.scan, events, log)
+    ledger = convert(log, wanted[2]["from_scheme"], wanted[2]["block_size"])
+    assert outcome(kvaudit.scan, events, ledger) == wanted

@@ -62,6 +62,7 @@ DAMAGE = {
     "a torn line": lambda lines: [*lines[:-1], lines[-1][:50]],
     "a line for another": lambda lines: [*lines[:-1], lines[1]],
     "a torn line beyond the count": lambda lines: [*lines, b'{"n":16,"sco'],
+    "a line of another file": lambda lines: [*lines, lines[1].replace(b'"n":1,', b'"n":2,')],
     "zeros": lambda lines: [*lines, bytes(99)],
 }
 
@@ -105,9 +106,51 @@ def test_a_ledger_is_not_converted_again(kvaudit):
     assert (run.code, "is a ledger" in run.err) == (2, True)
 
 
-def test_two_ledgers_in_one_file(kvaudit, lines):
-    LEDGER.write_bytes(b"".join(lines * 2))
-    assert "a.jsonl:17: a second header" in kvaudit("scan", *AUDIT).err
+RESAVED = {
+    "joined": (lambda lines: lines * 2, "a.jsonl:17: a second header"),
+    "joined after a crash": (
+        lambda lines: [*lines[:-1], lines[-1][:50], *lines],
+        "a.jsonl:16: a second header",
+    ),
+    "without its header": (lambda lines: lines[1:], "a ledger's header must be"),
+    "upside down": (lambda lines: lines[::-1], "a ledger's header must be"),
+    "indented": (
+        lambda lines: [json.dumps(json.loads(line), indent=2).encode() for line in lines],
+        "a ledger's header must be",
+    ),
+}
+
+
+@pytest.mark.parametrize("how", RESAVED)
+def test_a_rearranged_ledger_is_refused(kvaudit, lines, how):
+    change, cause = RESAVED[how]
+    LEDGER.write_bytes(b"".join(change(lines)))
+    run = kvaudit("scan", *AUDIT)
+    assert (run.code, cause in run.words) == (2, True), run
+
+
+def test_a_repeated_record_is_one_request(kvaudit, lines):
+    def exposed():
+        report = kvaudit("scan", *AUDIT, "--format", "json").json
+        return report["requests"], report["exposures"]
+
+    wanted = exposed()
+    LEDGER.write_bytes(b"".join(lines + lines[1:]))
+    assert exposed() == wanted
+
+
+@pytest.mark.usefixtures("lines")
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["hash", "vllm@0.30", "--block-size", 16, "--requests"],
+        ["invalidate", *AUDIT, "--dry-run", "--prompts"],
+    ],
+    ids=["hash", "prompts"],
+)
+def test_it_does_not_serve_as_a_log(kvaudit, command):
+    run = kvaudit(*command, LEDGER.parent)
+    assert (run.code, "is a ledger without tokens" in run.words) == (2, True), run
 
 
 @pytest.mark.usefixtures("lines")

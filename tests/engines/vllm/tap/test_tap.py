@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 import kvaudit
+from kvaudit.core import kernel
 from kvaudit.evidence.ledger import writer
 from tests.captures import FIXTURES, MIGRATIONS, read_lines, store_and_log, truth
 from tests.engines.vllm.tap import stand_in
@@ -241,7 +242,7 @@ def test_keys_that_kvaudit_does_not_compute_are_never_carried(engine, to):
     for row in ROWS:
         each = request(row)
         if row["salt"] == "tenant-red":
-            each.all_token_ids = [0] * len(each.all_token_ids)
+            each.all_token_ids[:] = [0] * len(each.all_token_ids)
         serve(scheduler, each)
     scheduler.shutdown()
     reds = {key for row in ROWS if row["salt"] == "tenant-red" for key in request(row).block_hashes}
@@ -283,9 +284,8 @@ def test_tokens_in_an_array_are_copied(engine):
     assert [record.get("unconfirmed") for record in records()] == [None]
 
 
-def test_with_tokens_it_serves_as_a_log(engine, monkeypatch):
-    monkeypatch.setenv("KVAUDIT_TAP_TOKENS", "1")
-    engine(ROWS)
+def test_with_tokens_it_serves_as_a_log(with_tokens):
+    with_tokens(ROWS)
     (FOLDER / "ledger.key").unlink()
     assert [(each["tokens"], each.get("salt")) for each in records()] == [
         (row["tokens"], row["salt"]) for row in ROWS
@@ -296,3 +296,73 @@ def test_with_tokens_it_serves_as_a_log(engine, monkeypatch):
     assert Path("ledger").read_text() == Path("log").read_text()
     converted = kvaudit.ledger("vllm@0.30", requests=FOLDER, block_size=16, output="converted")
     assert converted.requests == len(ROWS)
+
+
+@pytest.fixture
+def with_tokens(engine, monkeypatch):
+    monkeypatch.setenv("KVAUDIT_TAP_TOKENS", "1")
+    return engine
+
+
+def test_with_tokens_it_can_be_hashed(with_tokens, kvaudit):
+    scheduler, command = with_tokens(ROWS), ("hash", "vllm@0.30", "--block-size", 16, "--requests")
+    wanted, got = kvaudit(*command, LOG), kvaudit(*command, FOLDER)
+    assert (got.code, got.out, got.err) == (0, wanted.out, "")
+    scheduler.add_request(request({"tokens": TOKENS}))
+    got = kvaudit(*command, FOLDER)
+    assert (got.code, got.out) == (3, wanted.out)
+
+
+def test_with_tokens_it_selects_prompts(with_tokens):
+    reds = [row for row in ROWS if row["salt"] == "tenant-red"]
+    with_tokens(reds)
+    Path("reds").write_text("\n".join(map(json.dumps, reds)))
+    wanted, got = (
+        kvaudit.invalidate(STORE, requests=LOG, prompts=each, dry_run=True)
+        for each in ("reds", FOLDER)
+    )
+    assert (got.actions, got.prompts, got.doubts) == (wanted.actions, len(reds), ())
+
+
+@pytest.mark.parametrize("deleted", ["tokens", "salt"])
+def test_without_its_tokens_or_salts_it_is_a_plain_ledger(with_tokens, deleted):
+    with_tokens(ROWS)
+    header, *lines = read_lines(files()[0])
+    for line in lines[len(lines) // 2 :] if deleted == "tokens" else lines:
+        line.pop(deleted, None)
+    files()[0].write_text("\n".join(map(json.dumps, [header, *lines])))
+    assert WANTED["entries"].items() <= scan().entries.items()
+    with pytest.raises(kvaudit.NotEnoughEvidence, match="has only keys of"):
+        migrate(to="vllm@0.31:algo=sha256_cbor")
+
+
+def test_streamed_input_is_unfinished_in_any_order_of_lines(engine):
+    scheduler = engine()
+    serve(scheduler, request({"tokens": TOKENS}, resumable=True))
+    scheduler.shutdown()
+    header, *lines = files()[0].read_text().splitlines()
+    files()[0].write_text("\n".join([header, *lines[::-1]]))
+    assert any("Unfinished requests: 1 " in note for note in kvaudit.scan(requests=FOLDER).notes)
+
+
+@pytest.mark.parametrize("salt", ["acme", "another", "", None])
+@pytest.mark.parametrize("adapter", [{}, ACME], ids=["base", "adapter"])
+def test_an_admission_has_the_scope_of_its_record(engine, salt, adapter):
+    engine([{**adapter, "tokens": TOKENS, "salt": each} for each in ("first", salt)])
+    admission, record = (line["scope"] for line in read_lines(files()[0]) if line.get("n") == 2)
+    assert admission == record | {"trials": []}
+
+
+@pytest.mark.skipif(not kernel.IN_USE, reason="needs the C extension")
+def test_the_c_extension_hashes_in_the_writers_thread(engine, monkeypatch):
+    """It releases the GIL, so the scheduler can go on meanwhile."""
+    scheduler, chain, threads = engine(ROWS[:1]), kernel.native.tuple_chain, []
+
+    def watched(*arguments):
+        threads.append(threading.current_thread().name)
+        return chain(*arguments)
+
+    monkeypatch.setattr(kernel.native, "tuple_chain", watched)
+    serve(scheduler, request({"tokens": TOKENS * 100, "salt": "tenant-red"}))
+    scheduler.shutdown()
+    assert set(threads) == {"kvaudit-tap"}
