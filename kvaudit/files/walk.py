@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _READERS = 4
+_NAME = attrgetter("name")
 
 
 def parent(name: str) -> str:
@@ -51,30 +53,27 @@ def walk(root: Path, nested: list[str] | None = None) -> Iterator[File]:
 
     Subfolders that have a control folder of their own are appended to `nested`.
     """
-    pending = [""]
-    while pending:
-        folder = pending.pop()
+    top, pending = os.path.join(root, ""), [""]
+    while pending:  # vLLM has almost a folder for each file, so this loop must stay lean
+        folder, first_inner = pending.pop(), len(pending)
         try:
-            with os.scandir(os.path.join(root, folder)) as listing:
-                items = sorted(listing, key=lambda item: item.name)
-            inner = [item.name for item in items[::-1] if _is_folder(item)]
-            if folder and nested is not None and CONTROL in inner:
-                nested.append(folder)
-            pending += (f"{folder}{name}/" for name in inner if name != CONTROL)
-            yield from filter(None, (_file(folder, item) for item in items))
+            for item in sorted(os.scandir(top + folder), key=_NAME):
+                if not item.is_dir(follow_symlinks=False):
+                    if file := _file(folder, item):
+                        yield file
+                elif item.name != CONTROL:
+                    pending.append(f"{folder}{item.name}/")
+                elif folder and nested is not None:
+                    nested.append(folder)
         except FileNotFoundError:
             continue  # evicted while we were listing
         except OSError as error:
             raise OperationFailed(f"cannot list all of {root}: {error.strerror}") from None
-
-
-def _is_folder(item: os.DirEntry[str]) -> bool:
-    return item.is_dir(follow_symlinks=False)
+        if len(pending) > first_inner + 1:
+            pending[first_inner:] = reversed(pending[first_inner:])
 
 
 def _file(folder: str, item: os.DirEntry[str]) -> File | None:
-    if _is_folder(item):
-        return None
     try:
         status = item.stat(follow_symlinks=False)
     except FileNotFoundError:
