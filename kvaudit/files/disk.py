@@ -30,7 +30,9 @@ Transfer = Callable[[str, str], None]
 _AT_FDCWD = -100
 _RENAME_NOREPLACE = 1
 _FICLONE = 0x40049409
+_SYNC_FILE_RANGE_WRITE = 2
 _COPY_BUFFER = 1 << 20
+_WRITE_BACK_BYTES = 32 << 20
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -55,8 +57,13 @@ def mkdir(path: str, mode: int = 0o700) -> None:
 
 def write(path: str, chunks: Iterable[bytes | memoryview]) -> None:
     with _create(path) as file:
+        waiting = 0
         for chunk in chunks:
-            file.write(chunk)
+            waiting += file.write(chunk)
+            if waiting >= _WRITE_BACK_BYTES:
+                # Start the disk now, or it idles until the sync. This does not wait for it.
+                waiting, whole = 0, ctypes.c_int64(0)
+                _try_libc("sync_file_range", file.fileno(), whole, whole, _SYNC_FILE_RANGE_WRITE)
 
 
 def link(source: str, target: str) -> None:
@@ -188,7 +195,7 @@ def _list(folder: str) -> list[os.DirEntry[str]]:
         return list(entries)
 
 
-def _try_libc(function: str, *arguments: int | bytes) -> bool:
+def _try_libc(function: str, *arguments: int | bytes | ctypes.c_int64) -> bool:
     """Calls a function that `os` lacks. False if this system or filesystem lacks it."""
     if not hasattr(_libc, function):
         return False

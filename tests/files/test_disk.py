@@ -41,6 +41,14 @@ def test_no_transfer_overwrites(tmp_path, operation):
     assert contents(tmp_path) == {"a": b"1", "b": b"2"}
 
 
+@pytest.mark.usefixtures("system")
+def test_a_large_file_is_whole_though_the_disk_starts_on_it_early(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "_WRITE_BACK_BYTES", 1 << 14)
+    chunks = [bytes([n]) * 10_000 for n in range(5)]
+    disk.write(f"{tmp_path}/a", chunks)
+    assert contents(tmp_path) == {"a": b"".join(chunks)}
+
+
 def test_write_does_not_go_through_a_dangling_link(tmp_path):
     (tmp_path / "a").symlink_to("b")
     with pytest.raises(FileExistsError):
