@@ -268,3 +268,20 @@ def test_a_name_with_several_tags_gives_each_of_them_away(tmp_path):
     salts = salt_file(tmp_path, json.dumps({"tags": {"user": "al"}}))
     run = caches.audit(listing, command=api.invalidate, dry_run=True, salt_files=salts)
     assert [line["action"] for line in run.entries] == ["invalidate"] * 2 + ["keep"] * 2
+
+
+@pytest.mark.parametrize(
+    ("scheme", "absent"), [("trtllm-v2-scope", [2, 3]), ("trtllm-v2-lora", [3])]
+)
+def test_each_tenant_of_a_salt_file_that_has_no_entry_is_named(kvaudit, tmp_path, scheme, absent):
+    """Under a root without the salt, the first tenant's block may hold the second one's KV."""
+    log = [request({"salt": 1}, 1), request({"salt": 2}, 2), request({"salt": 3, "lora_id": 1}, 3)]
+    lines = [{**line, "foreign": None} for line in caches.index_lines(scheme, log[:1])]
+    source = caches.write_index(tmp_path / "snapshot", scheme, lines)
+    (tmp_path / "log").write_text("".join(f"{json.dumps(each)}\n" for each in log))
+    salts = salt_file(tmp_path, 1, 2, 3)
+    options = "--requests", tmp_path / "log", "--salt-file", salts, "--dry-run"
+    named = " and ".join(f"the tenant at {salts}:{line}" for line in absent)
+    assert (
+        f"No entry is known to belong to {named}." in kvaudit("invalidate", source, *options).words
+    )
