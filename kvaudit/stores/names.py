@@ -12,17 +12,20 @@ from itertools import islice
 
 import numpy as np
 
+from kvaudit.core import kernel
 from kvaudit.core.columns import NONE, Ids, KeyBytes, Mask, Table
 from kvaudit.core.entries import Entries, Form, SchemeHints
 from kvaudit.core.findings import Notice
 from kvaudit.core.scheme import Scheme
 from kvaudit.stores.backend import Backend
 from kvaudit.stores.layout import Layout, Store
+from kvaudit.stores.listing_templates import Lines, Template
 from kvaudit.stores.target import Destination, Stock, Target, Upgrade
 
 WIDEST_KEY = 32
 _MODELS_SHOWN = 4
 _VOTES = 1000
+_FORMS_AT_ONCE = 8
 
 STRAY = "Names in no known format, which are left untouched"
 EXCLUDED = "Names that --only leaves out, which are not audited"
@@ -98,6 +101,26 @@ class NameSorter:
             kind = self.layout.leftover(name) or next(fitting, STRAY)
         self.others[kind] += 1
         return kind
+
+    def add_entries(self, names: Sequence[str]) -> bool:
+        """Takes the names at once if all are entries of a few forms. If not, it takes none."""
+        if not (kernel.IN_USE and self.layout.spells_keys_in_hex and all(map(self.wants, names))):
+            return False
+        lines = Lines("\n".join([*names, ""]).encode(errors="surrogateescape"))
+        if len(lines) != len(names):  # a name has a line break in it
+            return False
+        left = np.ones(len(lines), np.bool_)
+        keys, form = np.zeros((len(lines), WIDEST_KEY), np.uint8), np.zeros(len(lines), np.int32)
+        for _ in range(_FORMS_AT_ONCE):
+            if not (parsed := self.layout.parse(names[int(left.argmax())])):
+                break
+            rows, found = Template.of(parsed[0], "").read(lines, left)
+            keys[rows, : found.shape[1]], form[rows] = found, self.number(parsed[0])
+            left[rows] = False
+            if not left.any():
+                self.add_parsed(keys, form)
+                return True
+        return False
 
     def wants(self, name: str) -> bool:
         return (self._only or "") in name

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress, tee
+from itertools import compress, islice, tee
 from pathlib import Path
 from typing import Literal
 
@@ -34,6 +34,7 @@ from kvaudit.stores.names import (
 from kvaudit.stores.target import Depth, Destination, Renaming, Stock, Target
 
 _FILES_A_BATCH = 256
+_NAMES_A_BATCH = 2048
 _READ_BYTES = 1 << 20
 
 Content = Literal["data", "zeros", "empty", "unreadable"]
@@ -141,17 +142,18 @@ def read_store(
     layout = known.best_fit(file.name for file in first if (only or "") in file.name) or layouts[0]
     del first  # or it would hold on to every file
     sorter = NameSorter(layout, known, only)
-    sizes, stamps, others, linked_folders = array("q"), array("q"), [], 0
-    times = array("d")
-    for file in tracked(files, Stage("Listing", "files")):
-        if sorter.add(file.name):
-            others.append(file.name)
-            linked_folders += file.links_to_folder
-        else:
-            sizes.append(file.size)
-            stamps.append(file.stamp)
-            if file.modified is not None:
-                times.append(file.modified)
+    sizes, stamps, times, linked_folders = array("q"), array("q"), array("d"), 0
+    others: list[str] = []
+    batches = iter(lambda: list(islice(files, _NAMES_A_BATCH)), [])
+    for batch in tracked(batches, Stage("Listing", "files"), len):
+        if not sorter.add_entries([file.name for file in batch]):
+            kinds = [sorter.add(file.name) for file in batch]
+            others += (file.name for file in compress(batch, kinds))
+            linked_folders += sum(file.links_to_folder for file in compress(batch, kinds))
+            batch = [file for file, kind in zip(batch, kinds, strict=True) if not kind]
+        sizes.extend([file.size for file in batch])
+        stamps.extend([file.stamp for file in batch])
+        times.extend([file.modified for file in batch if file.modified is not None])
     store, size = Store(sorter.entries(), backend), np.asarray(sizes, np.int64)
     store = Store(store.entries.also_damaged(layout.damaged(store, size)), backend)
     notices = [
