@@ -56,7 +56,7 @@ COMMANDS = {
     "ledger": Listed(
         ledger_command,
         "Convert a request log into a ledger, which holds no prompts.",
-        "vllm@0.30 --requests requests.jsonl --block-size 16 -o ledger.jsonl",
+        "vllm@0.30 --requests log.jsonl --block-size 16 -o ledger.jsonl",
     ),
     "hash": Listed(
         hash_command,

@@ -37,7 +37,7 @@ class Shortened(Scheme):
     def key_matrix(
         self, request: Request, block_size: int, parent: bytes | None = None
     ) -> KeyBytes:
-        return self.whole.key_matrix(request, block_size, parent)[:, -SHORT:]
+        return self.whole.key_matrix(request, block_size, parent)[:, self.shown]
 
 
 def shortened(scheme: Scheme, *, is_reversed: bool = False) -> Scheme:
