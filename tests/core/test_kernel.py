@@ -101,7 +101,8 @@ def test_integer_parents_of_every_length(rounds, agree):
         for encoding in PICKLE, CBOR:
             size = rng.choice([8, 32])
             algorithm = Algorithm(encoding, sha256_digest, size, 32 - size, integer=True)
-            parent = rng.getrandbits(rng.randrange(8 * size + 1)).to_bytes(size, "big")
+            bits = rng.choice([rng.randrange(8 * size), 8 * rng.randrange(size) + 7])
+            parent = rng.choice([rng.getrandbits(bits), 2**bits, 2**bits - 1]).to_bytes(size, "big")
             tokens = np.array(some_tokens(rng, 8), np.uint32)
             assert len(agree(algorithm.chain, parent, tokens, 4, None, {})) == 2 * size
 
@@ -117,6 +118,7 @@ def test_token_ids(rounds):
                 assert np.frombuffer(tokens, np.uint32).tolist() == json.loads(b"[%b]" % text)
                 accepted += 1
     assert accepted > 10 * ROUNDS
+    assert not kernel.native.parse_tokens(b"%d" % (2**64 + 1))  # it would wrap around to 1
 
 
 def test_lines_of_a_log(rounds, agree, tmp_path):
@@ -175,6 +177,13 @@ def test_the_table_of_keys(rounds, agree):
 
     for rng in rounds:
         agree(numbers, rng.getrandbits(32))
+
+
+@pytest.mark.parametrize("word", range(3))
+def test_the_table_tells_apart_keys_that_differ_in_one_word(rounds, agree, word):
+    prints = np.zeros((500, 3), np.uint64)
+    prints[:, word] = np.random.default_rng(0).integers(2**63, size=500)
+    assert agree(lambda: Numbering().number(prints).tolist()) == list(range(500))
 
 
 def test_arguments_that_do_not_fit_together_are_refused(rounds):
