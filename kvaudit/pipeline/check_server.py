@@ -48,6 +48,8 @@ class _Settings:
 
     @classmethod
     def of(cls, options: CheckOptions) -> _Settings:
+        if re.search("[\ud800-\udfff]", "".join([options.model or "", *names(options.adapters)])):
+            raise InputError("--model and --adapter must be valid UTF-8")
         tenants = _tenant_keys(names(options.tenant_key_envs))
         key, replicas = _read_key(KEY_VARIABLE), options.replicas or 1
         return cls(
@@ -168,7 +170,7 @@ def _routes(named: Sequence[str]) -> list[Route]:
     return [route for route in ROUTES.values() if not route.only_when_named]
 
 
-def _count_flags(owner: str | None) -> str:
+def _count_flags(owner: str) -> str:
     servers = {each.name: (each.title, each.server) for each in all_engines() if each.server}
     chosen = [servers[owner]] if owner in servers else servers.values()
     return ", ".join(f"{title} needs {server.count_flag}" for title, server in chosen)

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import base64
+import html
 import re
 import ssl
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import aclosing
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import httpx
 import msgspec
@@ -18,7 +22,16 @@ RETRY_SECONDS = (0.25, 0.5, 1.0, 2.0)
 """The wait before each retry, unless the server names one."""
 MAX_RETRY_SECONDS = 10.0
 _MAX_QUOTED_CHARACTERS = 200
-_SECRET_RUN = 8
+_MAX_SEARCHED_CHARACTERS = 4000
+_SECRET_PIECE_LENGTH = 8
+_HEADERS = {
+    "accept": "application/json",
+    # Without compression, the limit on an answer's size also limits memory.
+    "accept-encoding": "identity",
+    # Many load balancers choose a replica for each connection, and not for each request.
+    "connection": "close",
+    "user-agent": "kvaudit",
+}
 
 
 class ApiKey(NamedTuple):
@@ -62,7 +75,8 @@ class _Retry(RequestFailed):
         super().__init__(reason)
         asked = response.headers.get("retry-after", "") if response else ""
         self.seconds = min(float(asked), MAX_RETRY_SECONDS) if asked.isdecimal() else None
-        self.was_turned_away = response is not None and response.status_code == 429
+        status = response.status_code if response else None
+        self.was_turned_away = status == 429 or (status == 503 and bool(asked))
 
 
 def base_url(text: str) -> str:
@@ -70,9 +84,10 @@ def base_url(text: str) -> str:
     example = "such as http://127.0.0.1:8000"
     try:
         url = httpx.URL(text.strip())
-    except httpx.InvalidURL:
+        host = url.host
+    except (httpx.InvalidURL, UnicodeError):
         raise InputError(f"--server takes a URL, {example}") from None
-    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
+    if url.scheme not in ("http", "https") or not host or (url.port or 0) > 65535:
         raise InputError(f"--server takes an http or https URL, {example}")
     if url.userinfo or url.query or url.fragment:
         raise InputError(
@@ -95,14 +110,11 @@ class Client:
         self.url, self.sent = url, 0
         self._max_requests, self._timeout = max_requests, timeout
         self._slots = asyncio.Semaphore(concurrency)
-        self._secrets = [secret for secret in secrets if secret]
-        self._http = httpx.AsyncClient(
-            # Without compression, the limit on an answer's size also limits memory.
-            headers={"accept-encoding": "identity", "user-agent": "kvaudit"},
-            limits=httpx.Limits(max_connections=concurrency),
-            timeout=None,
-            trust_env=False,  # a proxy from the environment would see the keys
-            verify=ssl.create_default_context(),
+        self._secret_pieces = {piece for secret in secrets if secret for piece in _pieces(secret)}
+        # Unlike httpx's client, it has no proxy, which would see the keys, and no redirects. Nor
+        # does it keep cookies, which could tie both tenants to one session or one replica.
+        self._http = httpx.AsyncHTTPTransport(
+            verify=ssl.create_default_context(), limits=httpx.Limits(max_connections=concurrency)
         )
 
     async def aclose(self) -> None:
@@ -122,14 +134,14 @@ class Client:
 
     def hide_secrets(self, text: str) -> str:
         """Masks each word of the server's that holds a key or a salt, or a long part of one."""
-        runs = {
-            secret[start : start + _SECRET_RUN]
-            for secret in self._secrets
-            for start in range(max(len(secret) - _SECRET_RUN, 0) + 1)
-        }
-        return re.sub(
-            r"\S+", lambda word: "***" if any(run in word[0] for run in runs) else word[0], text
-        )
+        return re.sub(r"\S+", lambda word: "***" if self._may_be_secret(word[0]) else word[0], text)
+
+    def _may_be_secret(self, word: str) -> bool:
+        if len(word) > _MAX_SEARCHED_CHARACTERS:
+            return True
+        unescaped = unquote(re.sub(r"\\(?:u00|x)", "%", html.unescape(word)))
+        both = f"{word} {unescaped}".lower()
+        return any(piece in both for piece in self._secret_pieces)
 
     async def _ask_once(self, path: str, key: ApiKey, body: Any) -> dict[str, Any]:
         async with self._slots:
@@ -156,7 +168,8 @@ class Client:
     async def _exchange(self, path: str, key: ApiKey, body: Any) -> tuple[httpx.Response, bytes]:
         headers = {"authorization": f"Bearer {key.value}"} if key.value else {}
         method, data = "GET" if body is None else "POST", bytearray()
-        async with self._http.stream(method, self.url + path, json=body, headers=headers) as answer:
+        request = httpx.Request(method, self.url + path, json=body, headers=_HEADERS | headers)
+        async with aclosing(await self._http.handle_async_request(request)) as answer:
             async for chunk in answer.aiter_raw():
                 data += chunk
                 if len(data) > MAX_ANSWER_BYTES:
@@ -176,13 +189,25 @@ class Client:
             return RequestFailed(f"{path} redirects to {place}, and kvaudit follows no redirect")
         if message := _error_message(answer):
             reason += f" ({self._quote(message)})"
-        if status == 429 or response.is_server_error:
+        if status in (408, 429) or response.is_server_error:
             return _Retry(reason, response)
         return NotFound(reason) if status in (404, 405) else Refused(reason)
 
     def _quote(self, said: object) -> str:
-        words = " ".join((str(said) or type(said).__name__)[:10_000].split())
+        words = " ".join((str(said) or type(said).__name__)[:_MAX_SEARCHED_CHARACTERS].split())
         return self.hide_secrets(words)[:_MAX_QUOTED_CHARACTERS]
+
+
+def _pieces(secret: str) -> Iterator[str]:
+    """What gives a secret away: each short stretch of it, as it is, in hex and in base64."""
+    data, size = secret.encode(), _SECRET_PIECE_LENGTH
+    for start in range(max(len(data) - size, 0) + 1):
+        piece = data[start : start + size]
+        yield piece.decode().lower()
+        if len(piece) == size:
+            yield piece.hex()
+            for encode in base64.b64encode, base64.urlsafe_b64encode:
+                yield encode(piece[:6]).decode().lower()  # six bytes need no padding
 
 
 def _json_object(data: bytes) -> dict[str, Any] | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -18,15 +18,15 @@ _LONGEST_LABEL = 60
 
 class _Card(msgspec.Struct):
     id: str
-    owned_by: str | None = None
-    root: str | None = None
+    owned_by: Any = None
+    root: Any = None
     parent: str | None = None
 
 
 class Models(NamedTuple):
     base: str
-    owner: str | None
-    """The engine, if the list names it."""
+    owner: str
+    """The list's `owned_by`, which may name the engine."""
     adapters: list[Adapter]
     left_out: int
     """How many more adapters the server lists."""
@@ -55,27 +55,32 @@ async def discover(
         return bool(card.parent) and (parent.root or parent.id) == (base.root or base.id)
 
     listed = [card.id for card in cards.values() if is_of_base(card)]
-    prefix = adapter_prefixes.get(base.owned_by or "", "").format(base=model)
+    # SGLang answers to any name, so `model` may not be in its list.
+    owner = str((cards.get(model) or next(iter(cards.values()), base)).owned_by)
+    prefix = adapter_prefixes.get(owner, "").format(base=model)
     names = list(dict.fromkeys(name.removeprefix(prefix) for name in adapters))
     names = names or sorted(listed, key=lambda name: not is_valid_salt(name))[:ADAPTERS_TRIED]
     chosen = [Adapter(name, prefix + name, _label(client, name)) for name in names]
     if len({adapter.label for adapter in chosen}) < len(chosen):
         chosen = [each._replace(label=f"{each.label} #{n}") for n, each in enumerate(chosen, 1)]
-    return Models(model, base.owned_by, chosen, len(set(listed) - set(names)))
+    return Models(model, owner, chosen, len(set(listed) - set(names)))
 
 
 async def _cards(client: Client, key: ApiKey, *, is_needed: bool) -> list[_Card]:
-    advice = "Check the URL. If the server has no such list, pass --model NAME"
+    """A server may have no list. One that cannot be read is an error: it may hold adapters."""
     try:
-        answer = await client.ask(MODELS_PATH, key)
-        return msgspec.convert(answer.body.get("data"), list[_Card])
+        listed = (await client.ask(MODELS_PATH, key)).body.get("data")
+        return msgspec.convert(listed, list[_Card])
     except NotFound as failure:
         problem = str(failure)
     except msgspec.ValidationError:
         problem = f"{MODELS_PATH} did not answer with a list of models"
+        if listed:
+            raise OperationFailed(f"{client.url}: {problem}") from None
     except RequestFailed as failure:
         raise OperationFailed(f"{client.url}: {failure}") from None
     if is_needed:
+        advice = "Check the URL. If the server has no such list, pass --model NAME"
         raise OperationFailed(f"{client.url}: {problem}. {advice}")
     return []
 

@@ -57,7 +57,7 @@ def _reason(pair: Pair, result: PairResult, count_flags: str) -> str:
     failure, counts = result.failure, result.counts
     if isinstance(failure, OutOfRequests):
         return f"{failure}. Raise it, or test fewer routes with --route."
-    if type(failure) is Refused and pair.a.salt and not result.is_of_route:
+    if type(failure) is Refused and pair.a.salt and not result.route_failed:
         return f"{failure}. If a gateway derives the salt from the API key, use --tenant-key-env."
     if failure or counts is None:
         return f"{failure}."
@@ -95,7 +95,10 @@ def _curl_commands(
         if any(salt in (side.salt or "") for side in (pair.a, pair.b)):
             yield f"{name}=$(openssl rand -hex 32 | head -c {len(salt)})"
     for each, side in ((route, pair.a), (route.reader, pair.b)):
-        body = json.dumps(side._replace(model=client.hide_secrets(side.model)).body(each, prompt))
+        shown = side._replace(model=client.hide_secrets(side.model))
+        if side.salt and not any(salt in side.salt for salt in salts.values()):
+            shown = shown._replace(salt=client.hide_secrets(side.salt))  # an adapter's name
+        body = json.dumps(shown.body(each, prompt))
         data = "".join(
             f'"${variables[part]}"' if part in variables else shlex.quote(part)
             for part in re.split(f"({'|'.join(variables)})", body)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import combinations
 from typing import NamedTuple
 
 from kvaudit.probes.server.client import ApiKey
@@ -41,7 +41,7 @@ class Pair(NamedTuple):
     wave: int = 2
     """Earlier waves run first. A field that they find dropped needs no more pairs."""
     may_be_refused: bool = False
-    """Whether a server that refuses its requests is safe from this fault."""
+    """Whether a server that always refuses one side is safe from this fault."""
 
 
 _SALT_LENGTHS = {"SALT_A": 32, "SALT_B": 32, "LONG_SALT": 63}
@@ -86,17 +86,19 @@ def _salt_pairs(
         ("salt",),
         "two salts of 64 characters that differ only in the last one share a cache",
     )
+    # A gateway may send each adapter to another backend, with other rules for the salt.
+    for adapter in adapters:
+        yield Pair(
+            f"two salts under {adapter.label}",
+            a._replace(model=adapter.model),
+            b._replace(model=adapter.model),
+            "field-dropped",
+            ("salt",),
+            f"under adapter {adapter.label}, {fault}",
+        )
     if not adapters:
         return
     adapter = min(adapters, key=lambda each: not is_valid_salt(each.name))
-    yield Pair(
-        "two salts, one adapter",
-        a._replace(model=adapter.model),
-        b._replace(model=adapter.model),
-        "field-dropped",
-        ("salt",),
-        f"under adapter {adapter.label}, {fault}",
-    )
     yield Pair(
         "adapter's name as salt",
         base._replace(model=adapter.model),
@@ -114,9 +116,9 @@ def _key_pairs(
     a, b = base._replace(key=first), base._replace(key=second)
     fault = f"the key in {second.variable} hit the cache of the key in {first.variable}"
     yield Pair("two API keys", a, b, "field-dropped", ("api_key",), fault, wave=0)
-    for adapter in adapters[:1]:
+    for adapter in adapters:
         yield Pair(
-            "two API keys, one adapter",
+            f"two API keys under {adapter.label}",
             a._replace(model=adapter.model),
             b._replace(model=adapter.model),
             "field-dropped",
@@ -137,7 +139,7 @@ def _adapter_pairs(base: Namespace, adapters: Sequence[Adapter]) -> Iterator[Pai
             f"the base model hit the cache of adapter {adapter.label}",
             wave=1,
         )
-    for first, second in pairwise(adapters):
+    for first, second in combinations(adapters, 2):
         yield Pair(
             f"adapters {first.label}, {second.label}",
             base._replace(model=first.model),

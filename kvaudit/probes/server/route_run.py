@@ -6,7 +6,7 @@ import asyncio
 import math
 import random
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -32,13 +32,15 @@ from kvaudit.probes.server.routes import Route
 
 T = TypeVar("T")
 
+_TRIES_A_REPLICA = 4
+
 
 class PairResult(NamedTuple):
     outcome: PairOutcome
     counts: Counts | None = None
     failure: RequestFailed | None = None
-    is_of_route: bool = False
-    """Whether the failure is that of a plain request, so the pair was never sent."""
+    route_failed: bool = False
+    """Whether even a request without a salt or an adapter failed, so the pair was never sent."""
 
 
 @dataclass
@@ -115,25 +117,27 @@ class RouteRun:
 
     @property
     def is_absent(self) -> bool:
-        return self.results[self.pairs[0]].is_of_route and isinstance(self.first_failure, NotFound)
+        return self.results[self.pairs[0]].route_failed and isinstance(self.first_failure, NotFound)
 
     @property
     def has_failed(self) -> bool:
         """Whether the server is at fault, and not a limit or an option of the run."""
         failure = self.first_failure
         if isinstance(failure, Refused) and not isinstance(failure, KeyRefused):
-            return self.results[self.pairs[0]].is_of_route and not self.is_absent
+            return self.results[self.pairs[0]].route_failed and not self.is_absent
         return not (failure is None or isinstance(failure, OutOfRequests))
 
     async def run(self, fleet: Fleet, base: Namespace) -> None:
         try:
-            await fleet.count(self.route, base, random_prompt(self._words, fleet.rng))
+            await self._require_served(fleet, base)
         except RequestFailed as failure:
-            self._record(fleet, self.pairs, PairResult("untested", None, failure, is_of_route=True))
+            self._record(
+                fleet, self.pairs, PairResult("untested", None, failure, route_failed=True)
+            )
             return
         first, *others = self.pairs
         await self._test(fleet, first, set())
-        if _shows_nothing(self.results[first]):
+        if _others_would_be_untested(self.results[first]):
             self._record(fleet, others, self.results[first])
             return
         for wave in sorted({pair.wave for pair in others}):
@@ -148,12 +152,27 @@ class RouteRun:
     async def _test(self, fleet: Fleet, pair: Pair, dropped: set[str]) -> None:
         result = PairResult("skipped")
         try:
-            if not dropped.intersection(pair.fields):
+            if not (dropped.intersection(pair.fields) or await self._is_ruled_out(fleet, pair)):
                 result = PairResult(*await self._measure(fleet, pair))
         except RequestFailed as failure:
-            is_safe = pair.may_be_refused and isinstance(failure, Refused)
-            result = PairResult("skipped" if is_safe else "untested", failure=failure)
+            result = PairResult("untested", failure=failure)
         self._record(fleet, [pair], result)
+
+    async def _is_ruled_out(self, fleet: Fleet, pair: Pair) -> bool:
+        """Whether the server is safe because it never serves one side of the pair."""
+        try:
+            for side in (pair.b, pair.a) if pair.may_be_refused else ():
+                await self._require_served(fleet, side)
+        except Refused:
+            return True
+        return False
+
+    async def _require_served(self, fleet: Fleet, side: Namespace) -> None:
+        """Raises Refused only after several tries, since replicas may differ."""
+        for tries_left in reversed(range(_TRIES_A_REPLICA * fleet.replicas)):
+            with suppress(Refused) if tries_left else nullcontext():
+                await fleet.count(self.route, side, random_prompt(self._words, fleet.rng))
+                return
 
     async def _measure(self, fleet: Fleet, pair: Pair) -> Measured:
         """Tries longer prompts until controls hit. Later pairs begin at the length that worked."""
@@ -182,8 +201,8 @@ class RouteRun:
         fleet.on_pairs_done(len(pairs))
 
 
-def _shows_nothing(result: PairResult) -> bool:
-    """Whether the other pairs would end like this one. A refusal may be of the salt alone."""
+def _others_would_be_untested(result: PairResult) -> bool:
+    """Given the first pair's result. A refusal says little, since it may be of the salt alone."""
     if result.counts is None:
         return not isinstance(result.failure, Refused)
     return result.outcome == "untested" and not result.counts.test_hits

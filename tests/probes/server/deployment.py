@@ -66,6 +66,8 @@ class Deployment:
     router: str = "at random"
     rng: random.Random = field(default_factory=lambda: random.Random(0))
     calls: list = field(default_factory=list)
+    connections: int = 0
+    cookies: set = field(default_factory=set)
     _caches: dict = field(default_factory=lambda: defaultdict(set))
 
     def answer(self, path, api_key, body):
@@ -100,7 +102,13 @@ class Deployment:
 class _Handler(BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm, wbufsize = "HTTP/1.1", True, -1
 
+    def setup(self):
+        super().setup()
+        with self.server.lock:
+            self.server.deployment.connections += 1
+
     def do_POST(self):
+        self.server.deployment.cookies.update(self.headers.get_all("cookie", ()))
         body = json.loads(self.rfile.read(int(self.headers["content-length"] or 0)) or "{}")
         api_key = self.headers.get("authorization", "").removeprefix("Bearer ")
         with self.server.lock:

@@ -1,6 +1,7 @@
 """`check --server` over HTTP, on deployments with one fault each."""
 
 import asyncio
+import base64
 import itertools
 import json
 import re
@@ -265,6 +266,8 @@ def test_a_refused_tenant_key_is_named_by_its_variable(kvaudit, serve):
         (("--lock", "keys.lock"), "--lock does not go with --server"),
         (("vllm@0.30",), "give one of"),
         (("--server", "127.0.0.1:8000"), "an http or https URL"),
+        (("--server", "http://xn--"), "--server takes a URL"),
+        (("--adapter", "\udcff"), "must be valid UTF-8"),
         (("--server", "http://user:s3cret@127.0.0.1"), "without a user, a password or a query"),
         (("--server", "http://127.0.0.1/?key=s3cret"), "without a user, a password or a query"),
     ],
@@ -382,3 +385,117 @@ def test_the_assertion_works_inside_an_event_loop(serve):
             assert_server_isolated(serve().url, routes="responses")
 
     asyncio.run(test())
+
+
+@pytest.mark.parametrize(
+    ("namespace", "fault"),
+    [
+        (lambda c, _: (c.model, c.model != "sql" and c.salt), ("field-dropped", "salt")),
+        (lambda c, _: (c.model[:4], c.salt), ("namespace-collision", "lora_name")),
+    ],
+    ids=["salt", "first and last"],
+)
+def test_a_fault_of_only_some_named_adapters_is_found(serve, namespace, fault):
+    result = api.check(server=serve(namespace=namespace).url, adapters=["acme1", "sql", "acme2"])
+    assert faults(result) == {(*fault, CHAT)}
+
+
+@pytest.mark.parametrize("refused", [0, 3])
+def test_one_refusal_of_a_name_as_a_salt_does_not_skip_its_pair(serve, refused):
+    tries = itertools.count()
+    server = serve(
+        adapters=("sql",),
+        namespace=lambda call, _: call.salt or call.model,
+        intercept=lambda call: call.salt == "sql" and next(tries) == refused and Reply(400),
+    )
+    assert api.check(server=server.url).verdict != "clean"
+
+
+def test_no_connection_or_cookie_keeps_the_run_on_one_replica(serve):
+    def answer_with_a_cookie(*request):
+        return answer(*request)._replace(headers=[("set-cookie", "replica=0; Path=/")])
+
+    server = serve()
+    answer, server.answer = server.answer, answer_with_a_cookie
+    result = api.check(server=server.url, routes="chat", replicas=2, max_requests=20)
+    assert (server.connections, server.cookies) == (result.requests, set())
+
+
+def test_a_server_that_turns_away_every_other_request_is_still_tested(serve):
+    busy = Reply(503, None, [("retry-after", "0")])
+    server = serve(namespace=no_salt, intercept=lambda call: call.number % 2 and busy)
+    assert api.check(server=server.url, routes="chat").verdict == "findings"
+
+
+def test_an_odd_entry_in_the_list_of_models_hides_no_adapter(serve):
+    cards = [{"id": "base", "owned_by": {}, "root": 1}, {"id": "sql", "parent": "base"}]
+    server = serve(
+        namespace=lambda call, _: call.salt, intercept=on("/v1/models", Reply(200, {"data": cards}))
+    )
+    assert api.check(server=server.url, model="base").verdict == "findings"
+
+
+def test_an_unreadable_list_of_models_is_not_taken_for_one_without_adapters(serve):
+    server = serve(intercept=on("/v1/models", Reply(200, {"data": [{"id": "base"}, 7]})))
+    with pytest.raises(api.OperationFailed, match="did not answer with a list of models"):
+        api.check(server=server.url, model="base")
+
+
+def test_sglang_is_recognised_under_a_name_that_it_does_not_list(serve):
+    server = serve(owner="sglang")
+    api.check(server=server.url, model="alias", adapters="sql", routes="chat")
+    assert {call.model for call in server.calls} == {None, "alias", "alias:sql"}
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        str.upper,
+        lambda key: key.encode().hex(),
+        lambda key: base64.b64encode(key.encode()).decode(),
+        lambda key: base64.urlsafe_b64encode(f"Bearer {key}".encode()).decode(),
+        lambda key: "".join(f"%{ord(each):02X}" for each in key),
+        lambda key: "".join(f"\\u{ord(each):04x}" for each in key),
+        lambda key: "".join(f"&#{ord(each)};" for each in key),
+    ],
+)
+def test_a_key_that_is_echoed_in_an_encoding_is_hidden(kvaudit, serve, encode):
+    server = serve(intercept=lambda call: Reply(400, {"error": f"bad {encode(call.api_key)}"}))
+    assert "answered 400 (bad ***)" in kvaudit("check", "--server", server.url).err
+
+
+def test_a_key_in_the_name_of_an_adapter_is_hidden(kvaudit, serve):
+    name = f"of-{KEYS['OPENAI_API_KEY']}"
+    server = serve(adapters=(name,), namespace=lambda call, _: call.salt or call.model)
+    run = kvaudit("check", "--server", server.url, "--format", "json")
+    assert ("namespace-collision" in run.out, "0rdinary" in run.words) == (True, False)
+
+
+@pytest.mark.parametrize("place", ["http://xn--/", "//[", "/\\[", "http://127.0.0.1:port/", "a:b"])
+def test_a_redirect_to_no_valid_url_is_exit_4(kvaudit, serve, place):
+    server = serve(intercept=lambda _: Reply(302, None, [("location", place)]))
+    run = kvaudit("check", "--server", server.url)
+    assert (run.code, "follows no redirect" in run.err, len(server.calls)) == (4, True, 1)
+
+
+@pytest.mark.parametrize("format", ["text", "junit", "html"])
+@pytest.mark.parametrize("paths", [(CHAT,), (CHAT, COMPLETIONS)])
+def test_the_server_cannot_control_the_terminal(kvaudit, serve, format, paths):
+    said = "\x1b]0;x\x07\x9b[/bold]<script>alert"
+    reply = Reply(400, {"error": said})
+    server = serve(
+        paths=paths, adapters=(said,), namespace=lambda *_: None, intercept=on(CHAT, reply)
+    )
+    run = kvaudit("check", "--server", server.url, "--format", format)
+    assert run.code == (1 if COMPLETIONS in paths else 4)
+    assert not re.search("[\x1b\x07\x9b]", run.out + run.err)
+    assert format == "text" or "<script>alert" not in run.out
+
+
+def test_a_route_that_only_some_replicas_have_is_not_left_out(serve):
+    tries = itertools.count()
+    server = serve(
+        paths=(COMPLETIONS, CHAT),
+        intercept=lambda call: call.path == CHAT and next(tries) % 2 == 0 and Reply(404),
+    )
+    assert statuses(api.check(server=server.url)) == {"completions": "clean", "chat": "untested"}
