@@ -201,7 +201,7 @@ class _ColumnReader:
     def add(self, piece: Piece) -> None:
         if not (lines := dict(piece.lines())):
             return
-        model = self._parser.parse(*next(iter(lines.items())))
+        model = self._parser.parse(*next(iter(lines.items())))  # the others must be like it
         try:
             rows: Sequence[_Json[Any] | IndexLine] = self._add_plain(
                 piece.data, lines.values(), model
@@ -219,6 +219,8 @@ class _ColumnReader:
         self, data: bytes, texts: Collection[bytes], model: IndexLine
     ) -> list[_Json[Any]]:
         """Raises, and adds nothing, unless all lines are valid and have only 32-bit tokens."""
+        if not kernel.IN_USE:
+            raise _NotPlain
         refuse_huge(data)
         rows = list(map(_WITH_RAW_TOKENS.decode, texts))
         tokens, lengths = _plain_tokens([row.tokens for row in rows])
@@ -288,9 +290,9 @@ class _NotPlain(ValueError):
 
 
 def _plain_tokens(arrays: list[msgspec.Raw]) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens of many JSON arrays, and each array's length. This needs the C extension."""
+    """The tokens of many JSON arrays, and each array's length."""
     text = b"".join(arrays).replace(b"][", b",%d," % _SEPARATOR)
-    if not (kernel.IN_USE and text.startswith(b"[") and text.endswith(b"]")):
+    if not (text.startswith(b"[") and text.endswith(b"]")):
         raise _NotPlain
     values = np.frombuffer(kernel.native.parse_tokens(text[1:-1]), np.uint32)
     is_token = values != _SEPARATOR
