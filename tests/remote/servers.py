@@ -275,7 +275,8 @@ def plain_s3():
     with process(find("weed"), "server", "-s3", *flags, env=AWS):
         store = S3(ports["s3.port"], "pages")
         wait_for(lambda: store.client.create_bucket(Bucket=store.bucket))
-        wait_for(lambda: store.load({"first": b"1"}) is None)
+        # It accepts a bucket, and a tiny object, well before it has volumes for pages.
+        wait_for(lambda: store.load({str(n): os.urandom(4096) for n in range(16)}) is None)
         store.wipe()
         yield store
 
@@ -319,9 +320,9 @@ for line in sys.stdin:
 class Mooncake(Store):
     """`lender` is a client that holds the objects in its memory."""
 
-    def __init__(self, port, http_port, master, lender, env):
+    def __init__(self, port, http_port, cutter, lender, env):
         self.url = f"mooncake://{HOST}:{port}?http_port={http_port}"
-        self._http_port, self.master, self._lender, self.env = http_port, master, lender, env
+        self._http_port, self.cutter, self._lender, self.env = http_port, cutter, lender, env
 
     def call(self, *call):
         print(repr(call), file=self._lender.stdin, flush=True)
@@ -347,16 +348,21 @@ def start_mooncake():
     port, http_port = free_ports(2)
     flags = f"--rpc_address={HOST}", f"--rpc_port={port}"
     flags += f"--metrics_host={HOST}", f"--metrics_port={http_port}"
+    flags += ("--put_start_discard_timeout_sec=1",)
+    cutter = Cutter(rb"(?s)\A.")  # each packet counts as a request
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
-        process(find("mooncake_master"), *flags) as master,
+        process(find("mooncake_master"), *flags),
         tempfile.TemporaryDirectory() as folder,
     ):
         env = {"LD_PRELOAD": f"{folder}/bind.so"}
         compile_it = find("cc"), "-shared", "-fPIC", "-xc", "-", "-o", env["LD_PRELOAD"]
         subprocess.run(compile_it, input=_BIND_TO_LOOPBACK, text=True, check=True)
-        with process(sys.executable, "-c", _LENDER, env=env, **pipes) as lender:
-            store = Mooncake(port, http_port, master, lender, env)
+        with (
+            process(sys.executable, "-c", _LENDER, env=env, **pipes) as lender,
+            cutter.proxy(port) as proxy,
+        ):
+            store = Mooncake(proxy, http_port, cutter, lender, env)
             wait_for(lambda: store.names() == [])
             sizes = 64 << 20, 16 << 20
             assert not store.call(

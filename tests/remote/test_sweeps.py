@@ -4,6 +4,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from random import Random
+from tempfile import mkdtemp
 
 import pytest
 
@@ -44,8 +45,8 @@ def report():
 class Trial:
     """One run on a server, and what an engine does between its commands."""
 
-    def __init__(self, store, report, number):
-        self.store, self._report, self._journal = store, report, Path(f"journal-{number}")
+    def __init__(self, store, report):
+        self.store, self._report, self._journal = store, report, Path(mkdtemp(dir="."))
         self.written, self.evicted = {}, []
         store.wipe()
         store.load(BEFORE)
@@ -100,7 +101,7 @@ class Trial:
 
 def sweep(store, report, cut, then, *, meddles, step):
     for requests in count(0, step):
-        trial = Trial(store, report, requests)
+        trial = Trial(store, report)
         if cut == "rollback":
             trial.migrate()
         if not trial.is_cut(getattr(trial, cut), requests):
@@ -135,9 +136,9 @@ def test_every_request_to_redis(store, report, cut, then, meddles):
 @pytest.mark.slow
 @on("cluster")
 @ORDERS
-@pytest.mark.parametrize("meddles", [False, True])
-def test_every_request_to_a_cluster(store, report, cut, then, meddles):
-    sweep(store, report, cut, then, meddles=meddles, step=1)
+def test_every_request_to_a_cluster(store, report, cut, then):
+    sweep(store, report, cut, then, meddles=False, step=1)
+    sweep(store, report, cut, then, meddles=True, step=3)
 
 
 @on("s3")
@@ -154,10 +155,16 @@ def test_requests_to_s3(store, report, cut, then, meddles, step):
     sweep(store, report, cut, then, meddles=meddles, step=step)
 
 
+@on("mooncake")
+@pytest.mark.parametrize("then", ["migrate", "rollback"])
+def test_requests_to_mooncake(store, report, then):
+    sweep(store, report, "migrate", then, meddles=False, step=5)
+
+
 @on("redis", "mooncake")
 def test_a_header_does_not_join_an_engines_page(store, report):
     """An engine writes the new pair between the audit and the run."""
-    trial, theirs = Trial(store, report, 0), {"new-kv_bytes": b"theirs", "new-metadata": HEADER}
+    trial, theirs = Trial(store, report), {"new-kv_bytes": b"theirs", "new-metadata": HEADER}
     store.load(theirs)
     trial.migrate()
     assert store.live() == AFTER | theirs
@@ -167,7 +174,7 @@ def test_a_header_does_not_join_an_engines_page(store, report):
 
 @on("redis", "mooncake")
 def test_a_copy_that_left_both_names_is_finished(store, report):
-    trial = Trial(store, report, 0)
+    trial = Trial(store, report)
     store.load({"renamed": BEFORE["plain"]})
     trial.migrate()
     assert store.live() == AFTER

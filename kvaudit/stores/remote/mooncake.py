@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -27,6 +28,8 @@ URL = re.compile(rf"mooncake://{HOST}:\d+/?(?:\?http_port=\d{{1,5}})?")
 _PAGE = 1000
 _NAMES_A_QUERY = 25
 """They go in a URL."""
+_UNFINISHED_SECONDS = 40
+"""A put that was cut holds its name until the master discards it, by default after 30 seconds."""
 
 
 class Client(Server):
@@ -68,10 +71,18 @@ class Client(Server):
         return self._each("read", [(name, start, length) for name in names])
 
     def rename(self, moves: Sequence[tuple[str, str]]) -> list[Renamed]:
-        return [Renamed[outcome] for outcome in self._each("rename", moves, cost=5)]
+        return list(map(self._rename, moves))
 
     def delete(self, names: Sequence[str]) -> None:
         self._each("delete", [(name,) for name in names])
+
+    def _rename(self, move: tuple[str, str]) -> Renamed:
+        deadline = time.monotonic() + _UNFINISHED_SECONDS
+        while (outcome := self._each("rename", [move], cost=5)[0]) is None:
+            if time.monotonic() > deadline:
+                raise self._failed("an unfinished write holds one of the new names")
+            time.sleep(1)
+        return Renamed[outcome]
 
     def _get(self, path: str) -> httpx.Response:
         try:

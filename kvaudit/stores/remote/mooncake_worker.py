@@ -35,7 +35,8 @@ class Worker:
             raise Failure("an object cannot be read from the client that holds it")
         return data[start:][:length] if data else None
 
-    def rename(self, old: str, new: str) -> str:
+    def rename(self, old: str, new: str) -> str | None:
+        """The name of a `Renamed`, or None if an unfinished write holds the new name."""
         if self._exists(new):
             return "TAKEN"
         if (data := self.read(old)) is None:
@@ -43,7 +44,7 @@ class Worker:
         _check(self._client.put(new, data))
         # A put succeeds and does nothing if the name has just been taken, or is being written.
         if (stored := self.read(new)) is None:
-            raise Failure("an unfinished write holds a new name. Wait a minute for it to expire")
+            return None
         if stored != data:
             return "TAKEN"
         self.delete(old)
