@@ -234,21 +234,13 @@ def _in_server(bench: Bench, store: servers.Store, count: int, what: str) -> Row
     upgrade = "--from", "lmcache-mp@0.4.3", "--to", "lmcache-mp@0.5.6", "--engine", "none"
     options = *upgrade, "--trust-log", "--in-place", "--journal", bench.folder / "journals"
 
-    def renaming(command: Callable[[], Run]) -> Run:
-        store.wipe()
-        store.load({name: os.urandom(512) for name in names})
-        measured = command()
-        if sum("@0@" in name for name in set(store.names())) != len(names):
-            raise SystemExit(f"not all {what} were renamed")
-        return measured
-
-    loop = sys.executable, bare_loops.__file__, store.url
-    least, same, ours = in_turns(
-        1,
-        lambda: renaming(lambda: run(*loop, "least")),
-        lambda: renaming(lambda: run(*loop, "same")),
-        lambda: renaming(lambda: kvaudit("migrate", store.url, "--requests", log, *options)),
+    store.load({name: os.urandom(512) for name in names})
+    ours = kvaudit("migrate", store.url, "--requests", log, *options)
+    same, least = (
+        run(sys.executable, bare_loops.__file__, store.url, n) for n in ("same", "least")
     )
+    if sum("@0@0@0@" in name for name in set(store.names())) != len(names):
+        raise SystemExit(f"not all {what} were renamed three times")
     return (
         f"`migrate --in-place`, {len(names):,} {what}",
         f"{ours}: {ours.seconds / same.seconds:.2f} times the loop, with the audit",
