@@ -19,8 +19,9 @@ def unsettled_groups(
 ) -> list[Ids]:
     """Groups of scope ids. Any entry of a group may hold KV of another of its members.
 
-    That is so if a member has an unfinished request, which may have written any key in its reach.
-    It is also so if they share a partial-reuse root that their digested secrets do not show.
+    That is so if one of several colliding scopes has an unfinished request, whose keys no record
+    lists. It is also so if the engine may copy KV between their first blocks (partial reuse), and
+    only the ledger's trials show that, because the scopes have digests in place of secrets.
     """
     found = []
     for trial in trials:

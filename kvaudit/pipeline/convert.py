@@ -12,7 +12,7 @@ from kvaudit.core.records import Releases
 from kvaudit.core.request import Serving
 from kvaudit.core.scheme import Scheme
 from kvaudit.engines.catalog import generations_in, get_engine, get_scheme, lineage, newest
-from kvaudit.evidence.ledger.key import Key, is_key_file, key_paths
+from kvaudit.evidence.ledger.key import KEY_VARIABLE, Key, is_key_file, key_paths
 from kvaudit.evidence.ledger.lines import Encoder, Header, numbered
 from kvaudit.files.errors import reporting_disk_errors
 from kvaudit.files.output import check_output, write_output
@@ -38,6 +38,9 @@ def convert(options: LedgerOptions) -> LedgerResult:
     check_output(output, paths(options.requests))
     if is_key_file(str(output)):
         raise InputError(f"{output} is the name of a ledger's key. Name another file")
+    (key_path,) = key_paths([output.parent])
+    if key_path.parent in (Path("/dev"), Path("/dev/fd")):
+        raise InputError(f"{output} has no folder for a key. Name a key file in {KEY_VARIABLE}")
     audit = _audit_alone(options, schemes)
     with reporting_disk_errors(output.parent, "The ledger's key could not be written."):
         key = Key.for_writing(output.parent)
@@ -59,7 +62,7 @@ def convert(options: LedgerOptions) -> LedgerResult:
 
     write_output(output, lines(), private=True)
     notes = tuple(notice.text for notice in audit.notices)
-    return LedgerResult(count, labels, key_paths([output.parent])[0], notes)
+    return LedgerResult(count, labels, key_path, notes)
 
 
 def _schemes(spec: str) -> list[Scheme]:

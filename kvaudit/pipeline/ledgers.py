@@ -101,25 +101,25 @@ def notices(audit: Audit) -> Iterator[Notice]:
         yield Notice("ledger-gap", text, is_doubt=True)
     explanation = audit.explanation
     if unfinished := ledger.unfinished():
-        is_met = explanation is not None and explanation.facts.unsettled
+        collides = explanation is not None and explanation.facts.unsettled
         text = (
             f"Unfinished requests: {len(unfinished):,} (the first: {unfinished[0][1]}). The engine "
             "stopped while it served them, or is still serving them. Entries that only they wrote "
             "are unknown."
         )
-        met = (
+        tainted = (
             " Some belong to a namespace that collides with another, and may have written any of "
             "its keys. So all entries of those namespaces count as tainted."
         )
-        yield Notice("unfinished", text + met * bool(is_met))
+        yield Notice("unfinished", text + tainted * bool(collides))
     if explanation:
-        yield from _unlisted(audit, ledger, explanation)
+        yield from _missing_keys(audit, ledger, explanation)
     elif len(audit.status):
         yield Notice("ledger-keys", f"Note that {_has_only(ledger.files[0])}. {_NO_TOKENS}")
 
 
-def _unlisted(audit: Audit, ledger: LedgerEvidence, known: Explanation) -> Iterator[Notice]:
-    """Doubts for requests whose keys in this cache no ledger shows."""
+def _missing_keys(audit: Audit, ledger: LedgerEvidence, known: Explanation) -> Iterator[Notice]:
+    """Notices for keys that this audit needs, and that the ledgers do not have."""
     has_log = audit.evidence.requests > sum(file.requests for file in ledger.files)
     lacking = [set(ledger.lacking(scheme)) for scheme in known.generations]
     for file in ledger.files:

@@ -49,7 +49,8 @@ def evidence_target(log: Evidence, ledgers: Sequence[LedgerFile], options: ScanO
     try:
         scheme = get_scheme(spec)
     except InputError as error:
-        raise InputError(f"--from: {error}") from None
+        source = "the ledger's header" if listed else "--from"
+        raise InputError(f"{source}: {error}") from None
     hints = SchemeHints((scheme.engine,), scheme.kind, scheme=listed, block_size=size)
     return EvidenceTarget(Path(), "evidence", _entries(log, scheme, size), hints)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from kvaudit.evidence.ledger.key import Key
 from tests.captures import read_lines, store_and_log
 
 STORE, _, LOG = store_and_log("vllm-0.30-store")
@@ -235,3 +236,15 @@ def test_what_is_not_converted(convert, rows, options, code, cause):
     run = convert(rows, **options)
     assert (run.code, cause in run.words) == (code, True), run
     assert list(Path().glob("ledgers/*")) == []
+
+
+def test_no_key_is_made_among_the_devices(convert, monkeypatch):
+    monkeypatch.setattr(Key, "for_writing", lambda folder: pytest.fail(f"a key in {folder}"))
+    run = convert(to="/dev/stdout")
+    assert (run.code, "KVAUDIT_TAP_KEY" in run.err) == (2, True)
+
+
+def test_a_scheme_that_kvaudit_does_not_know(kvaudit, lines):
+    LEDGER.write_bytes(b"".join(lines).replace(b"vllm-0.29", b"later-1.0", 1))
+    run = kvaudit("scan", "--requests", LEDGER)
+    assert (run.code, "the ledger's header: unknown scheme" in run.err) == (2, True)
