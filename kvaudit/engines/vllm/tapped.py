@@ -78,6 +78,7 @@ class SchedulerTap:
         shown = salt if self._with_tokens else None
         return self._encoder.admission(_scope(adapter, salt), media=media, salt=shown)
 
+    @lru_cache(maxsize=1 << 12)  # noqa: B019
     def _digest(self, salt: str) -> bytes:
         return str(self._encoder.key.value(salt)).encode()
 
@@ -96,8 +97,8 @@ class SchedulerTap:
                 tokens=tokens,
                 prompt=request.num_prompt_tokens,
                 media=tuple(map(_media, request.mm_features or ())),
-                own=b"".join(request.block_hashes),
-                serving=Serving(None, request.request_id, cached, request.arrival_time),
+                own=request.block_hashes[:],
+                serving=(request.request_id, cached, request.arrival_time),
                 streamed=request.resumable,
             )
             self.writer.finish(ticket, line, len(tokens))
@@ -111,18 +112,19 @@ class SchedulerTap:
         tokens: Sequence[int],
         prompt: int,
         media: tuple[Media, ...],
-        own: bytes,
-        serving: Serving,
+        own: list[bytes],
+        serving: tuple[str, int | None, float],
         streamed: bool,
     ) -> bytes:
         """Runs in the writer's thread."""
         tokens, output, scope = list(tokens), max(len(tokens) - prompt, 0), _scope(adapter, salt)
-        request = Request(token_array(tokens), scope, media, output_length=output, serving=serving)
+        served = Serving(None, *serving)
+        request = Request(token_array(tokens), scope, media, output_length=output, serving=served)
         more: dict[str, Any] = {"streamed": streamed}
         if self._with_tokens:
             more |= {"salt": salt, "tokens": tokens[:prompt], "output_tokens": tokens[prompt:]}
             more["mm"] = [item._asdict() for item in media] or None
-        return self._encoder.served(request, own, **more)
+        return self._encoder.served(request, b"".join(own), **more)
 
 
 def _scope(adapter: _Adapter, salt: str | None) -> Scope:
