@@ -1,1 +1,1 @@
-"""`python -m benchmarks` prints the table in docs/performance.md."""
+"""`python -m benchmarks` prints the table in docs/architecture.md."""

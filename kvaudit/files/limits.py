@@ -1,4 +1,4 @@
-"""Limits on the size of input. Each is far above real use; docs/limits.md states them."""
+"""Limits on the size of input. Each is far above real use; docs/safety.md states them."""
 
 MAX_LINE_BYTES = 256 << 20
 """It also limits an item of a JSON array, and a run of blank lines."""

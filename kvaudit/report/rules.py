@@ -1,7 +1,4 @@
-"""What each rule means and what to do about it: the text of `explain`, SARIF and docs/rules.md.
-
-After a change, run: python -m kvaudit.report.rules > docs/rules.md
-"""
+"""What each rule means and what to do about it: the text of `explain`, HTML and SARIF."""
 
 from __future__ import annotations
 
@@ -13,19 +10,6 @@ from kvaudit.core.findings import RULES
 INCONCLUSIVE = "inconclusive"
 """A verdict, not a rule. SARIF can show an inconclusive run only as the result of some rule."""
 TEXT_WIDTH = 79
-INTRODUCTION = """\
-<!-- From kvaudit/report/rules.py, by: python -m kvaudit.report.rules > docs/rules.md -->
-
-# Rules
-
-`scan` and `check` share these rules, and `kvaudit explain RULE` prints each. A finding reports \
-one cause, such as a pair of namespaces or a field, however many blocks it affects. A finding at \
-or above `--fail-on` (default: medium) gives exit code 1.
-
-A namespace is a request's adapter and tenant (salt, extra key or tags).
-
-In the Python examples, a block's key is `chain(parent, tokens)`, and the first block's parent is \
-`root(request)`."""
 
 
 @dataclass(frozen=True)
@@ -298,16 +282,6 @@ def as_markdown(name: str) -> str:
     return "\n\n".join(parts)
 
 
-def page() -> str:
-    table = ["| Rule | Severity | Meaning |", "| --- | --- | --- |"]
-    table += (
-        f"| [`{name}`](#{name}) | {severity} | {GUIDES[name].summary} |"
-        for name, severity in RULES.items()
-    )
-    sections = (f"## {name}\n\n{as_markdown(name)}" for name in GUIDES)
-    return "\n\n".join([INTRODUCTION, "\n".join(table), *sections])
-
-
 def _advice(guide: Guide) -> list[tuple[str, str]]:
     fix = [("If you write the engine or the key function", guide.fix)] if guide.fix else []
     return [("Risk", guide.risk), ("What to do", guide.remedy), *fix]
@@ -322,7 +296,3 @@ def _wrap(text: str, margin: str = "") -> str:
     return fill(
         text, TEXT_WIDTH, initial_indent=margin, subsequent_indent=hanging, break_on_hyphens=False
     )
-
-
-if __name__ == "__main__":
-    print(page())

@@ -65,7 +65,3 @@ def test_schemes_lists_all_within_80_columns():
 def test_schemes_of_one_engine_as_json():
     (engine,) = json.loads(run(schemes_command, "vllm", "--format", "json").stdout)["engines"]
     assert {row["name"] for row in engine["schemes"]} == {s.name for s in candidates("vllm")}
-
-
-def test_the_manual_names_every_scheme():
-    assert set((ROOT / "docs/schemes.md").read_text("utf-8").split("`")) >= NAMES

@@ -71,7 +71,7 @@ def printed(text):
         return text.rstrip()
     document = json.loads(text)
     for run in document.pop("runs", ()):
-        del run["tool"]  # the rules' guides, which docs/rules.md holds
+        del run["tool"]  # the rules' guides, which tests/report/test_rules.py covers
         document |= run
     items = ((name, v if isinstance(v, list) else [v]) for name, v in document.items())
     return "\n".join(f"{name}: {json.dumps(each)}" for name, values in items for each in values)

@@ -38,7 +38,7 @@ def find(program):
     folders = os.environ["PATH"], SEAWEEDFS, Path(sys.executable).parent
     if found := shutil.which(program, path=os.pathsep.join(map(str, folders))):
         return found
-    raise NotInstalled(f"{program} is not installed: see Tests in docs/architecture.md")
+    raise NotInstalled(f"{program} is not installed: see CONTRIBUTING.md")
 
 
 def free_ports(count):

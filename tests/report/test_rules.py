@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 
 from kvaudit.core.findings import RULES
-from kvaudit.report import rules
 from kvaudit.report.rules import GUIDES, INCONCLUSIVE
 
 
@@ -15,10 +14,10 @@ def test_new_rules_come_after_the_released_ones():
     assert list(GUIDES).index(INCONCLUSIVE) == 12  # SARIF's ruleIndex
 
 
-def test_the_manual_page_is_current():
-    page = Path(__file__).parents[2] / "docs/rules.md"
-    advice = "run: python -m kvaudit.report.rules > docs/rules.md"
-    assert page.read_text() == rules.page() + "\n", advice
+def test_the_manual_lists_every_rule():
+    page = (Path(__file__).parents[2] / "docs/reports.md").read_text()
+    for name, severity in RULES.items():
+        assert f"| `{name}` | {severity} | {GUIDES[name].summary} |" in page
 
 
 def test_explain_lists_the_rules(kvaudit):

@@ -1,4 +1,4 @@
-"""The vLLM plugin that writes a ledger while the engine serves. See docs/tap.md.
+"""The vLLM plugin that writes a ledger while the engine serves. See docs/evidence.md.
 
 vLLM loads this module in every process, so it imports only the standard library.
 """

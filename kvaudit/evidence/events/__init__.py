@@ -1,1 +1,1 @@
-"""Reads the KV events that engines publish. See docs/events.md."""
+"""Reads the KV events that engines publish. See docs/evidence.md."""

@@ -1,4 +1,4 @@
-"""Reads request logs as a stream. See docs/formats.md."""
+"""Reads request logs as a stream. See docs/evidence.md."""
 
 from kvaudit.evidence.requests.log import Batch, Parsed, RequestLog
 from kvaudit.evidence.requests.tally import Tally, model_doubts, model_notes, require_matches

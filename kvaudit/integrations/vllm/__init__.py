@@ -1,4 +1,4 @@
-"""A snapshot of the cache of an in-process vLLM `LLM`. See docs/exporting.md."""
+"""A snapshot of the cache of an in-process vLLM `LLM`. See docs/verifying.md."""
 
 from kvaudit.engines.vllm.export import Export, snapshot, watch
 from kvaudit.engines.vllm.history import LeftOut

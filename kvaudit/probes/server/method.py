@@ -2,7 +2,7 @@
 
 A round sends a fresh prompt as A (a test) or as B (a control), and then measures it as B. A coin
 chooses between the two, so no router can treat them differently. A pair is clean only if controls
-hit and tests did not: a server that hides its hits is untested. docs/servers.md has the error
+hit and tests did not: a server that hides its hits is untested. docs/release.md has the error
 rates.
 """
 

@@ -1,1 +1,1 @@
-"""OpenAI request bodies, rendered as vLLM's server renders them. See docs/text-logs.md."""
+"""OpenAI request bodies, rendered as vLLM's server renders them. See docs/evidence.md."""
