@@ -8,7 +8,7 @@ SANITIZED := build/sanitized
 NEWEST_VLLM := 0.36.0
 show = printf '$$ kvaudit $(1)\n\n'; cd build/demo && ../../$(BIN)/kvaudit $(1)
 
-.PHONY: benchmark demo demo-runtime engines gate lint
+.PHONY: benchmark demo demo-runtime engines gate lint picture
 .PHONY: test test-browser test-engines test-gpu test-kernel test-models test-package test-slow test-upgrade
 
 # kvaudit alone, then with torch, then with all that the tests need.
@@ -71,6 +71,9 @@ test-package: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks $(TRACE)
+
+picture: $(READY)
+	$(BIN)/python -m tests.report.picture
 
 gate: $(READY)
 	$(BIN)/kvaudit check trtllm-v2-scope --lock fixtures/locks/version-1.lock

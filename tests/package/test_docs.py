@@ -1,17 +1,27 @@
 """What the manual shows is what happens."""
 
+import json
 import re
 import shlex
 import shutil
+import sys
 import textwrap
 from pathlib import Path
 
 import pytest
+from typer.main import get_command
 
+from kvaudit.cli.app import app
 from tests.captures import FIXTURES
+from tests.probes.server.deployment import USAGE, Deployment, listening
 
 ROOT = FIXTURES.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README, DOCS = ROOT / "README.md", sorted(ROOT.glob("docs/*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *DOCS]
+CAPTURE = "fixtures/captures/vllm-0.30-store"
+SERVER = "http://127.0.0.1:8000"
+ONLY_PARSED = re.compile("--installed|redis://|router.py|media.py")
+"""These need an engine, a server, or a file of the reader's."""
 
 
 @pytest.fixture
@@ -20,41 +30,89 @@ def clone(tmp_path, monkeypatch, no_syncs):
     monkeypatch.chdir(tmp_path / "clone")
 
 
+@pytest.fixture
+def follow(clone, kvaudit, monkeypatch):
+    """Does what a page says, against a server with the fault of vLLM 0.31."""
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    deployment = Deployment(
+        namespace=lambda call, _: (call.model, None if "scoring" in call.path else call.salt),
+        paths=tuple(USAGE),
+    )
+
+    def type_in(line):
+        match shlex.split(line.replace(SERVER, url), comments=True):
+            case ["kvaudit", name, *arguments] if ONLY_PARSED.search(line):
+                get_command(app).commands[name].make_context(name, arguments)
+            case ["kvaudit", *arguments]:
+                run, stated = kvaudit(*arguments), re.search(r"# exits (\d)", line)
+                assert run.code == (int(stated[1]) if stated else 0), (line, run)
+                return run.out
+            case ["cd", folder]:
+                monkeypatch.chdir(folder)
+            case ["cp", "-r", source, target]:
+                shutil.copytree(source, target)
+            case ["make", target]:
+                assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+            case other:  # tests/engines/real/test_tap.py runs this
+                assert other == ["KVAUDIT_TAP=/var/lib/kvaudit", "vllm", "serve", "..."]
+        return ""
+
+    def follow(page):
+        """Returns the names that the page's Python defines."""
+        printed, names = [], {}
+        for language, text in blocks(page):
+            if file := re.match(r"# (\S+)\n", text):
+                Path(file[1]).write_text(text)
+            elif language == "sh":
+                printed.append("".join(map(type_in, text.replace("\\\n", "").splitlines())))
+            elif language == "text":
+                pieces = map(re.escape, re.split(r"\.\.\.\n", text))
+                assert re.fullmatch(".*".join(pieces), printed[-1], re.S), printed[-1]
+            elif language == "python":
+                exec(text, names)
+        assert any(printed)
+        return names
+
+    with listening(deployment) as url:
+        yield follow
+
+
 def blocks(page):
     """The language and the text of each fenced block."""
     found = re.findall(r"^ *```(\w+)\n(.*?)^ *```", (ROOT / page).read_text(), re.M | re.S)
     return [(language, textwrap.dedent(text)) for language, text in found]
 
 
-@pytest.mark.usefixtures("clone")
-@pytest.mark.parametrize("page", ["README.md", "docs/upgrading.md"])
-def test_the_commands_run_and_print_what_is_shown(kvaudit, monkeypatch, page):
-    runs = []
-    for language, text in blocks(page):
-        if language == "text":
-            assert runs[-1].out == text
-            continue
-        for line in text.replace("\\\n", "").splitlines():
-            match shlex.split(line, comments=True):
-                case ["kvaudit", *arguments]:
-                    runs.append(kvaudit(*arguments))
-                    stated = re.search(r"# exits (\d)", line)
-                    assert runs[-1].code == (int(stated[1]) if stated else 0), (line, runs[-1])
-                case ["cd", folder]:
-                    monkeypatch.chdir(folder)
-                case ["cp", "-r", source, target]:
-                    shutil.copytree(source, target)
-                case ["make", target]:
-                    assert f"\n{target}:" in (ROOT / "Makefile").read_text()
-                case other:
-                    assert other == ["pip", "install", "."]  # test_install.py does that
-    assert len(runs) > 3
+@pytest.mark.parametrize(
+    ("page", "start"),
+    [("README.md", "."), ("docs/upgrading.md", "."), ("docs/incident.md", CAPTURE)],
+)
+def test_the_commands_run_and_print_what_is_shown(follow, monkeypatch, page, start):
+    monkeypatch.chdir(start)
+    follow(page)
+
+
+def test_the_guide_to_a_release_gates_its_own_key_function(follow, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    try:
+        follow("docs/release.md")["test_cache_keys"]()
+    finally:
+        sys.modules.pop("keys", None)
+    assert json.loads(Path("keys.sarif").read_text())["runs"][0]["results"] == []
+
+
+def test_the_guide_to_erasing_ends_with_a_receipt(follow, monkeypatch):
+    monkeypatch.chdir(CAPTURE)
+    Path("leaving.txt").write_text("tenant-red\n")
+    follow("docs/erasing.md")
+    receipts = [json.loads(Path(name).read_text()) for name in ("removed.json", "erased.json")]
+    assert [receipt["erased"] for receipt in receipts] == [False, True]
 
 
 @pytest.mark.usefixtures("clone")
-def test_the_example_of_the_api_runs(capsys):
-    ((_, program),) = blocks("docs/api.md")
-    exec(program, {})
+def test_the_examples_of_the_api_run(capsys):
+    for _, program in blocks("docs/api.md"):
+        exec(program, {})
     assert "--trust-log" in capsys.readouterr().out
     assert not Path("migrated").exists()
 
@@ -73,8 +131,24 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    readme = README.read_text()
+    assert [page.name for page in DOCS if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_manual_stays_short():
+    assert len(DOCS) <= 12
+    assert sum(len(page.read_text().split()) for page in PAGES) <= 20_000
+
+
+def test_the_make_targets_and_pages_that_are_named_exist():
+    makefile = (ROOT / "Makefile").read_text()
+    sources = [*ROOT.glob("kvaudit/**/*.py"), *ROOT.glob("benchmarks/*.py"), FIXTURES / "README.md"]
+    for file in [*PAGES, *sources]:
+        text = file.read_text()
+        for target in re.findall(r"`make ([\w-]+)", text):
+            assert f"\n{target}:" in makefile, (file, target)
+        for page in re.findall(r"docs/[\w-]+\.md", text):
+            assert (ROOT / page).exists(), (file, page)
 
 
 def test_each_promise_names_a_test_that_exists():
