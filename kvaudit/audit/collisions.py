@@ -22,7 +22,6 @@ from kvaudit.core.request import Location
 from kvaudit.core.scheme import Kind, Scheme
 from kvaudit.core.scope import Scope
 
-MOST_LOCATIONS = MAX_LOCATIONS
 MAX_PAIRS_EXPLAINED = 50
 
 

@@ -1,12 +1,13 @@
 """Writes the findings for faults that occur before the store's hash.
 
-These are a field that a gateway dropped, a model input that keys leave out, and a collision in the
-prefix cache of the engine in front.
+These are a field that a request lacked or a gateway dropped, a model input that keys leave out, and
+a collision in the prefix cache of the engine in front.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from kvaudit.core.columns import NONE, marked, tops
 from kvaudit.core.findings import CONSEQUENCES, MAX_LOCATIONS, Finding, Impact
 from kvaudit.core.request import Location
 from kvaudit.core.scheme import Scheme
+from kvaudit.core.scope import Scope
 
 
 def dropped_field_findings(
@@ -134,3 +136,34 @@ def _entries_by_pool_row(facts: Facts, schemes: Sequence[Scheme]) -> np.ndarray:
 def _locations(blocks: Blocks, rows: np.ndarray) -> tuple[Location, ...]:
     origins = np.unique(blocks.origin(rows))[:MAX_LOCATIONS]
     return tuple(dict.fromkeys(map(blocks.location, origins.tolist())))
+
+
+@dataclasses.dataclass
+class Requirement:
+    """Counts the requests that lack a field which `--require` names."""
+
+    name: str
+    """A field of a scope, or `adapter` for any of the adapter's."""
+    lacking: int = 0
+    locations: dict[Location, None] = dataclasses.field(default_factory=dict)
+
+    def check(self, requests: Iterable[tuple[Scope, Location | None]]) -> None:
+        for scope, location in requests:
+            value = scope.namespace.adapter if self.name == "adapter" else scope.get(self.name)
+            is_unknown = ("lora_name" if self.name == "adapter" else self.name) in scope.unknown
+            if value is None and not is_unknown:  # an unknown field is the log's doubt
+                self.lacking += 1
+                if location and len(self.locations) < MAX_LOCATIONS:
+                    self.locations[location] = None
+
+    def findings(self) -> Iterator[Finding]:
+        if self.lacking:
+            noun = NOUNS.get(self.name, self.name)
+            yield Finding(
+                "missing-scope",
+                None,
+                f"Requests with no {noun}: {self.lacking:,}. Whoever sent them, they share cached "
+                "pages with each other if their other fields are equal.",
+                tuple(self.locations),
+                fields=(self.name,),
+            )

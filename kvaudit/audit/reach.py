@@ -14,11 +14,6 @@ from kvaudit.core.entries import Status
 from kvaudit.core.scheme import Scheme
 
 
-def keys_of(facts: Facts, schemes: Sequence[Scheme], rows: Mask) -> Mask:
-    """The keys that the rows claim, under any of the schemes."""
-    return facts.blocks.keys_of(schemes, rows)
-
-
 def may_have_copied(
     facts: Facts, judgement: Judgement, schemes: Sequence[Scheme], scopes: Mask
 ) -> Mask:

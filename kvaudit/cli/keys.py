@@ -74,7 +74,7 @@ def hash_command(
 ) -> None:
     """Print each request's block keys, as one line of JSON."""
     from kvaudit.engines.catalog import get_scheme, log_readers
-    from kvaudit.engines.vllm.chat import rules_of
+    from kvaudit.engines.vllm.chat import rules_for_hash
     from kvaudit.evidence.requests import (
         RequestLog,
         Tally,
@@ -90,10 +90,7 @@ def hash_command(
         print(f"warning: {chosen.warning}", file=sys.stderr)
     if chosen.unstable:
         raise InputError(f"{chosen} has no fixed keys: {chosen.unstable}")
-    server = get_scheme(engine) if engine else chosen
-    if engine and (server.engine != "vllm" or (chosen.engine == "vllm" and chosen.release)):
-        raise InputError("--engine takes vllm@RELEASE, and only if SCHEME is not a vLLM release")
-    rules = rules_of(server)
+    rules = rules_for_hash(chosen, engine)
     log = RequestLog(
         requests,
         adapter_paths=assignments("--adapter-path", "NAME=PATH", adapter_path),

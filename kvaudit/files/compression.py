@@ -12,6 +12,7 @@ import zstandard
 
 from kvaudit.files import limits
 from kvaudit.files.errors import CutShort, refused
+from kvaudit.files.objects import steps
 from kvaudit.files.source import CHUNK_BYTES, peek
 from kvaudit.files.unsupported import file_format, unread
 
@@ -81,8 +82,7 @@ def _inflate(chunks: Iterable[bytes], compression: _Compression, label: str) -> 
                         f"the {compression.name} data inflates more than {limits.MAX_RATIO:,} "
                         "times. If it is genuine, unpack it first",
                     )
-                for at in range(0, len(output), CHUNK_BYTES):
-                    yield output[at : at + CHUNK_BYTES]
+                yield from steps([output])
     if not frames.is_whole:
         raise refused(label, f"the {compression.name} data is cut short", CutShort)
 

@@ -16,12 +16,13 @@ from kvaudit.files import limits
 from kvaudit.files.errors import PARSE_ERRORS, Malformed
 from kvaudit.files.source import CHUNK_BYTES
 
-_LOWER_CASE = bytes(range(256)).lower()
+LOWER_CASE = bytes(range(256)).lower()
 _SHORT_BYTES = 1 << 10
 _NAME_BYTES = 64
 _MAX_NAMES = 256
 _FILLER = b"0123456789, \t"
 
+NULL = msgspec.Raw(b"null")
 LOST_CHARACTER = "\ufffd"
 _STRING_OR_CONSTANT = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?|NaN|-?Infinity')
 _ESCAPE = re.compile(rb"(?i)\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})|\\.")
@@ -137,7 +138,7 @@ def outline(text: bytes) -> bytes:
     if len(text) > _SHORT_BYTES:
         *named, rest = text.split(b":", _MAX_NAMES)
         text = b":".join([*[part[-_NAME_BYTES:] for part in named], rest if b":" in rest else b""])
-    return text.translate(_LOWER_CASE, _FILLER)
+    return text.translate(LOWER_CASE, _FILLER)
 
 
 def refuse_unclear(text: bytes, names: tuple[str, ...], shape: bytes | None = None) -> None:

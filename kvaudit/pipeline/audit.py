@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kvaudit.audit.exposures import Traffic
 from kvaudit.audit.labels import Labels, listing
 from kvaudit.audit.observed import Observed
-from kvaudit.audit.required import Requirement
+from kvaudit.audit.outside_the_hash import Requirement
 from kvaudit.audit.statuses import Facts, Judgement
 from kvaudit.audit.trials import Recorded, Trial
 from kvaudit.core.columns import Ids, Mask

@@ -12,10 +12,10 @@ from itertools import product
 from pathlib import Path
 
 from kvaudit.core.errors import InputError
-from kvaudit.core.request import Request
 from kvaudit.core.scheme import Scheme
 from kvaudit.engines.catalog import all_engines, candidates, get_engine, get_scheme
 from kvaudit.engines.row import Installed
+from kvaudit.engines.scheme_hasher import scheme_keys
 from kvaudit.probes.fields import Fields, Record
 from kvaudit.probes.subject import Answer, Process, Program, Question, Subject
 from kvaudit.schemes.spec import did_you_mean, parse_options
@@ -136,10 +136,8 @@ def _questions(fields: Fields) -> list[Question]:
 
 def _agrees(scheme: Scheme, questions: Sequence[Question], answers: Sequence[Answer]) -> bool:
     for (record, block_size), answer in zip(questions, answers, strict=True):
-        request = Request.of(record)
         try:
-            suffix = scheme.suffix(request.scope)
-            keys = [key.hex() + suffix for key in scheme.keys(request, block_size)]
+            keys = scheme_keys(scheme, record, block_size)
         except ValueError:
             keys = []
         if keys != list(answer.keys):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -194,14 +195,12 @@ def _possible_targets(path: Path, options: ScanOptions) -> Iterator[Target]:
             f"--only filters file names, so it cannot apply to {path}, an event stream"
         )
     named = _named_engine(options)
-    stream = read_events(text, event_readers(), engine=named, adapter_paths=options.adapter_paths)
+    read = partial(read_events, text, event_readers(), adapter_paths=options.adapter_paths)
+    stream = read(engine=named)
     likeliest, *others = stream.senders
     yield event_target(path, stream, get_engine(likeliest))
     for engine in others if named is None else ():
-        stream = read_events(
-            text, event_readers(), engine=engine, adapter_paths=options.adapter_paths
-        )
-        yield event_target(path, stream, get_engine(engine))
+        yield event_target(path, read(engine=engine), get_engine(engine))
 
 
 def open_folder(path: Path, only: str | None = None) -> Target:
@@ -240,9 +239,8 @@ def _as_evidence_for(target: Target, stream: EventStream) -> EventStream:
     records = stream.records
     hidden = set[str]()
     if not stream.senders.keys() & set(target.hints.engines):
-        hidden = set().union(*map(_fields, target.hints.engines)) - _fields(
-            next(iter(stream.senders))
-        )
+        sender = next(iter(stream.senders))
+        hidden = set().union(*map(_fields, target.hints.engines)) - _fields(sender)
     scopes = [Scope(scope.fields, scope.unknown | hidden) for scope in records.scopes]
     keys = records.keys[:, -SHORT:] if target.hints.short_keys else records.keys
     restated = stream.restated

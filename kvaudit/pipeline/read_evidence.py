@@ -14,8 +14,8 @@ from kvaudit.audit.blocks import BlocksBuilder
 from kvaudit.audit.dropped_fields import DropFinder, wanted_keys
 from kvaudit.audit.exposures import Traffic
 from kvaudit.audit.observed import match_keys, observe, with_logged_paths
+from kvaudit.audit.outside_the_hash import Requirement
 from kvaudit.audit.recorded import add_records
-from kvaudit.audit.required import Requirement
 from kvaudit.audit.statuses import Facts, Stream, check_index
 from kvaudit.core.columns import Ids
 from kvaudit.core.entries import StoredKeys

@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvaudit.audit.collisions import MOST_LOCATIONS
 from kvaudit.audit.statuses import judge
 from kvaudit.core.columns import Ids, Mask, marked
 from kvaudit.core.entries import Status
 from kvaudit.core.errors import InputError, missing_extra
-from kvaudit.core.findings import Notice
+from kvaudit.core.findings import MAX_LOCATIONS, Notice
 from kvaudit.core.pages import Mismatch, Unchecked
 from kvaudit.core.results import Recomputed
 from kvaudit.pipeline.audit import Audit, Explanation, ModelCheck, WrongPageCause, WrongPages
@@ -143,7 +142,7 @@ def _by_cause(
         pages = causes[WrongPageCause(scope.namespace.adapter, text)]
         pages.entries += 1
         pages.scopes[scope] = None
-        if len(pages.locations) < MOST_LOCATIONS:
+        if len(pages.locations) < MAX_LOCATIONS:
             origin = blocks.location(int(blocks.origin(row)))
             pages.locations[index.observed.records.location(entry) if index else origin] = None
     return causes

@@ -13,7 +13,7 @@ import numpy as np
 from kvaudit.audit import engine_pool
 from kvaudit.audit.blocks import Blocks
 from kvaudit.audit.labels import listing
-from kvaudit.audit.reach import keys_of, may_be_claimed, may_have_copied, reaching, with_descendants
+from kvaudit.audit.reach import may_be_claimed, may_have_copied, reaching, with_descendants
 from kvaudit.audit.statuses import Facts
 from kvaudit.core.columns import NONE, Mask, Words, marked
 from kvaudit.core.entries import UNSAFE, Entries, Status
@@ -131,7 +131,7 @@ def _by_evidence(
     notes: list[str] = []
     if explanation.prompts.rows:
         rows, unseen = _prompt_blocks(explanation)
-        of_prompts = keys_of(facts, schemes, rows)
+        of_prompts = facts.blocks.keys_of(schemes, rows)
         keys |= of_prompts
         holds["the prompts"] = of_prompts[facts.key].any()
         notes += _other_namespaces(explanation, rows, of_prompts)
@@ -243,7 +243,7 @@ def _selected(explanation: Explanation, chosen: Mask) -> Mask:
     scopes, *recorded = _split(facts, chosen)
     reached = [group for group in facts.unsettled if scopes[group].any()]
     rows = np.isin(facts.blocks.scope, np.concatenate([np.flatnonzero(scopes), *reached]))
-    keys = keys_of(facts, schemes, rows)
+    keys = facts.blocks.keys_of(schemes, rows)
     keys |= may_have_copied(facts, explanation.judgement, schemes, scopes)
     # A record names its own scope, so it counts even if its parent is missing.
     for (observed, key), matches in zip(facts.recorded, recorded, strict=True):
@@ -279,7 +279,8 @@ def _unattributed(explanation: Explanation, selectors: Sequence[Selector]) -> Ma
     unsure |= judgement.claims.owner[facts.key] == NONE
     # What looks like a dropped field may be a request that is missing from the log.
     if facts.dropped:
-        logged = keys_of(facts.as_sent, schemes, np.ones(len(facts.as_sent.blocks), np.bool_))
+        sent = facts.as_sent.blocks
+        logged = sent.keys_of(schemes, np.ones(len(sent), np.bool_))
         unsure |= facts.dropped_keys(schemes)[facts.key] & ~logged[facts.key]
     return unsure
 
@@ -336,7 +337,7 @@ def _other_namespaces(explanation: Explanation, rows: Mask, keys: Mask) -> Itera
     # With lookahead, the prompt's own namespace can have equal blocks under other keys.
     block = _block_numbers(blocks)
     alike = np.isin(blocks.content, blocks.content[rows]) & ~np.isin(block, block[rows])
-    elsewhere = keys_of(facts, explanation.generations, alike) & ~keys
+    elsewhere = blocks.keys_of(explanation.generations, alike) & ~keys
     if count := np.count_nonzero(elsewhere[facts.key]):
         yield (
             f"Entries that hold the same tokens for other namespaces: {count:,}. To remove them, "

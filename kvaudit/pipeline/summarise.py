@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime, timezone
 
 import numpy as np
 
@@ -18,14 +19,13 @@ from kvaudit.core.entries import Action, Codes, Status, tally
 from kvaudit.core.findings import Finding, Notice, worst_first
 from kvaudit.core.records import Releases
 from kvaudit.core.request import Location
-from kvaudit.core.results import Pictures, ScanResult, SchemeSummary
+from kvaudit.core.results import Inventory, Pictures, ScanResult, SchemeSummary
 from kvaudit.core.scheme import Scheme
 from kvaudit.core.scope import Scope
-from kvaudit.engines.catalog import newest, scheme_label, storage_beside
+from kvaudit.engines.catalog import get_engine, newest, scheme_label, storage_beside
 from kvaudit.evidence.requests import Reordering
 from kvaudit.pipeline.adapters import front_title
 from kvaudit.pipeline.audit import Audit, Explanation
-from kvaudit.pipeline.inventory import take_inventory
 from kvaudit.pipeline.options import ScanOptions
 from kvaudit.pipeline.plan import Planned, obstacles
 from kvaudit.schemes.views import in_full
@@ -80,7 +80,7 @@ def summarise(command: str, audit: Audit, planned: Planned, options: ScanOptions
         can_migrate=_can_migrate(planned.destination, is_asked_for=command == "migrate")
         and not (explanation and explanation.new.unstable),
         unattributed=planned.unattributed,
-        inventory=take_inventory(audit) if command in ("scan", "verify") else None,
+        inventory=_inventory(audit) if command in ("scan", "verify") else None,
         prompts=audit.evidence.prompt_tally.requests,
         recomputed=audit.model_check.summary if audit.model_check else None,
         pictures=_pictures(audit, action, by_scheme, findings, label) if options.pictures else None,
@@ -276,3 +276,30 @@ def _pictures(
     held = tuple(holdings(known.facts, known.judgement, action, label))
     trees = prefix_trees(known.facts, audit.status, known.generations, label)
     return Pictures(flows, held, *met, *trees)
+
+
+def _inventory(audit: Audit) -> Inventory | None:
+    """What a store's names show without evidence, and how to get some."""
+    target = audit.target
+    if audit.has_history or not len(target.entries) or (stock := target.stock()) is None:
+        return None
+    engine = get_engine(target.hints.engines[0])
+    oldest, latest = map(_as_time, stock.modified) if stock.modified else (None, None)
+    # A suffix has `@` before its salt or each of its tags. The order of tags means nothing.
+    spelled = {frozenset(form.suffix.split("@")) for form in target.entries.forms if form.suffix}
+    return Inventory(
+        engine=engine.name,
+        store=stock.title,
+        models=stock.models,
+        entries=len(target.entries),
+        bytes=stock.bytes,
+        oldest=oldest,
+        newest=latest,
+        namespaces=len(spelled),
+        next=engine.evidence_advice,
+    )
+
+
+def _as_time(seconds: float) -> datetime:
+    """A file's time can be set to anything, and `datetime` has a narrower range."""
+    return datetime.fromtimestamp(min(max(int(seconds), 0), 2**37), timezone.utc)

@@ -148,6 +148,13 @@ class BuiltIn(Scheme):
             if self.settings.get(option.name) != option.default
         }
 
+    def refuse_parent(self, parent: bytes | None) -> None:
+        """For the `keys` of a scheme that is not `resumable`."""
+        if parent is not None:
+            raise ValueError(
+                f"{self.name} needs the whole prompt, and cannot continue from a parent's hash"
+            )
+
 
 @dataclass(frozen=True, kw_only=True)
 class SchemeTable:

@@ -10,6 +10,7 @@ from struct import Struct
 from blake3 import blake3
 
 from kvaudit.core.request import Tokens
+from kvaudit.engines.vllm.keys import DEFAULT_SEED as VLLM_DEFAULT_SEED
 from kvaudit.schemes import cpython
 from kvaudit.schemes.chains import ALGORITHMS, sha256_chain, split, uint32_blocks, whole_blocks
 from kvaudit.schemes.table import PROCESS_ROOT, Option
@@ -21,15 +22,14 @@ DIGESTS = ("sha256_cbor", "sha256")
 Extra = tuple[()] | None
 """What follows the tokens in a chunk's tuple."""
 
-_VLLM_DEFAULT_SEED = "vllm-none-hash"
 _INT64 = Struct(">q")
 _NONE_BY_ADDRESS = int.from_bytes(PROCESS_ROOT[:7], "big")
 
 SEED = Option(
     "seed",
-    f"the PYTHONHASHSEED of the vLLM beside LMCache, or {_VLLM_DEFAULT_SEED} where vLLM 0.29 or "
+    f"the PYTHONHASHSEED of the vLLM beside LMCache, or {VLLM_DEFAULT_SEED} where vLLM 0.29 or "
     "later runs without one",
-    pattern=rf"[0-9]{{1,10}}|random|{_VLLM_DEFAULT_SEED}",
+    pattern=rf"[0-9]{{1,10}}|random|{VLLM_DEFAULT_SEED}",
 )
 ROOT = Option(
     "root",
@@ -46,7 +46,7 @@ PYTHON = Option(
 )
 
 DIGEST_GUESSES: tuple[Mapping[str, str], ...] = tuple(
-    {"algo": algo, "seed": seed} for algo in DIGESTS for seed in ("0", _VLLM_DEFAULT_SEED)
+    {"algo": algo, "seed": seed} for algo in DIGESTS for seed in ("0", VLLM_DEFAULT_SEED)
 )
 
 
@@ -94,7 +94,7 @@ class Digest(ChunkHash):
             self.unstable = (
                 "without PYTHONHASHSEED, vLLM up to 0.28 draws a random root in every process; add "
                 "seed=VALUE if the engine ran with that variable set, or "
-                f"seed={_VLLM_DEFAULT_SEED} if it ran on a later vLLM without it"
+                f"seed={VLLM_DEFAULT_SEED} if it ran on a later vLLM without it"
             )
         self.root = (root or PROCESS_ROOT)[: self.key_size]
 

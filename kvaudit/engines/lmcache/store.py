@@ -70,11 +70,11 @@ class Header(NamedTuple):
 
 
 def _read_header(store: Store, row: int) -> Header | None:
-    return parse_header(store.read(row, 0, _FIRST_GROUP.size) or b"")
+    return parse_header(store.read(row, 0, HEADER_BYTES) or b"")
 
 
 def parse_header(data: bytes) -> Header | None:
-    if len(data) < _FIRST_GROUP.size:
+    if len(data) < HEADER_BYTES:
         return None
     payload, memory_format, dtype, *shape = _FIRST_GROUP.unpack_from(data)
     is_known = all(0 <= code < _MOST_CODES for code in (memory_format, dtype))
@@ -89,13 +89,13 @@ def _differs_from_header(store: Store, rows: np.ndarray, sizes: Sizes) -> Mask:
     exists, unreadable = np.zeros((2, len(rows)), np.bool_)
     for index, row in enumerate(rows.tolist()):
         try:
-            head = store.read(row, 0, _FIRST_GROUP.size)
+            head = store.read(row, 0, HEADER_BYTES)
         except Unreadable:
             unreadable[index] = True
             continue
         header = parse_header(head or b"")
         payloads[index], exists[index] = header.payload if header else 0, head is not None
-    more = sizes[rows] - payloads - _FIRST_GROUP.size
+    more = sizes[rows] - payloads - HEADER_BYTES
     possible = (payloads > 0) & (more >= 0) & (more % _GROUP_BYTES == 0)
     if not possible.any() and 2 * np.count_nonzero(payloads) < len(rows):
         return np.asarray(unreadable)
@@ -153,8 +153,8 @@ class InProcessLayout(Layout):
 
     def header_size(self, head: bytes, size: int) -> int:
         header = parse_header(head)
-        more = size - header.payload - _FIRST_GROUP.size if header else -1
-        return _FIRST_GROUP.size + more if more >= 0 and more % _GROUP_BYTES == 0 else 0
+        more = size - header.payload - HEADER_BYTES if header else -1
+        return HEADER_BYTES + more if more >= 0 and more % _GROUP_BYTES == 0 else 0
 
     def page_kind(self, store: Store, form: Form) -> PageKind:
         chunk, (rank, ranks) = _chunk(form), self.rank(store, form)

@@ -140,7 +140,7 @@ class MediaAwarePages(Pages):
         return f"{self.name}:algo={_BIGRAM}" if self.reach else self.name
 
     def why_no_keys(self, request: Request) -> str | None:
-        prompt = request.tokens[: len(request.tokens) - request.output_length]
+        prompt = request.tokens[: request.prompt_length]
         if prompt.max(initial=0) >= _FIRST_MEDIA_TOKEN:
             return "kvaudit computes no key for a prompt with a token id of 1,000,000 or more"
         return None
@@ -160,10 +160,7 @@ class Events(Pages):
         self._wrapper = wrapper
 
     def chain(self, request: Request, block_size: int, parent: bytes | None) -> bytes:
-        if parent is not None:
-            raise ValueError(
-                f"{self.name} needs the whole prompt, and cannot continue from a parent's hash"
-            )
+        self.refuse_parent(parent)
         keys = split(super().chain(request, block_size, None), 32)
         if seed := self._wrapper(request.scope):
             keys = [sha256(seed + key[:8]).digest() for key in keys]

@@ -92,10 +92,7 @@ class ShortTreeKeys(TrtllmScheme):
         self._tree = Tree(seed, 4, setup)
 
     def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
-        if parent is not None:
-            raise ValueError(
-                f"{self.name} needs the whole prompt, and cannot continue from a parent's hash"
-            )
+        self.refuse_parent(parent)
         return [key[:8] for key in self._tree.keys(request, block_size)]
 
 

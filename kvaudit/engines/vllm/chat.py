@@ -62,3 +62,13 @@ def rules_of(scheme: Scheme) -> tuple[Rules, ...]:
         if scheme.name in names[: names.index(first_changed.name)]
         else EVERY_RELEASE
     )
+
+
+def rules_for_hash(scheme: Scheme, engine: str | None) -> tuple[Rules, ...]:
+    """For `kvaudit hash SCHEME`, whose `--engine` may name the vLLM that rendered the bodies."""
+    if not engine:
+        return rules_of(scheme)
+    server = get_scheme(engine)
+    if server.engine != "vllm" or (scheme.engine == "vllm" and scheme.release):
+        raise InputError("--engine takes vllm@RELEASE, and only if SCHEME is not a vLLM release")
+    return rules_of(server)

@@ -24,6 +24,11 @@ from kvaudit.schemes.table import (
 )
 
 
+def _refuse_digests(request: Request) -> None:
+    if request.digests:
+        raise ValueError("vLLM has no digest tokens; it takes media as mm")
+
+
 class ExampleConnector(BuiltIn):
     """One key for each prefix of whole blocks, though the engine stores only a prompt's longest."""
 
@@ -33,12 +38,8 @@ class ExampleConnector(BuiltIn):
     last_only = True
 
     def keys(self, request: Request, block_size: int, parent: bytes | None = None) -> list[bytes]:
-        if parent is not None:
-            raise ValueError(
-                f"{self.name} needs the whole prompt, and cannot continue from a parent's hash"
-            )
-        if request.digests:
-            raise ValueError("vLLM has no digest tokens; it takes media as mm")
+        self.refuse_parent(parent)
+        _refuse_digests(request)
         if request.tokens.max(initial=0) >= 2**63:
             raise ValueError("vLLM's example connector takes only tokens below 2^63")
         # Every media id of the request is hashed, even of an input that lies past the prefix.
@@ -52,7 +53,7 @@ class ExampleConnector(BuiltIn):
         return keys
 
 
-_DEFAULT_SEED = "vllm-none-hash"
+DEFAULT_SEED = "vllm-none-hash"
 _LORA, _MM, _SALT = Tag("lora"), Tag("mm"), Tag("cache_salt")
 
 
@@ -94,7 +95,7 @@ class VllmScheme(ChainScheme):
         self._rules, self._algorithm = rules, rules.algorithms[algo]
         self.key_size = self._algorithm.key_size
         self.reach = int(self.settings.get("lookahead", 0))
-        seed = self.settings.get("seed", _DEFAULT_SEED if algo in rules.default_seed else None)
+        seed = self.settings.get("seed", DEFAULT_SEED if algo in rules.default_seed else None)
         self._root: bytes | None = None
         if "root" in self.settings:
             self._root = bytes.fromhex(self.settings["root"])
@@ -107,8 +108,7 @@ class VllmScheme(ChainScheme):
             )
 
     def chain(self, request: Request, block_size: int, parent: bytes | None) -> bytes:
-        if request.digests:
-            raise ValueError("vLLM has no digest tokens; it takes media as mm")
+        _refuse_digests(request)
         tokens = request.tokens
         count = max(len(tokens) - self.reach, 0) // block_size
         adapter = self._adapter(request.scope)
@@ -147,7 +147,7 @@ class VllmScheme(ChainScheme):
         rules = self._rules
         first_decoded = count
         if rules.last_media_from is not None:
-            in_prompt = (len(request.tokens) - request.output_length) // block_size
+            in_prompt = request.prompt_length // block_size
             first_decoded = max(in_prompt, 0 if resumed else rules.last_media_from)
         inputs = sorted(request.media, key=attrgetter("offset"))
         for position, (name, offset, length) in enumerate(inputs, 1):

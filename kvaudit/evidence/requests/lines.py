@@ -32,10 +32,16 @@ from kvaudit.evidence.requests.text.renderer import Tokenizer
 from kvaudit.evidence.requests.unread_fields import FIELD_GROUPS, UnreadField, find_unread
 from kvaudit.files.errors import PARSE_ERRORS, Malformed, cause_of, refused
 from kvaudit.files.fields import CANONICAL
-from kvaudit.files.objects import LOST_CHARACTER, outline, refuse_huge, refuse_unclear, standardised
+from kvaudit.files.objects import (
+    LOST_CHARACTER,
+    LOWER_CASE,
+    outline,
+    refuse_huge,
+    refuse_unclear,
+    standardised,
+)
 from kvaudit.files.unsupported import line_format
 
-_LOWER_CASE = bytes(range(256)).lower()
 _HALF_A_PAIR = "a scope field or a media id holds half of a surrogate pair"
 _STATUS_4XX = re.compile(rb'"status(?:_code)?"\s*:\s*"?4')
 _LINES_SEARCHED = 16
@@ -158,7 +164,7 @@ class LineParser:
         if not has_more:
             return request
         # A list of headers has field names as values, so search all of the line but its numbers.
-        words = line.translate(_LOWER_CASE, b"0123456789, ")
+        words = line.translate(LOWER_CASE, b"0123456789, ")
         has_status = "status" in fields.paths or (b'"status' in words and _has_4xx(line))
         if has_status and is_refused(line, fields, self.tally.matched):
             raise _Refused

@@ -22,7 +22,7 @@ from kvaudit.files.fields import (
     scope_of,
     split_digests,
 )
-from kvaudit.files.objects import Member, children, is_list_of_numbers, members
+from kvaudit.files.objects import NULL, Member, children, is_list_of_numbers, members
 
 _PromptField = Literal["tokens", "prompt_token_ids", "token_ids", "input_ids"]
 _PROMPT_FIELDS: tuple[_PromptField, ...] = ("tokens", "prompt_token_ids", "token_ids", "input_ids")
@@ -47,7 +47,6 @@ _MAPPABLE = {
 }
 _Route = tuple[str, str]
 """A field, and what is left of its path."""
-_NULL = msgspec.Raw(b"null")
 _LISTS = re.compile(rb"\[\s*\[")
 _STATUS = re.compile(rb'"?(\d{3})(?:\.0)?"?')
 
@@ -175,7 +174,7 @@ class FieldMap:
             mapped = [(*each, True) for each in _follow(name, value, routes)]
             found += mapped or [(name, value, False)] * (name in SPELLINGS)
         matched.update(field for field, _, is_mapped in found if is_mapped)
-        given = {field for field, value, is_mapped in found if is_mapped and value != _NULL}
+        given = {field for field, value, is_mapped in found if is_mapped and value != NULL}
         own = {name for name, _, is_mapped in found if not is_mapped} - given
         return b"{%b}" % b",".join(
             b'"%b":%b' % (name.encode(), value)

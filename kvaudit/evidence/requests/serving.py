@@ -14,19 +14,18 @@ from kvaudit.core.request import Serving
 from kvaudit.core.scope import Scope
 from kvaudit.evidence.requests.record import FieldMap
 from kvaudit.files.errors import PARSE_ERRORS
+from kvaudit.files.objects import NULL
 
 SERVING_PREFILTER = re.compile(rb'"(?:tenant|request_id|cached_tokens|time)')
 """Matches every line that has one of the fields, so the other lines need no search."""
 
-_NULL = msgspec.Raw(b"null")
-
 
 class _Fields(msgspec.Struct, gc=False):
-    tenant: msgspec.Raw = _NULL
-    request_id: msgspec.Raw = _NULL
-    cached_tokens: msgspec.Raw = _NULL
-    time: msgspec.Raw = _NULL
-    timestamp: msgspec.Raw = _NULL
+    tenant: msgspec.Raw = NULL
+    request_id: msgspec.Raw = NULL
+    cached_tokens: msgspec.Raw = NULL
+    time: msgspec.Raw = NULL
+    timestamp: msgspec.Raw = NULL
 
 
 _decode = msgspec.json.Decoder(_Fields).decode
@@ -64,7 +63,7 @@ def read_serving(
             given = [mapped]
         for value in () if field in fields.absent else given:
             try:
-                if value != _NULL and field not in values:
+                if value != NULL and field not in values:
                     values[field] = read(value)
             except (*PARSE_ERRORS, OverflowError):
                 odd.append(field)
