@@ -119,11 +119,11 @@ def impact(pairs: Sequence[tuple[Scope, Scope]], kind: Kind = "storage") -> Impa
 
 
 def collision_findings(
-    facts: Facts, group: CollisionGroup, trial: Trial, label: Labels, *, move: str | None
+    facts: Facts, group: CollisionGroup, trial: Trial, label: Labels, *, upgrade: str | None
 ) -> Iterator[Finding]:
     """The group's `namespace-collision`, and an `order-blind` if two members swap values.
 
-    `move` is set if the cache ends up under this scheme. It is the subject of the sentence
+    `upgrade` is set if the cache ends up under this scheme. It is the subject of the sentence
     "... does not fix it", such as "Upgrading".
     """
     values = facts.blocks.scopes.values
@@ -135,13 +135,12 @@ def collision_findings(
     effect = impact(pairs, trial.scheme.kind)
     fault = f"get the same key for the same tokens: {'; '.join(list(reasons)[:3])}."
     fault += f" {CONSEQUENCES[effect]}"
-    if move:
-        fault += f" {move} does not fix it"
+    if upgrade:
+        fault += f" {upgrade} does not fix it"
         separator = trial.separating_field(*pairs[0])
-        plainly = (
-            ", using only letters and digits" if separator == "tags" else ""
-        )  # tags are unescaped
-        fault += f". Give each of them its own {NOUNS[separator]}{plainly}." if separator else "."
+        # Tags are not escaped, so punctuation in them can still collide.
+        caveat = ", using only letters and digits" if separator == "tags" else ""
+        fault += f". Give each of them its own {NOUNS[separator]}{caveat}." if separator else "."
     locations = tuple(dict.fromkeys(group.locations))[:MAX_LOCATIONS]
     scheme = str(trial.scheme)
     yield Finding(
@@ -171,7 +170,7 @@ def _says_more(reason: str, other: str) -> bool:
 
 def _hashes_both(trial: Trial, first: Scope, second: Scope) -> bool:
     """Whether the scheme hashes these values at all. If not, their order is not the fault."""
-    return not (trial.meet(first, Scope()) or trial.meet(second, Scope()))
+    return not (trial.share_a_key(first, Scope()) or trial.share_a_key(second, Scope()))
 
 
 def content_findings(facts: Facts, colliding: CollidingRows) -> Iterator[Finding]:

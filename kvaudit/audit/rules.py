@@ -39,10 +39,12 @@ class SchemeReport:
     findings: list[Finding]
 
 
-def scheme_report(facts: Facts, trial: Trial, label: Labels, *, move: str | None) -> SchemeReport:
+def scheme_report(
+    facts: Facts, trial: Trial, label: Labels, *, upgrade: str | None
+) -> SchemeReport:
     """One scheme's faults, for the scopes and prompts in the evidence.
 
-    `move` is passed to `collision_findings`.
+    `upgrade` is passed to `collision_findings`.
     """
     scopes, scheme = facts.blocks.scopes, trial.scheme
     colliding_rows = CollidingRows.under(facts, scheme)
@@ -50,7 +52,7 @@ def scheme_report(facts: Facts, trial: Trial, label: Labels, *, move: str | None
     findings = [
         finding
         for group in groups
-        for finding in collision_findings(facts, group, trial, label, move=move)
+        for finding in collision_findings(facts, group, trial, label, upgrade=upgrade)
     ]
     findings += content_findings(facts, colliding_rows)
     sensitive = _order_sensitive(scopes, trial)
@@ -89,7 +91,7 @@ def _order_sensitive(scopes: Scopes, trial: Trial) -> dict[str, list[int]]:
             ("the order of the request's tags", tags_reversed(scope)),
             ("the order in which adapters were loaded", with_first_id),
         ):
-            if trial.keys(scope) and trial.keys(variant) and not trial.meet(scope, variant):
+            if trial.keys(scope) and trial.keys(variant) and not trial.share_a_key(scope, variant):
                 found.setdefault(cause, []).append(number)
     return found
 
@@ -103,7 +105,7 @@ def mixed_generation_findings(
         colliding_rows = CollidingRows.under(facts, trial.scheme, owner)
         yield from content_findings(facts, colliding_rows)
         for group in collision_groups(facts, colliding_rows, trial):
-            yield from collision_findings(facts, group, trial, label, move=None)
+            yield from collision_findings(facts, group, trial, label, upgrade=None)
 
 
 def weak_key_findings(scheme: Scheme) -> Iterator[Finding]:

@@ -53,8 +53,7 @@ class Trial:
                 self._keys[scope] = frozenset()
         return self._keys[scope]
 
-    def meet(self, first: Scope, second: Scope) -> bool:
-        """Whether the two scopes get a key in common."""
+    def share_a_key(self, first: Scope, second: Scope) -> bool:
         return not self.keys(first).isdisjoint(self.keys(second))
 
     def colliding_pairs(self, scopes: Sequence[Scope]) -> Iterator[tuple[int, int]]:
@@ -119,7 +118,7 @@ class Trial:
             if name in self._types:
                 ours, theirs = _SIMILAR_VALUES[self._types[name]][:2]
                 pair = _with_field(first, name, ours), _with_field(second, name, theirs)
-                if all(map(self.keys, pair)) and not self.meet(*pair):
+                if all(map(self.keys, pair)) and not self.share_a_key(*pair):
                     return name
         return None
 
@@ -132,7 +131,7 @@ class Trial:
             other = (*value, ("x", "x"))
         else:
             other = value ^ 1 if isinstance(value, int) else value + "x"
-        return not self.meet(scope, _with_field(scope, name, other))
+        return not self.share_a_key(scope, _with_field(scope, name, other))
 
 
 def fields_reversed(scope: Scope) -> Scope:

@@ -147,22 +147,23 @@ def _run(arguments: list[str] | None) -> None:
             sys.stdout.flush()  # a full disk must fail here, where we can still report it
     except KvauditError as error:
         # Only NotEnoughEvidence has several lines. In other errors, a line end is part of a name.
-        _complain(*str(error).split("\n") if isinstance(error, NotEnoughEvidence) else [str(error)])
+        lines = str(error).split("\n") if isinstance(error, NotEnoughEvidence) else [str(error)]
+        _print_error(*lines)
         sys.exit(error.exit_code)
     except OSError as error:
-        _complain(error.strerror or type(error).__name__)  # its file name may hold a salt
+        _print_error(error.strerror or type(error).__name__)  # its file name may hold a salt
         sys.exit(OperationFailed.exit_code)
     except Exception as error:
         # A traceback could quote a salt, and Python's exit code 1 would mean findings.
         frames = traceback.extract_tb(error.__traceback__)
         places = (f"  {os.path.basename(f.filename)}:{f.lineno} in {f.name}" for f in frames)
-        _complain(
+        _print_error(
             f"internal error ({type(error).__name__}); please report it with these lines:", *places
         )
         sys.exit(OperationFailed.exit_code)
 
 
-def _complain(*lines: str) -> None:
+def _print_error(*lines: str) -> None:
     from kvaudit.report.common import printable
 
     print("kvaudit:", "\n".join(map(printable, lines)), file=sys.stderr)

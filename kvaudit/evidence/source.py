@@ -46,7 +46,7 @@ class Evidence(Protocol):
 class Pool(Protocol):
     def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]: ...
 
-    def rest(self) -> None: ...
+    def release(self) -> None: ...
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,7 +88,7 @@ class LogEvidence:
         # A root that this process drew at random would be another in each worker.
         spread = map if any(scheme.unstable for scheme in hasher.schemes) else self.workers.map
         yield from spread(partial(work, hasher), batches)
-        self.workers.rest()
+        self.workers.release()
 
 
 def _hash(hasher: Hasher, batch: Batch) -> tuple[Links, Tally]:

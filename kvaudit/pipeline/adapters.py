@@ -101,7 +101,9 @@ def _would_collide(explanation: Explanation, name: str, salts: Collection[Value 
     spellings = adapter, Scope((*adapter.fields, ("lora_id", 1)))
     others = [Scope(), *([Scope.of({"salt": name})] if name in salts else [])]
     trials = explanation.trials.values()
-    return any(t.meet(ours, theirs) for t in trials for ours in spellings for theirs in others)
+    return any(
+        t.share_a_key(ours, theirs) for t in trials for ours in spellings for theirs in others
+    )
 
 
 def front_hasher(spec: str | None, store: Scheme, block_size: int) -> Hasher | None:

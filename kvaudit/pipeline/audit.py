@@ -69,7 +69,7 @@ class Explanation:
     judgement: Judgement
     prompts: Prompts
     contents: Contents
-    """Numbers tokens as in `facts`, so that a block can be found in the evidence again."""
+    """Hashes prefixes as for `facts`, so that a block can be found in the evidence again."""
     moved: MovedAdapters | None = None
     """The new scheme with `--new-adapter-path` applied. If set, it gives the new keys."""
     recorded: Recorded | None = None

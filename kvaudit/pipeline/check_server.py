@@ -29,7 +29,7 @@ from kvaudit.probes.server.route_run import Fleet, RouteRun
 from kvaudit.probes.server.routes import ROUTES, Route
 
 KEY_VARIABLE = "OPENAI_API_KEY"
-REQUESTS_A_REPLICA = 5000
+REQUESTS_PER_REPLICA = 5000
 CONCURRENCY = 4
 TIMEOUT_SECONDS = 30.0
 
@@ -58,7 +58,7 @@ class _Settings:
             tenants,
             _routes(names(options.routes)),
             replicas,
-            options.max_requests or REQUESTS_A_REPLICA * replicas,
+            options.max_requests or REQUESTS_PER_REPLICA * replicas,
             options.concurrency or CONCURRENCY,
         )
 

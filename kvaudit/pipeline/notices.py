@@ -172,12 +172,8 @@ def unhashable_requests(explanation: Explanation, inputs: Inputs) -> Iterator[No
 
 
 def why_nothing_fits(audit: Audit, detector: Detector) -> str:
-    inputs, evidence, presumed, stated = (
-        audit.inputs,
-        audit.evidence,
-        audit.presumed,
-        detector.stated,
-    )
+    inputs, evidence = audit.inputs, audit.evidence
+    presumed, stated = audit.presumed, detector.stated
     if not audit.has_history and not inputs.records:
         return (
             "kvaudit needs a request log to tell which tenant and adapter wrote each entry. "

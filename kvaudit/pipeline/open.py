@@ -256,7 +256,7 @@ def _storage_keys_separate_scopes(stream: EventStream) -> bool:
         return False
     trials = [Trial(get_scheme(name), 1) for name in generations_in(engine, "storage", releases)]
     scopes = [Scope(((field, "a"),)) for field in _fields(engine)]
-    return not any(trial.meet(Scope(), scope) for trial in trials for scope in scopes)
+    return not any(trial.share_a_key(Scope(), scope) for trial in trials for scope in scopes)
 
 
 def _fields(engine: str) -> set[str]:

@@ -350,35 +350,38 @@ class CheckOptions:
 
     def __post_init__(self) -> None:
         subjects = self.scheme, self.hasher, self.installed, self.digest, self.server
-        is_scheme, is_server = self.scheme is not None, self.server is not None
-        mistakes = {
-            "give one of SCHEME, --hasher, --installed, --digest, --server": subjects.count(None)
-            != len(subjects) - 1,
-            "--fields needs --hasher": self.hasher is None and self.fields is not None,
-            "--python is for a function in a file, and for --installed": is_scheme
-            and self.python is not None
-            and not self.against_file,
-            "give a scheme's seed as SCHEME:seed=VALUE": is_scheme and self.seed is not None,
-            "--timeout is a positive number of seconds": not (
-                self.timeout is None or 0 < self.timeout < 1e6
-            ),
-            "--block-size must be between 4 and 1024": self.block_size not in range(4, 1025),
-            "--update-lock needs --lock FILE": self.update_lock and self.lock is None,
-            "--replicas must be between 1 and 256": self.replicas not in (None, *range(1, 257)),
-            "--concurrency must be between 1 and 256": self.concurrency
-            not in (None, *range(1, 257)),
-            "--max-requests must be 1 or more": self.max_requests is not None
-            and self.max_requests < 1,
-        }
+        is_scheme = self.scheme is not None
+        if subjects.count(None) != len(subjects) - 1:
+            raise InputError("give one of SCHEME, --hasher, --installed, --digest, --server")
+        if self.hasher is None and self.fields is not None:
+            raise InputError("--fields needs --hasher")
+        if is_scheme and self.python is not None and not self.against_file:
+            raise InputError("--python is for a function in a file, and for --installed")
+        if is_scheme and self.seed is not None:
+            raise InputError("give a scheme's seed as SCHEME:seed=VALUE")
+        if not (self.timeout is None or 0 < self.timeout < 1e6):
+            raise InputError("--timeout is a positive number of seconds")
+        if self.block_size not in range(4, 1025):
+            raise InputError("--block-size must be between 4 and 1024")
+        if self.update_lock and self.lock is None:
+            raise InputError("--update-lock needs --lock FILE")
+        for name in "replicas", "concurrency":
+            if getattr(self, name) not in (None, *range(1, 257)):
+                raise InputError(f"--{name} must be between 1 and 256")
+        if self.max_requests is not None and self.max_requests < 1:
+            raise InputError("--max-requests must be 1 or more")
+        self._refuse_options_of_other_subjects()
+
+    def _refuse_options_of_other_subjects(self) -> None:
+        is_server = self.server is not None
         for name in REQUEST_OPTIONS if self.digest is not None else ():
-            mistakes[f"--{name} does not go with --digest"] = getattr(self, name) is not None
+            if getattr(self, name) is not None:
+                raise InputError(f"--{name} does not go with --digest")
         for name in KEY_FUNCTION_OPTIONS if is_server else SERVER_OPTIONS:
-            flag = self.__dataclass_fields__[name].metadata["flag"].names[0]
-            problem = "does not go with --server" if is_server else "needs --server"
-            mistakes[f"{flag} {problem}"] = getattr(self, name) not in (None, (), [])
-        for message, is_made in mistakes.items():
-            if is_made:
-                raise InputError(message)
+            if getattr(self, name) not in (None, (), []):
+                flag = self.__dataclass_fields__[name].metadata["flag"].names[0]
+                problem = "does not go with --server" if is_server else "needs --server"
+                raise InputError(f"{flag} {problem}")
 
     @property
     def against_file(self) -> str | None:

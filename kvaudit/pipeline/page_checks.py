@@ -36,7 +36,7 @@ _LAYOUT_SAMPLES = 16
 """How many pages of each group are compared to find the group's layout."""
 _FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 
-UNFOUND = Unchecked("their tokens were not found when the evidence was read again")
+_NOT_FOUND = Unchecked("their tokens were not found when the evidence was read again")
 _MEDIA = Unchecked("their prefix includes media, such as an image")
 _HIDDEN = Unchecked("the evidence does not show their adapter")
 _NOT_GIVEN = Unchecked("no --adapter-path NAME=PATH gives their adapter's weights")
@@ -89,13 +89,13 @@ def _is_adapter(folder: str) -> bool:
     return all(os.path.isfile(os.path.join(folder, name)) for name in _FILES)
 
 
-class Claims:
+class PageClaims:
     """A claim is an entry and a block that it may hold. They are columns, in evidence order."""
 
     def __init__(
         self, known: Explanation, inputs: Inputs, source: PageSource, weights: AdapterWeights
     ) -> None:
-        self._number_contents = known.contents
+        self._hash_contents = known.contents
         self._inputs, self._source, self.block_size = inputs, source, known.block_size
         self.entry, self.row = _pairs(known)
         self.group = source.group[self.entry]
@@ -104,7 +104,7 @@ class Claims:
 
         self.verdicts: Table[Verdict] = Table()
         self._adapters: dict[int, str | None] = {}
-        by_scope = np.full(len(blocks.scopes), self.verdicts.id(UNFOUND), np.int32)
+        by_scope = np.full(len(blocks.scopes), self.verdicts.id(_NOT_FOUND), np.int32)
         for scope in np.unique(self._scope).tolist():
             folder = weights.of(blocks.scopes.values[scope])
             if isinstance(folder, Unchecked):
@@ -115,7 +115,7 @@ class Claims:
 
     def pending(self, group: int | None = None) -> np.ndarray:
         """The claims without a verdict."""
-        claims = np.flatnonzero(self.verdict == self.verdicts.id(UNFOUND))
+        claims = np.flatnonzero(self.verdict == self.verdicts.id(_NOT_FOUND))
         return claims if group is None else claims[self.group[claims] == group]
 
     def have(self, kind: type[Mismatch | Unchecked]) -> Mask:
@@ -155,7 +155,7 @@ class Claims:
         left = len(contents)
         for request in self._inputs.requests() if left else ():
             count = np.array([-(-len(request.tokens) // self.block_size)], np.int32)
-            own = self._number_contents([request], count)
+            own = self._hash_contents([request], count)
             places = contents.searchsorted(own).clip(max=len(contents) - 1)
             pages: dict[str | None, list[Page]] = defaultdict(list)
             for depth in np.flatnonzero((contents[places] == own) & waiting[places]).tolist():
@@ -199,7 +199,7 @@ def _pairs(known: Explanation) -> tuple[Ids, Ids]:
 
 
 def settle_claims(
-    claims: Claims, source: PageSource, model: str, device: str, adapters: Iterable[str]
+    claims: PageClaims, source: PageSource, model: str, device: str, adapters: Iterable[str]
 ) -> None:
     try:
         reference = Reference(model, device)
@@ -222,7 +222,7 @@ def settle_claims(
 
 
 def _find_layouts(
-    checker: Checker, claims: Claims, candidates: dict[int, list[PageLayout]]
+    checker: Checker, claims: PageClaims, candidates: dict[int, list[PageLayout]]
 ) -> dict[int, list[PageLayout]]:
     """Tries each scope's first blocks, which are cheap to compute, and then random pages."""
     found: dict[int, list[PageLayout] | Unchecked] = {}

@@ -33,7 +33,7 @@ from kvaudit.pipeline.detect import Choice
 from kvaudit.pipeline.open import Inputs
 from kvaudit.pipeline.options import ScanOptions, names
 
-_CHAINS_A_BATCH = 256
+_CHAINS_PER_BATCH = 256
 
 
 def read_scopes(inputs: Inputs, options: ScanOptions) -> EvidenceSummary:
@@ -122,7 +122,7 @@ def keyed_streams(inputs: Inputs, evidence: EvidenceSummary, keys: Numbering) ->
 
 def _stripped_chains(records: Records, hasher: Hasher) -> Iterator[Links]:
     chains = records.chains()
-    while requests := list(islice(chains, _CHAINS_A_BATCH)):
+    while requests := list(islice(chains, _CHAINS_PER_BATCH)):
         yield hasher.stripped(requests)
 
 

@@ -22,7 +22,7 @@ from kvaudit.pipeline.audit import Audit, Explanation, ModelCheck, WrongPageCaus
 from kvaudit.pipeline.options import ModelOptions, paths
 
 if TYPE_CHECKING:
-    from kvaudit.pipeline.page_checks import Claims
+    from kvaudit.pipeline.page_checks import PageClaims
 
 _NOT_SAMPLED = Unchecked("--sample left them out")
 
@@ -43,7 +43,7 @@ def recompute(
     """The audit, with each page that is not what the model computes marked as damaged."""
     if options.model is None:
         return audit
-    from kvaudit.pipeline.page_checks import AdapterWeights, Claims, settle_claims
+    from kvaudit.pipeline.page_checks import AdapterWeights, PageClaims, settle_claims
     from kvaudit.stores.pages import page_source
 
     model, known, source = os.fspath(options.model), audit.explanation, page_source(audit.target)
@@ -51,7 +51,7 @@ def recompute(
         unproven = np.ones(len(audit.status), np.bool_)
         return replace(audit, model_check=ModelCheck(Recomputed(model), unproven, {}))
     weights = AdapterWeights(options.adapter_paths, known.facts.blocks.scopes.values)
-    claims = Claims(known, audit.inputs, source, weights)
+    claims = PageClaims(known, audit.inputs, source, weights)
     if sample is not None:
         claims.settle(claims.beyond_sample(sample), _NOT_SAMPLED)
     settle_claims(claims, source, model, options.device, weights.names)
@@ -107,12 +107,11 @@ def _notices(
             "recomputed", f"Entries not checked because {why.reason}: {count:,}.", is_doubt
         )
     if is_short and summary.checked:
+        advice = " Lower it to migrate without the others." if is_migration else ""
         yield Notice(
             "recomputed",
             f"Only {summary.checked:,} of {wanted:,} entries were compared with the model, which "
-            f"is below --min-coverage {min_coverage:g}."
-            + " Lower it to migrate without the others."
-            * is_migration,
+            f"is below --min-coverage {min_coverage:g}.{advice}",
             is_doubt=True,
         )
     if summary.wrong and not summary.right:
@@ -125,7 +124,7 @@ def _notices(
 
 
 def _by_cause(
-    known: Explanation, claims: Claims, mismatched: Ids, adapter_names: Mapping[str, str]
+    known: Explanation, claims: PageClaims, mismatched: Ids, adapter_names: Mapping[str, str]
 ) -> dict[WrongPageCause, WrongPages]:
     blocks, index = known.facts.blocks, known.facts.index
     pairs = ((claim, claims.verdicts.values[claims.verdict[claim]]) for claim in mismatched)

@@ -174,8 +174,9 @@ def _storage_findings(
     old = explanation.old
     for scheme in storage_beside(old, releases):
         trial = Trial(scheme, explanation.block_size, explanation.recorded)
-        move = _upgrade_phrase(scheme, scheme) if newest(scheme) == scheme else None
-        yield from rules.scheme_report(explanation.facts.as_sent, trial, label, move=move).findings
+        upgrade = _upgrade_phrase(scheme, scheme) if newest(scheme) == scheme else None
+        report = rules.scheme_report(explanation.facts.as_sent, trial, label, upgrade=upgrade)
+        yield from report.findings
 
 
 def _upgrade_phrase(old: Scheme, new: Scheme) -> str:
@@ -195,8 +196,8 @@ def _try_schemes(
     findings: list[Finding] = []
     for scheme in dict.fromkeys((old, new, *explanation.generations)):
         trial = explanation.trials[scheme]
-        move = _upgrade_phrase(old, new) if scheme == new else None
-        report = rules.scheme_report(facts, trial, label, move=move)
+        upgrade = _upgrade_phrase(old, new) if scheme == new else None
+        report = rules.scheme_report(facts, trial, label, upgrade=upgrade)
         if scheme in (old, new):
             summaries.append(report.summary)
             findings += report.findings

@@ -46,7 +46,7 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def rest(self) -> None:
+    def release(self) -> None:
         """Ends our own workers to free their memory. They start again if more work comes."""
         if self._is_own_pool:
             self._cleanup.close()

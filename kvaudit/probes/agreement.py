@@ -1,4 +1,4 @@
-"""`--against`: a second key function must take the same requests for equal as the subject does."""
+"""`--against`: a second key function must agree with the subject on which requests are equal."""
 
 from __future__ import annotations
 

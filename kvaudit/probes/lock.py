@@ -139,7 +139,7 @@ class Lock:
             )
 
     def gaps(self, subject: Subject, path: Path) -> Iterator[str]:
-        """What the file cannot hold this subject to."""
+        """Notes on what the file lacks, and so cannot be compared."""
         for name in subject.fields.kinds:
             if name not in self.fields:
                 yield f"{path} has no case for {name}: --update-lock adds one."

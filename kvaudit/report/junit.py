@@ -73,9 +73,9 @@ def _cases(result: Result, run: Run) -> Iterator[Case]:
         yield Case("conclusive")
     tolerated = f"Below --fail-on {run.fail_on}" if run.fail_on else "Does not fail this command"
     for finding in result.findings:
-        yield _case(finding, excuse=None if run.fails_on(finding) else tolerated)
+        yield _case(finding, skip_reason=None if run.fails_on(finding) else tolerated)
     for finding in waived(result):
-        yield _case(finding, excuse="Waived")
+        yield _case(finding, skip_reason="Waived")
     if isinstance(result, CheckResult):
         # A failed or waived cell was listed above, as a finding.
         for field, row in outcomes(result).items():
@@ -88,8 +88,8 @@ def _cases(result: Result, run: Run) -> Iterator[Case]:
         yield Case(f"not tested: {gap}", "skipped", gap)
 
 
-def _case(finding: Finding, excuse: str | None) -> Case:
-    """With an `excuse`, the test is skipped instead of failed."""
+def _case(finding: Finding, skip_reason: str | None) -> Case:
+    """With a `skip_reason`, the test is skipped instead of failed."""
     name = finding.rule
     if finding.fields:
         name += f": {', '.join(finding.fields)}"
@@ -101,6 +101,6 @@ def _case(finding: Finding, excuse: str | None) -> Case:
     if finding.locations:
         body.append(f"At {listing(map(str, finding.locations), LOCATIONS_SHOWN)}")
     body.append(f"Severity {finding.severity}. For what to do: kvaudit explain {finding.rule}")
-    if excuse:
-        return Case(name, "skipped", f"{excuse}: {finding.message}", body)
+    if skip_reason:
+        return Case(name, "skipped", f"{skip_reason}: {finding.message}", body)
     return Case(name, "failure", finding.message, body)

@@ -132,10 +132,8 @@ def _results(result: Result, root: Path) -> Iterator[Json]:
     findings = (*result.findings, *waived(result))
     for number, fingerprint in enumerate(_fingerprints(findings)):
         finding = findings[number]
-        places = [at for at in dict.fromkeys(finding.locations) if at.file and at.line] or [
-            fallback
-        ]
-        entry = _result(finding.rule, details(finding), fingerprint, places, root)
+        places = [at for at in dict.fromkeys(finding.locations) if at.file and at.line]
+        entry = _result(finding.rule, details(finding), fingerprint, places or [fallback], root)
         entry |= unwaived if number < len(result.findings) else {"suppressions": [WAIVER]}
         yield entry | {"properties": _properties(finding)}
 

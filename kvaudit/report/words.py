@@ -84,13 +84,8 @@ def headline(result: Result) -> Headline:
     total, invalidated = result.entries["total"], result.actions["invalidate"]
     if result.command == "invalidate":
         word = "INCOMPLETE" if result.doubts else "DONE" if result.written else "PLAN"
-        fate = (
-            "quarantined"
-            if result.in_place
-            else "left out"
-            if result.written
-            else "would be removed"
-        )
+        fate = "left out" if result.written else "would be removed"
+        fate = "quarantined" if result.in_place else fate
         summary = f"{invalidated:,} of {entries(total)} {fate}"
         return Headline(word, "inconclusive" if result.doubts else "clean", summary)
     if result.written:
@@ -197,16 +192,14 @@ def inventory(found: Inventory) -> dict[str, str]:
     """Its rows, by their titles."""
     size = "" if found.bytes is None else f" ({decimal(found.bytes)})"
     spelled = counted(found.namespaces, "salt or set of tags", "salts or sets of tags")
+    tenants = f"the names hold {spelled}" if found.namespaces else "the names do not show them"
+    models = listing(found.models) if found.models else ""
     rows = {
         "Store": found.store,
-        "Models" if len(found.models) > 1 else "Model": listing(found.models)
-        if found.models
-        else "",
+        "Models" if len(found.models) > 1 else "Model": models,
         "Entries": f"{found.entries:,}{size}",
         "Written": period(found.oldest, found.newest),
-        "Tenants": f"the names hold {spelled}"
-        if found.namespaces
-        else "the names do not show them",
+        "Tenants": tenants,
     }
     return {title: text for title, text in rows.items() if text}
 

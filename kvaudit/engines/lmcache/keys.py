@@ -52,11 +52,11 @@ class Tagged(InProcess):
         return self.respell("".join(f"@{name}%{value}" for name, value in scope.tags))
 
 
-def _hex(settings: Settings) -> ChunkHash:
+def _hex_sha256(settings: Settings) -> ChunkHash:
     return HexSha256()
 
 
-def _triple(settings: Settings, extra: Extra, cut: bool = False) -> ChunkHash:
+def _tuple_hash(settings: Settings, extra: Extra, cut: bool = False) -> ChunkHash:
     if settings["algo"] in DIGESTS:
         return Digest(settings, extra, cut=cut)
     return Builtin(settings, extra)
@@ -80,7 +80,7 @@ GUESSES = tuple({**guess, "unfull": unfull} for unfull in _UNFULL.choices for gu
 GENERATIONS = (
     _row(
         "lmcache-0.3.1",
-        partial(InProcess, _hex),
+        partial(InProcess, _hex_sha256),
         "SHA-256 of the parent in hex, and the tokens.",
         "0.3.1, 0.3.2",
         since="0.3.1",
@@ -96,21 +96,21 @@ GENERATIONS = (
     ),
     _row(
         "lmcache-0.3.4",
-        partial(Tagged, partial(_triple, extra=None)),
+        partial(Tagged, partial(_tuple_hash, extra=None)),
         "The name holds the tags beside the hash. Every key changes.",
         "0.3.4 to 0.3.15",
         since="0.3.4",
     ),
     _row(
         "lmcache-0.4.1",
-        partial(Tagged, partial(_triple, extra=())),
+        partial(Tagged, partial(_tuple_hash, extra=())),
         "An empty tuple takes the place of None. Every key changes.",
         "0.4.1 to 0.4.5",
         since="0.4.1",
     ),
     _row(
         "lmcache-0.4.6",
-        partial(Tagged, partial(_triple, extra=(), cut=True)),
+        partial(Tagged, partial(_tuple_hash, extra=(), cut=True)),
         "Digests are cut to 64 bits. As in every generation, adapter and salt are left out.",
         "0.4.6 to 0.5.7",
         since="0.4.6",

@@ -50,7 +50,7 @@ _SPLIT = (
 @dataclass(frozen=True, repr=False)
 class Object(Form):
     worker: str = ""
-    """StoreTarget, model and rank."""
+    """Folder, model and rank."""
     group: str = ""
 
     def name(self, key: bytes) -> str:

@@ -56,7 +56,7 @@ class Written(msgspec.Struct, frozen=True, gc=False):
 
 @dataclass(slots=True)
 class Copies:
-    """The physical blocks under one hash. No event says which a request read, or which went."""
+    """The physical blocks under one hash. Events do not say which was read or evicted."""
 
     stores: list[Written | LeftOut]
     """Every store since the hash was last absent."""

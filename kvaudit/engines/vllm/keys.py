@@ -70,7 +70,7 @@ def _tagged(tag: Tag, *values: object) -> object:
 
 
 @dataclass(frozen=True)
-class Rules:
+class KeyRules:
     """What sets one generation's keys apart from another's."""
 
     algorithms: Mapping[str, Algorithm]
@@ -89,7 +89,7 @@ class Rules:
 class VllmScheme(ChainScheme):
     fields = "lora_name,lora_path,lora_id:int,salt,mm"
 
-    def __init__(self, rules: Rules, setup: Setup) -> None:
+    def __init__(self, rules: KeyRules, setup: Setup) -> None:
         super().__init__(setup)
         algo = self.settings["algo"]
         self._rules, self._algorithm = rules, rules.algorithms[algo]
@@ -163,7 +163,7 @@ _INTEGER_SHA256 = {"sha256": Algorithm(PICKLE, sha256_digest, 32, integer=True)}
 _CBOR_64BIT = {"sha256_cbor_64bit": Algorithm(CBOR, sha256_digest, 8, skip=24, integer=True)}
 _SHA256 = {name: ALGORITHMS[name] for name in ("sha256", "sha256_cbor")}
 
-_V0_9 = Rules(_INTEGER_SHA256, ("lora_id",), _bare, last_media_from=0)
+_V0_9 = KeyRules(_INTEGER_SHA256, ("lora_id",), _bare, last_media_from=0)
 _V0_10 = replace(_V0_9, algorithms=_INTEGER_SHA256 | _CBOR_64BIT)
 _V0_10_2 = replace(_V0_10, algorithms=_SHA256, last_media_from=1)
 _V0_11_1 = replace(_V0_10_2, algorithms=ALGORITHMS, adapter=("lora_name",))
@@ -193,7 +193,7 @@ _BUILTIN = (
 )
 
 
-def _row(since: str, releases: str, rules: Rules, summary: str, *more: Option) -> Generation:
+def _row(since: str, releases: str, rules: KeyRules, summary: str, *more: Option) -> Generation:
     had_builtin = rules.algorithms["sha256"].integer
     algo = Option(
         "algo",

@@ -34,6 +34,7 @@ _MESSAGES = {
     "output": r"Generated response (\S+)( \(streaming delta\))? details: output_token_ids: "
     r"[(\[]([\d, ]*)[)\]]",
 }
+"""Each kind of message is read by the method of `VllmLog` that has its name."""
 _PATTERNS = {kind: re.compile(pattern) for kind, pattern in _MESSAGES.items()}
 _BODY_ID = re.compile(r"(?:cmpl|generative-scoring)-(.+)-\d+|chatcmpl-(.+)|(.+)_0")
 _MEDIA = re.compile(r"image|audio|video|file|embeds")

@@ -42,7 +42,7 @@ from kvaudit.files.objects import (
 )
 from kvaudit.files.unsupported import line_format
 
-_HALF_A_PAIR = "a scope field or a media id holds half of a surrogate pair"
+_LONE_SURROGATE = "a scope field or a media id holds half of a surrogate pair"
 _STATUS_4XX = re.compile(rb'"status(?:_code)?"\s*:\s*"?4')
 _LINES_SEARCHED = 16
 """Lines per batch that are searched for unread fields. Later ones must match a prefilter first."""
@@ -89,14 +89,14 @@ class LineParser:
         if self._skips_refused(line, location):
             return []
         try:
-            if (requests := self._unusual(line, location)) is not None:
+            if (requests := self._batch_or_body(line, location)) is not None:
                 return requests
         except PARSE_ERRORS as later:
             error = later
         self._reject(line, location, error)
         return []
 
-    def _unusual(self, line: bytes, location: Location) -> list[Request] | None:
+    def _batch_or_body(self, line: bytes, location: Location) -> list[Request] | None:
         """The requests of a batch. None if the line is not one."""
         refuse_huge(line)
         fields, standard = self._options.fields, standardised(line)
@@ -105,7 +105,7 @@ class LineParser:
             return None
         first = self._parse(standard, location, records[0])
         if standard != line and LOST_CHARACTER in repr((first.scope.fields, first.media)):
-            raise Malformed(_HALF_A_PAIR)
+            raise Malformed(_LONE_SURROGATE)
         return self._batch(first, records, location)
 
     def _batch(self, first: Request, records: list[bytes], location: Location) -> list[Request]:
@@ -145,7 +145,7 @@ class LineParser:
                 raise
         request = self._parse(repaired, location)
         if LOST_CHARACTER in repr((request.scope.fields, request.media)):
-            raise Malformed(_HALF_A_PAIR)
+            raise Malformed(_LONE_SURROGATE)
         return request
 
     def _parse(self, line: bytes, location: Location, text: bytes | None = None) -> Request:
@@ -188,8 +188,10 @@ class LineParser:
         return request
 
     def _with_serving(self, request: Request, line: bytes, location: Location) -> Request:
-        serving, odd = read_serving(line, request.scope, self._options.fields, self.tally.matched)
-        self.tally.odd = dict.fromkeys(odd, location) | self.tally.odd
+        serving, invalid = read_serving(
+            line, request.scope, self._options.fields, self.tally.matched
+        )
+        self.tally.invalid = dict.fromkeys(invalid, location) | self.tally.invalid
         return replace(request, serving=serving)
 
     def _shows_unread_scope(self, words: bytes, names: tuple[str, ...], scope: Scope) -> bool:

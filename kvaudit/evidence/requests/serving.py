@@ -55,7 +55,7 @@ def read_serving(
     line: bytes, scope: Scope, fields: FieldMap, matched: set[str]
 ) -> tuple[Serving, list[str]]:
     """Also returns the fields that were ignored because their values make no sense."""
-    own, values, odd = _decode(line), {}, []
+    own, values, invalid = _decode(line), {}, []
     for field, read in _READERS.items():
         given = [own.time, own.timestamp] if field == "time" else [getattr(own, field)]
         if field in fields.paths and (mapped := fields.find(field, line)) is not None:
@@ -66,6 +66,6 @@ def read_serving(
                 if value != NULL and field not in values:
                     values[field] = read(value)
             except (*PARSE_ERRORS, OverflowError):
-                odd.append(field)
+                invalid.append(field)
     shown = {field: value for field, value in values.items() if value not in scope.secrets}
-    return Serving(**shown), [field for field in odd if field not in values]
+    return Serving(**shown), [field for field in invalid if field not in values]

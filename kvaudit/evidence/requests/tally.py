@@ -148,7 +148,7 @@ class Tally:
     text: TextTally = field(default_factory=TextTally)
     adapter_from_model: str | None = None
     """The path of a `model` field whose every value was taken for an adapter's name."""
-    odd: dict[str, Location] = field(default_factory=dict)
+    invalid: dict[str, Location] = field(default_factory=dict)
     """For each field of `Serving`, the first line where its value could not be read."""
     refused: Count | None = None
     """Requests that were skipped for their HTTP status."""
@@ -164,7 +164,7 @@ class Tally:
         if later.refused:
             self.refused = self.refused or Count(later.refused.first)
             self.refused.count += later.refused.count
-        self.odd = later.odd | self.odd
+        self.invalid = later.invalid | self.invalid
         self.matched |= later.matched
         self.text.add(later.text)
         self.adapter_from_model = self.adapter_from_model or later.adapter_from_model
@@ -229,7 +229,7 @@ class Tally:
                 f"Refused requests skipped: {self.refused.count:,} (the first: "
                 f"{self.refused.first}). Their HTTP status says that they never reached the cache."
             )
-        for name, place in sorted(self.odd.items()):
+        for name, place in sorted(self.invalid.items()):
             yield f"{place}: {name} is not {_EXPECTED[name]}, so exposures ignore such values."
         unscoped = {
             file: tally

@@ -199,7 +199,7 @@ class Client:
 
 
 def _pieces(secret: str) -> Iterator[str]:
-    """What gives a secret away: each short stretch of it, as it is, in hex and in base64."""
+    """Each short substring of a secret: as it is, in hex and in base64."""
     data, size = secret.encode(), _SECRET_PIECE_LENGTH
     for start in range(max(len(data) - size, 0) + 1):
         piece = data[start : start + size]

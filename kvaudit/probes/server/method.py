@@ -20,7 +20,7 @@ PROMPT_WORDS = (75, 300, 900, 2400)
 HIT_MARGIN = 8
 """A few tokens of two random prompts can match by chance."""
 HITS_FOR_A_FINDING = 3
-_FRESH_PROMPTS_A_TEST = 4
+_FRESH_PROMPTS_PER_TEST = 4
 
 
 class Sender(Protocol):
@@ -38,11 +38,11 @@ class Sender(Protocol):
 
 @dataclass
 class Counts:
-    """The cached tokens that B was told of, for prompts of one length."""
+    """The cached token counts in B's answers, for prompts of one length."""
 
     words: int
     floor: int = 0
-    """The most for a fresh prompt: a chat template or a system prompt is cached for them all."""
+    """The highest count for a fresh prompt. A chat template or a system prompt is always cached."""
     tests: list[int] = field(default_factory=list)
     controls: list[int] = field(default_factory=list)
 
@@ -86,7 +86,7 @@ async def measure_pair(sender: Sender, replicas: int, words: int, rng: random.Ra
         if counts.test_hits >= HITS_FOR_A_FINDING:
             # If a template almost fills a block, B's own prompts share that block by chance.
             # Fresh prompts then hit as often as tests do, and raise the floor.
-            await measure_floor(_FRESH_PROMPTS_A_TEST * len(counts.tests))
+            await measure_floor(_FRESH_PROMPTS_PER_TEST * len(counts.tests))
             if counts.test_hits >= HITS_FOR_A_FINDING:
                 return Measured("fail", counts)
         if counts.test_hits:

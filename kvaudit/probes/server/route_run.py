@@ -32,7 +32,7 @@ from kvaudit.probes.server.routes import Route
 
 T = TypeVar("T")
 
-_TRIES_A_REPLICA = 4
+_TRIES_PER_REPLICA = 4
 
 
 class PairResult(NamedTuple):
@@ -169,7 +169,7 @@ class RouteRun:
 
     async def _require_served(self, fleet: Fleet, side: Namespace) -> None:
         """Raises Refused only after several tries, since replicas may differ."""
-        for tries_left in reversed(range(_TRIES_A_REPLICA * fleet.replicas)):
+        for tries_left in reversed(range(_TRIES_PER_REPLICA * fleet.replicas)):
             with suppress(Refused) if tries_left else nullcontext():
                 await fleet.count(self.route, side, random_prompt(self._words, fleet.rng))
                 return

@@ -20,7 +20,7 @@ from kvaudit.evidence.requests.text.protocol import ChatRequest, Unrenderable
 from kvaudit.evidence.requests.text.renderer import Chat, Renderer
 from kvaudit.files.text import Piece
 
-Path = tuple[str | int, ...]
+JsonPath = tuple[str | int, ...]
 
 MOST_PAIRS = 256
 _PATHS_TRIED = 32
@@ -109,7 +109,7 @@ def compare(renderer: Renderer, earlier: LoggedChat, later: LoggedChat) -> Reord
     rules = renderer.rules[0]
     reference, chat = renderer.chat(earlier.request, rules), renderer.chat(later.request, rules)
 
-    def text(unchanged: Path | None = None) -> str:
+    def text(unchanged: JsonPath | None = None) -> str:
         return renderer.text(Chat(*_in_order_of(reference, chat, (), unchanged)))
 
     try:
@@ -140,7 +140,7 @@ def _common_steps(reference: Any, value: Any) -> list[Any]:
     return []
 
 
-def _reordered(reference: Any, value: Any, path: Path) -> Iterator[Path]:
+def _reordered(reference: Any, value: Any, path: JsonPath) -> Iterator[JsonPath]:
     steps = _common_steps(reference, value)
     if steps and isinstance(value, dict) and steps != list(value):
         yield path
@@ -148,7 +148,7 @@ def _reordered(reference: Any, value: Any, path: Path) -> Iterator[Path]:
         yield from _reordered(reference[step], value[step], (*path, step))
 
 
-def _in_order_of(reference: Any, value: Any, path: Path, unchanged: Path | None) -> Any:
+def _in_order_of(reference: Any, value: Any, path: JsonPath, unchanged: JsonPath | None) -> Any:
     steps = _common_steps(reference, value)
     if not steps:
         return value
@@ -160,7 +160,7 @@ def _in_order_of(reference: Any, value: Any, path: Path, unchanged: Path | None)
     return {key: made[key] for key in value} if path == unchanged else made
 
 
-def _shown(path: Path) -> str:
+def _shown(path: JsonPath) -> str:
     """Formats a path in a `Chat` with the body's names. Stops where keys are the client's data."""
     part, *steps = path
     if Chat._fields[int(part)] == "messages":

@@ -55,8 +55,8 @@ class BodyParser(LineParser):
     def requests(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[Request]:
         return self._bodies(lines) if self._options.tokenizer else super().requests(lines)
 
-    def _unusual(self, line: bytes, location: Location) -> list[Request] | None:
-        requests = super()._unusual(line, location)
+    def _batch_or_body(self, line: bytes, location: Location) -> list[Request] | None:
+        requests = super()._batch_or_body(line, location)
         if requests is None and not self._options.tokenizer:
             found = self.body(line, location)
             if found and not found[0].has_ids:
