@@ -1,6 +1,7 @@
 """A wheel and a git install do the main job away from the checkout, with no extra.
 
-So does a wheel with the lowest version of each dependency that `pyproject.toml` allows.
+They do so with and without a compiler. So does a wheel with the lowest version of each
+dependency that `pyproject.toml` allows.
 """
 
 import json
@@ -17,6 +18,8 @@ from packaging.requirements import Requirement
 
 from kvaudit.pipeline.workers import WORTH_A_POOL
 from tests.captures import CAPTURES, FIXTURES, MIGRATIONS, store_and_log
+from tests.engines.vllm.tap import stand_in
+from tests.probes.server.deployment import Deployment, listening
 
 pytestmark = pytest.mark.package
 
@@ -29,8 +32,17 @@ def call(*command, cwd):
     subprocess.run(command, cwd=cwd, check=True)
 
 
+def source(folder):
+    """A copy with nothing built in it."""
+    copy, built = folder / "source", shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(ROOT / "kvaudit", copy / "kvaudit", ignore=built)
+    for name in ("LICENSE", "README.md", "pyproject.toml"):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
 def wheel(folder):
-    call(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT, cwd=folder)
+    call(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", source(folder), cwd=folder)
     return list(folder.glob("*.whl"))
 
 
@@ -49,22 +61,33 @@ def lowest_versions(folder):
 
 
 def git_url(folder):
-    """Of the files as they are now, less those that git ignores."""
-    repository = folder / "repository"
-    shutil.copytree(ROOT / "kvaudit", repository / "kvaudit")
-    for name in (".gitignore", "LICENSE", "README.md", "pyproject.toml"):
-        shutil.copy(ROOT / name, repository)
+    repository = source(folder)
     git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com"
     for arguments in (["init", "-q"], ["add", "."], ["commit", "-q", "--no-gpg-sign", "-m", "."]):
         call(*git, *arguments, cwd=repository)
     return [f"git+{repository.as_uri()}"]
 
 
-@pytest.fixture(scope="module", params=[wheel, git_url, lowest_versions])
-def environment(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("install")
+WAYS = [(way, compiler) for way in (wheel, git_url) for compiler in (True, False)]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[*WAYS, (lowest_versions, True)],
+    ids=lambda each: each[0].__name__ + ("" if each[1] else " without a compiler"),
+)
+def way(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def environment(way, tmp_path_factory):
+    (what, has_compiler), folder = way, tmp_path_factory.mktemp("install")
     call(sys.executable, "-m", "venv", "env", cwd=folder)
-    call("env/bin/pip", "install", "--quiet", *request.param(folder), cwd=folder)
+    with pytest.MonkeyPatch.context() as patch:
+        if not has_compiler:
+            patch.setenv("CC", "/no/compiler")
+        call("env/bin/pip", "install", "--quiet", *what(folder), cwd=folder)
     return folder / "env"
 
 
@@ -100,6 +123,39 @@ def test_it_scans_migrates_and_checks(installed, tmp_path):
     assert installed("demo").returncode == 0
 
 
+def test_the_version_says_whether_the_extension_was_built(installed, way):
+    assert ("with the C extension" if way[1] else "plain Python") in installed("--version").stdout
+
+
+def test_it_checks_a_server(installed):
+    with listening(Deployment(namespace=lambda call, _: call.model)) as url:
+        run = installed("check", "--server", url)
+    assert (run.returncode, "field-dropped" in run.stdout) == (1, True)
+
+
+TAP = """
+import json, sys
+from importlib.metadata import entry_points
+import stand_in
+
+sys.modules.update(stand_in.modules())
+entry_points(group="vllm.general_plugins")["kvaudit"].load()()
+scheduler = sys.modules["vllm.v1.core.sched.scheduler"].Scheduler()
+for line in sys.stdin:
+    scheduler.add_request(request := stand_in.request(json.loads(line)))
+    scheduler._free_request(request)
+scheduler.shutdown()
+"""
+
+
+def test_vllm_can_find_the_tap_and_its_ledger_explains_the_store(environment, installed, tmp_path):
+    shutil.copy(stand_in.__file__, tmp_path)
+    command, log = [environment / "bin/python", "-c", TAP], EVIDENCE[1].read_bytes()
+    subprocess.run(command, cwd=tmp_path, env={"KVAUDIT_TAP": "ledgers"}, input=log, check=True)
+    scan = installed("scan", CAPTURE / "store", "--requests", "ledgers", "--format", "json")
+    assert json.loads(scan.stdout)["entries"].items() >= MIGRATIONS[CAPTURE.name]["entries"].items()
+
+
 def test_help_and_usage_errors(installed):
     for command in ((), ("scan",), ("migrate",), ("check",), ("record",)):
         run = installed(*command, "--help")
@@ -109,12 +165,13 @@ def test_help_and_usage_errors(installed):
 
 
 def test_each_dependency_does_its_job(installed, tmp_path):
-    """An L2 store needs blake3, and a log of this size starts loky's workers."""
+    """An L2 store needs blake3, and a log of this size starts the workers."""
     store, _, log = store_and_log("lmcache-0.4.3-l2")
     lines = log.read_bytes().replace(b"\n", b" " * (WORTH_A_POOL // 8) + b"\n")
     (tmp_path / "log").write_bytes(lines)
     (tmp_path / "log.zst").write_bytes(zstandard.compress(log.read_bytes()))
-    for name in ("log", "log.zst"):
+    (tmp_path / "short").write_bytes(b" \n" * 1000 + lines)  # which goes to processes, not threads
+    for name in ("log", "short", "log.zst"):
         run = installed("scan", store, "--requests", name, "--jobs", "2", "--format", "json")
         assert json.loads(run.stdout)["entries"]["unknown"] == 0
     recording = installed("scan", FIXTURES / "recordings/version-1.kvrec", "--format", "json")
