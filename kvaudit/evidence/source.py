@@ -43,7 +43,7 @@ class Evidence(Protocol):
         """Every request with its tokens. Only `--model` needs these."""
 
 
-class Pool(Protocol):
+class WorkerPool(Protocol):
     def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]: ...
 
     def release(self) -> None: ...
@@ -54,7 +54,7 @@ class LogEvidence:
     """A request log, which is hashed on `workers` as it is read."""
 
     log: RequestLog
-    workers: Pool
+    workers: WorkerPool
 
     def links(self, hasher: Hasher, tally: Tally) -> Iterator[Links]:
         for links, counted in self._map(_hash, hasher, "Hashing"):
@@ -85,9 +85,9 @@ class LogEvidence:
     ) -> Iterator[Any]:
         stage = Stage(title, "bytes", self.log.size)
         batches = tracked(self.log.batches(), stage, attrgetter("size"))
-        # A root that this process drew at random would be another in each worker.
-        spread = map if any(scheme.unstable for scheme in hasher.schemes) else self.workers.map
-        yield from spread(partial(work, hasher), batches)
+        # A root that this process drew at random would be different in each worker.
+        map_batches = map if any(scheme.unstable for scheme in hasher.schemes) else self.workers.map
+        yield from map_batches(partial(work, hasher), batches)
         self.workers.release()
 
 

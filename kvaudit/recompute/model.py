@@ -133,23 +133,21 @@ def _rounding(model: Any, dtype: torch.dtype) -> Iterator[None]:
 
 def _require_plain_kv(whole: Any, config: Any) -> None:
     rope = _setting(config, "rope_parameters") or _setting(config, "rope_scaling") or {}
-    obstacles = {
-        "the model caches a latent (MLA), which each engine stores in its own format": _setting(
-            config, "kv_lora_rank"
-        ),
-        "the model is a hybrid, with layers that keep a state in place of KV": (
-            set(_setting(config, "layer_types") or ()) - _ATTENTION
-        ),
-        "the model has an encoder": _setting(whole, "is_encoder_decoder"),
-        "the model is quantised, so its KV depends on the engine's kernels": _setting(
-            whole, "quantization_config"
-        ),
-        "the model's RoPE depends on the length of the prompt, and engines compute that "
-        "differently": (rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope")),
-    }
-    for reason, applies in obstacles.items():
-        if applies:
-            raise Unsupported(reason)
+    if _setting(config, "kv_lora_rank"):
+        raise Unsupported(
+            "the model caches a latent (MLA), which each engine stores in its own format"
+        )
+    if set(_setting(config, "layer_types") or ()) - _ATTENTION:
+        raise Unsupported("the model is a hybrid, with layers that keep a state in place of KV")
+    if _setting(whole, "is_encoder_decoder"):
+        raise Unsupported("the model has an encoder")
+    if _setting(whole, "quantization_config"):
+        raise Unsupported("the model is quantised, so its KV depends on the engine's kernels")
+    if rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope"):
+        raise Unsupported(
+            "the model's RoPE depends on the length of the prompt, and engines compute that "
+            "differently"
+        )
 
 
 def _setting(config: Any, name: str) -> Any:
