@@ -132,7 +132,8 @@ def rollback_command(
         else "the run removed nothing, so the engine can still serve every entry, poisoned pages "
         "included."
     )
-    print("kvaudit: warning:", effect, file=sys.stderr)
+    if result.restored or not (result.notes and is_url(target)):  # else it was all evicted
+        print("kvaudit: warning:", effect, file=sys.stderr)
 
 
 def purge_command(

@@ -304,6 +304,8 @@ def _scan_steps(result: ScanResult, repeated: Sequence[str] | None) -> Iterator[
     if can_roll_back(result):
         journal = ["--journal", result.journal] if result.journal else []
         for name, purpose in _AFTER_IN_PLACE.items():
+            if is_url(result.target):
+                purpose = purpose.replace("files are still on disk", "objects still take room")
             yield Step(purpose, shlex.join(["kvaudit", name, _argument(subject(result)), *journal]))
     if repeated is not None and (command := _migrate_command(result, repeated)):
         yield Step(_migrate_purpose(result), shlex.join(command))

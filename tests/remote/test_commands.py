@@ -229,6 +229,27 @@ def test_rollback_says_what_it_could_not_restore(kvaudit, store):
     assert "Erased 1 quarantined object" in kvaudit("purge", url).words
 
 
+def test_a_rollback_on_a_flushed_server_does_not_say_that_nothing_was_removed(kvaudit, store):
+    kvaudit("migrate", L2.into(store), *L2.migration)
+    store.wipe()
+    run = kvaudit("rollback", store.url)
+    assert (run.code, f"evicted: {len(L2.objects)}." in run.words, run.err) == (0, True, "")
+
+
+def test_each_spelling_of_a_url_finds_its_journal(kvaudit, store):
+    kvaudit("migrate", L2.into(store), *L2.migration)
+    assert kvaudit("rollback", f"{store.url}/1").code == 2
+    assert kvaudit("rollback", f"REDIS://LocalHost:{store.port}/00").code == 0
+    assert store.dump() == L2.objects
+
+
+@on("s3")
+def test_a_purge_above_the_prefix_is_refused(kvaudit, store):
+    kvaudit("invalidate", VLLM.into(store), *VLLM.evidence, "--adapter", "chat", "--in-place")
+    run = kvaudit("purge", store.url)
+    assert (run.code, "a prefix in it has" in run.words) == (2, True)
+
+
 def test_a_damaged_journal_changes_nothing(kvaudit, store):
     kvaudit("migrate", L2.into(store), *L2.migration)
     (journal,), migrated = Path().rglob("journal"), store.dump()

@@ -49,6 +49,8 @@ def test_a_password_is_refused_wherever_its_url_is_given(kvaudit, url):
         "redis://",
         "redis://127.0.0.1:99999",
         "redis://127.0.0.1:1/x",
+        "redis://a..b",
+        "mooncake://127.0.0.1:0",
         "s3://b//x",
         "mooncake://127.0.0.1",
     ],
@@ -56,6 +58,31 @@ def test_a_password_is_refused_wherever_its_url_is_given(kvaudit, url):
 def test_a_malformed_url_is_bad_input(kvaudit, url):
     run = kvaudit("scan", url)
     assert (run.code, "URL" in run.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [
+        ("AWS_ENDPOINT_URL", "127.0.0.1:1"),
+        ("AWS_ENDPOINT_URL", "http://127.0.0.1:99999"),
+        ("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:1/{SECRET} "),
+        ("AWS_ACCESS_KEY_ID", f"{SECRET}\n"),
+        ("AWS_SESSION_TOKEN", f"{SECRET}\r"),
+        ("AWS_REGION", "us east"),
+    ],
+)
+def test_a_malformed_setting_is_named_and_not_repeated(kvaudit, monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    run = kvaudit("scan", "s3://bucket")
+    assert (run.code, variable in run.err, SECRET in run.words) == (2, True, False)
+
+
+def test_a_password_need_not_be_text(kvaudit, own_server, monkeypatch):
+    store = own_server(servers.plain_redis())
+    url = L2.into(store)
+    store.client.config_set("requirepass", b"caf\xe9")
+    monkeypatch.setenv("REDISCLI_AUTH", "caf\udce9")
+    assert kvaudit("scan", url, *L2.evidence).code == 1
 
 
 def test_options_that_do_not_fit_the_target(kvaudit, store):

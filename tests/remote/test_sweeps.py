@@ -15,7 +15,7 @@ from kvaudit.migration.journal_header import RunFingerprint, RunSettings
 from kvaudit.migration.remote.commands import InServer, lock_store
 from kvaudit.migration.remote.journal import open_server
 from tests.captures import FIXTURES, store_and_log
-from tests.remote.captures import L2, on
+from tests.remote.captures import L2, PAIRS, on
 
 PLAN = {
     "kept": "kept",
@@ -192,3 +192,33 @@ def test_the_stored_journal_of_version_1_still_works(kvaudit, store):
     assert store.live() == L2.migrated
     assert kvaudit("rollback", store.url).code == 0
     assert store.dump() == L2.objects
+
+
+@pytest.mark.parametrize("capture", [PAIRS, L2])
+def test_a_rerun_finishes_on_a_server_that_came_back_from_a_snapshot(kvaudit, store, capture):
+    url = capture.into(store)
+    for requests in count(100, 20):
+        with store.cutter.after(requests):
+            assert kvaudit("migrate", url, *capture.migration).code == 4
+        store.wipe()
+        capture.into(store)
+        if any(Path().glob("kvaudit/*/.kvaudit/*.placing")):
+            break
+    run = kvaudit("migrate", url, *capture.migration)
+    assert (run.code, "another process" in run.words, store.live()) == (0, False, capture.migrated)
+    assert kvaudit("rollback", url).code == 0
+    assert store.dump() == capture.objects
+
+
+def test_pages_that_end_in_padding_are_told_apart(kvaudit, store):
+    """Another tenant's page takes an old name between the cut and the rerun."""
+    store.load({name: data + bytes(64) for name, data in L2.objects.items()})
+    with store.cutter.after(0):
+        for store.cutter.left in count(100, 20):
+            assert kvaudit("migrate", store.url, *L2.migration).code == 4
+            if any(Path().glob("kvaudit/*/.kvaudit/*ing")):
+                break
+    name = next(name for name in L2.new_names if store.get(name))
+    store.load({name: b"theirs" + bytes(64)})
+    assert "1 added" in kvaudit("migrate", store.url, *L2.migration).words
+    assert (store.get(name), store.get(L2.new_names[name])) == (b"theirs" + bytes(64), None)

@@ -130,6 +130,8 @@ def purge(server: Server, folder: Path, url: str) -> PurgeResult:
         with _advising(advice):
             sizes = _set_aside(server, ASIDE)
             names = list(sizes)
+            if server.is_bucket and not (runs or names):
+                _refuse_wrong_prefix(server)
             is_versioned = server.keeps_deleted(names)
             for run in runs:
                 run.enter(Phase.PURGING)
@@ -140,6 +142,15 @@ def purge(server: Server, folder: Path, url: str) -> PurgeResult:
     count, pages = max(len(runs), len({name.split("/")[1] for name in names})), _amount(sizes)
     result = PurgeResult(url, count, pages.entries, pages.bytes, pages=pages)
     return replace(result, versioned=is_versioned)
+
+
+def _refuse_wrong_prefix(server: Server) -> None:
+    """Exit 0 would tell a script that the pages are gone."""
+    if any(f"/{ASIDE}" in name for page in server.names() for name in page):
+        raise InputError(
+            f"{server.label} has no quarantine, but a prefix in it has. Nothing was purged. Name "
+            "the prefix that was changed with --in-place"
+        )
 
 
 def _set_aside(server: Server, prefix: str) -> dict[str, int]:

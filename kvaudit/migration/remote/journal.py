@@ -60,11 +60,12 @@ def name_digest(name: str) -> int:
 def open_server(
     url: str, given: str | os.PathLike[str] | None, rate: float | None
 ) -> tuple[Server, Path]:
-    """The server, and the folder in `given` for its runs. That may not exist, and is its lock."""
+    """The server, and the folder in `given` that holds its journals. It may not exist yet."""
     server = connect(url, rate)
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "kvaudit")
 
     def folder(identity: str) -> Path:
+        identity = identity.replace("://localhost:", "://127.0.0.1:")
         words = re.sub(r"\W+", "-", identity.partition(" ")[0], flags=re.ASCII)[:64]
         return Path(given or state, f"{words}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}")
 

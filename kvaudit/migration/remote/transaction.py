@@ -4,7 +4,7 @@ Most objects go straight from their old name to their new one. An object is *hel
 aside first, if it is invalidated, if its name is another object's new name, or if it is the header
 of a pair. So in each phase a name can mean only one of the run's objects.
 
-An engine may still have written that name. A stamp of the object's last bytes tells the two apart:
+An engine may still have written that name. A stamp of some of its bytes tells the two apart:
 an object gets a new name, or loses it in a rollback, only if it has the stamp in the journal.
 """
 
@@ -26,12 +26,20 @@ from kvaudit.migration.remote.journal import Batch, Body, Item, RemoteJournal, n
 from kvaudit.stores.remote.server import Renamed, Server
 
 _BATCH = 1000
-_STAMPED_BYTES = 32
+_TAIL_BYTES, _HEAD_BYTES = 32, 4096
 
 
 def stamps(server: Server, names: Sequence[str]) -> list[int | None]:
-    """None for an object that is missing or empty."""
-    return [crc32(tail) if tail else None for tail in server.read(names, -_STAMPED_BYTES, None)]
+    """A checksum of each object's end, or of its start if it ends in padding.
+
+    None for an object that is missing or empty.
+    """
+    samples = server.read(names, -_TAIL_BYTES, None)
+    padded = [row for row, tail in enumerate(samples) if tail and not any(tail)]
+    heads = server.read([names[row] for row in padded], 0, _HEAD_BYTES)
+    for row, head in zip(padded, heads, strict=True):
+        samples[row] = head
+    return [crc32(sample) if sample else None for sample in samples]
 
 
 class NameSet:
@@ -64,12 +72,16 @@ def plan_batches(changes: Changes) -> list[Batch]:
         batch.items.append(item := Item(name, new_name))
         if changes.body_of and (body := changes.body_of(name)):
             item.body = Body(body, new_name and changes.body_of(new_name), None)
-    new_names = NameSet(name_digest(i.new_name) for b in batches for i in b.items if i.new_name)
+    new_names = _new_names(batches)
     for batch in batches:
         is_wanted = new_names.has(item.name for item in batch.items).tolist()
         for item, is_in_the_way in zip(batch.items, is_wanted, strict=True):
             item.is_held = is_in_the_way or item.new_name is None or item.body is not None
     return batches
+
+
+def _new_names(batches: Iterable[Batch]) -> NameSet:
+    return NameSet(name_digest(i.new_name) for b in batches for i in b.items if i.new_name)
 
 
 def stamped(server: Server, batches: Sequence[Batch], count: int) -> Iterator[Batch]:
@@ -83,7 +95,7 @@ def stamped(server: Server, batches: Sequence[Batch], count: int) -> Iterator[Ba
 
 
 class RemoteTransaction:
-    """`is_entry` says which names another writer's work shows in."""
+    """A name that appears during the run is another writer's work only if it `is_entry`."""
 
     def __init__(
         self, run: Run, journal: RemoteJournal, server: Server, is_entry: Callable[[str], bool]
@@ -99,6 +111,8 @@ class RemoteTransaction:
             self._run = self._run.enter(Phase.WITHDRAWING)
             self._each(self._withdraw, lambda item: item.body)
             self._each(self._withdraw, lambda item: item.is_held and not item.body)
+        else:
+            self._withdraw_again()
         self._run = self._run.enter(Phase.PLACING)
         self._each(self._place, lambda item: item.new_name and not item.body)
         self._each(self._place_headers, lambda item: item.new_name and item.body)
@@ -152,18 +166,32 @@ class RemoteTransaction:
     def _withdraw(self, items: list[Item]) -> None:
         self._move([(item.name, self._aside(item.name)) for item in items])
 
+    def _withdraw_again(self) -> None:
+        """After a restart from a snapshot, or a failover, objects have their old names again."""
+        new_names = _new_names(self._journal.batches())
+
+        def withdraw(items: list[Item]) -> None:
+            # A name that is also a new name may already belong to another object.
+            self._withdraw(list(compress(items, ~new_names.has(item.name for item in items))))
+
+        def withdraw_headers(items: list[Item]) -> None:
+            withdraw(self._unless_foreign(items, [body.name for body in _bodies(items)]))
+
+        self._each(withdraw_headers, lambda item: item.body)
+        self._each(withdraw, lambda item: item.is_held and not item.body)
+
     def _place(self, items: list[Item]) -> None:
         sources = [self._aside(item.name) if item.is_held else item.name for item in items]
         moves = [(old, item.new_name or "") for old, item in zip(sources, items, strict=True)]
         if not self._trusts_stamps:
-            moves = list(compress(moves, self._as_stamped(sources, items)))
+            moves = list(compress(moves, self._have_stamps(sources, items)))
         stuck = (old for old, _ in self._move(moves) if not old.startswith(self._journal.prefix))
         self._move([(name, self._aside(name)) for name in stuck])
 
     def _place_headers(self, items: list[Item]) -> None:
         """A header follows only its own body, and a body that has lost its header goes too."""
         bodies = _bodies(items)
-        is_placed = self._as_stamped([body.new_name or "" for body in bodies], bodies)
+        is_placed = self._have_stamps([body.new_name or "" for body in bodies], bodies)
         items = list(compress(items, is_placed))
         self._place(items)
         sizes = self._server.sizes([item.new_name or "" for item in items])
@@ -171,7 +199,7 @@ class RemoteTransaction:
         self._move([(body.new_name or "", self._aside(body.name)) for body in alone])
 
     def _recall(self, items: list[Item]) -> None:
-        items = list(compress(items, self._as_stamped([i.new_name or "" for i in items], items)))
+        items = list(compress(items, self._have_stamps([i.new_name or "" for i in items], items)))
         direct = [(item.new_name or "", item.name) for item in items if not item.is_held]
         held = [(item.new_name or "", item.name) for item in items if item.is_held]
         stuck = self._move(direct, restores=True)
@@ -189,10 +217,11 @@ class RemoteTransaction:
         self._restore(self._unless_foreign(items, [body.name for body in _bodies(items)]))
 
     def _unless_foreign(self, headers: list[Item], body_names: list[str]) -> list[Item]:
+        """Leaves out each header whose body's name holds a page that an engine wrote since."""
         found = zip(stamps(self._server, body_names), _bodies(headers), strict=True)
         return list(compress(headers, (stamp in (None, body.stamp) for stamp, body in found)))
 
-    def _as_stamped(self, names: list[str], objects: Sequence[Item | Body]) -> list[bool]:
+    def _have_stamps(self, names: list[str], objects: Sequence[Item | Body]) -> list[bool]:
         found = zip(stamps(self._server, names), objects, strict=True)
         return [stamp is not None and stamp == each.stamp for stamp, each in found]
 
@@ -203,9 +232,9 @@ class RemoteTransaction:
         olds, news = (stamps(self._server, [move[end] for move in taken]) for end in (0, 1))
         # A rename that was cut short leaves the same object under both names.
         found = list(zip(taken, olds, news, strict=True))
-        twins = [move[0] for move, old, new in found if old == new]
-        self._server.delete(twins)
-        self._restored += restores * (outcomes.count(Renamed.DONE) + len(twins))
+        copied = [move[0] for move, old, new in found if old == new]
+        self._server.delete(copied)
+        self._restored += restores * (outcomes.count(Renamed.DONE) + len(copied))
         return [move for move, old, new in found if old not in (None, new)]
 
     def _each(self, step: Callable[[list[Item]], None], takes: Callable[[Item], object]) -> None:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from kvaudit.core.errors import InputError, missing_extra
 from kvaudit.core.urls import refuse_passwords
-from kvaudit.stores.remote.server import Server
+from kvaudit.stores.remote.server import Server, check_address
 
 _MODULES = {"redis": "redis", "rediss": "redis", "s3": "s3", "mooncake": "mooncake"}
 """By a URL's scheme. A module's name is also that of its extra."""
@@ -29,8 +29,8 @@ def connect(url: str, rate: float | None = None) -> Server:
         raise InputError(f"the URL must have the form {module.USAGE}")
     try:
         parts = urlsplit(url, allow_fragments=False)
-        port = parts.port
+        check_address(parts)
     except ValueError:
         raise InputError("the URL's host or port is not valid") from None
-    server: Server = module.Client(parts, port, rate)
+    server: Server = module.Client(parts, rate)
     return server

@@ -33,9 +33,9 @@ _UNFINISHED_SECONDS = 40
 
 
 class Client(Server):
-    def __init__(self, url: SplitResult, port: int | None, rate: float | None) -> None:
+    def __init__(self, url: SplitResult, rate: float | None) -> None:
         super().__init__(rate)
-        self.label, self.identities = url.geturl(), [f"mooncake://{url.hostname}:{port}"]
+        self.label, self.identities = url.geturl(), [f"mooncake://{url.hostname}:{url.port}"]
         self._url, self._lock = url, threading.Lock()
         host, http_port = url.netloc.rpartition(":")[0], url.query.partition("=")[2] or 9003
         self._base = f"http://{host}:{http_port}"

@@ -54,13 +54,13 @@ Address = tuple[str, int]
 
 
 class Client(Server):
-    def __init__(self, url: SplitResult, port: int | None, rate: float | None) -> None:
+    def __init__(self, url: SplitResult, rate: float | None) -> None:
         super().__init__(rate)
         self._url, self._database = url, int(url.path.strip("/") or 0)
         self.label = url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
         self._connections: dict[Address, Any] = {}
         self._used_at, self._lock = 0.0, threading.Lock()
-        self._first = (url.hostname or "", port or 6379)
+        self._first = (url.hostname or "", url.port or 6379)
         self._primary_of_slot: list[Address] = []
         """Empty unless the server is a cluster."""
         (hello,) = self._send(self._first, [("HELLO", 2)])
@@ -174,7 +174,7 @@ class Client(Server):
             port=node[1],
             db=self._database,
             username=self._url.username and unquote(self._url.username),
-            password=os.environ.get("REDISCLI_AUTH") or None,
+            password=os.environb.get(b"REDISCLI_AUTH") or None,
             protocol=2,
             socket_timeout=TIMEOUT_SECONDS,
             socket_connect_timeout=TIMEOUT_SECONDS,

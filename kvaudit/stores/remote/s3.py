@@ -8,15 +8,23 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import product
 from typing import TYPE_CHECKING, TypeVar
-from urllib.parse import SplitResult
+from urllib.parse import SplitResult, urlsplit
 
 from obstore.exceptions import BaseError, GenericError
 from obstore.store import S3Store
 
 from kvaudit.core.errors import InputError
 from kvaudit.files.walk import File
-from kvaudit.stores.remote.server import TIMEOUT_SECONDS, UNREACHABLE, Renamed, Server
+from kvaudit.stores.remote.server import (
+    HOST,
+    TIMEOUT_SECONDS,
+    UNREACHABLE,
+    Renamed,
+    Server,
+    check_address,
+)
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
@@ -39,6 +47,16 @@ _CREDENTIALS = (
     "AWS_CONTAINER_CREDENTIALS_FULL_URI",
     "AWS_SKIP_SIGNATURE",
 )
+_SETTINGS = {
+    r"AWS_ENDPOINT(_URL(_S3)?)?": (
+        rf"https?://{HOST}(:\d+)?(/[\w./~%-]*)?",
+        "must have the form http://HOST[:PORT], or the same with https://",
+    ),
+    r"AWS_(DEFAULT_)?REGION": (r"[\w.-]*", "must be the name of a region, such as us-east-1"),
+    r"AWS_(ACCESS_KEY_ID|(SESSION_)?TOKEN)": (r"[ -~]*", "holds a line break or an odd character"),
+}
+"""By variable, its form and the complaint. obstore crashes on any other value."""
+_NO_CREDENTIALS = "no credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 _CAUSES = {
     r"NoSuchBucket": "the bucket does not exist",
     r"status code: 40[13]|AccessDenied": "the server refused access. Check AWS_ACCESS_KEY_ID, "
@@ -48,24 +66,23 @@ _CAUSES = {
     r"status code: |DeleteObjects request failed": "the server refused a request",
     r"empty path segment|illegal character": "the bucket has a key with // or a control character, "
     "which kvaudit cannot list. Name a prefix without it",
-    r"latest/api/token": "no credentials were found. Set AWS_ACCESS_KEY_ID and "
-    "AWS_SECRET_ACCESS_KEY",
+    r"latest/api/token": _NO_CREDENTIALS,
 }
 
 
 class Client(Server):
     is_bucket = True
 
-    def __init__(self, url: SplitResult, port: int | None, rate: float | None) -> None:
+    def __init__(self, url: SplitResult, rate: float | None) -> None:
         super().__init__(rate)
         self._prefix, settings = url.path.strip("/"), os.environ
         self.label = f"s3://{url.netloc}/{self._prefix}".rstrip("/")
-        endpoint = settings.get("AWS_ENDPOINT_URL_S3") or settings.get("AWS_ENDPOINT_URL", "")
+        endpoint = _checked_endpoint()
         self.identities = [f"{self.label} {endpoint.rstrip('/')}"]
         # Without credentials obstore asks the metadata service, whatever this variable says.
-        is_alone = settings.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
-        if is_alone and not any(map(settings.get, _CREDENTIALS)):
-            raise self._failed(_CAUSES["latest/api/token"])
+        skips_metadata = settings.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
+        if skips_metadata and not any(map(settings.get, _CREDENTIALS)):
+            raise self._failed(_NO_CREDENTIALS)
         try:
             self._store = S3Store(
                 url.netloc,
@@ -170,3 +187,17 @@ class Client(Server):
         except (BaseError, OSError, ValueError) as error:
             causes = (cause for sign, cause in _CAUSES.items() if re.search(sign, str(error)))
             raise self._failed(next(causes, UNREACHABLE)) from None
+
+
+def _checked_endpoint() -> str:
+    """Checks the AWS_* variables, and returns the server that they name. Empty for AWS itself."""
+    for (name, value), (names, (form, complaint)) in product(os.environ.items(), _SETTINGS.items()):
+        if re.fullmatch(names, name) and not re.fullmatch(form, value, re.ASCII):
+            raise InputError(f"{name} {complaint}")
+    for name in filter(os.environ.get, ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")):
+        try:
+            check_address(urlsplit(os.environ[name]))
+        except ValueError:
+            raise InputError(f"{name}: the host or port is not valid") from None
+        return os.environ[name]
+    return ""

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from typing import TypeVar
+from urllib.parse import SplitResult
 
 from kvaudit.core.errors import OperationFailed
 from kvaudit.files.walk import File
@@ -19,6 +20,12 @@ HOST = r"(?:[\w.-]+|\[[\da-fA-F:.]+\])"
 """A regular expression."""
 
 UNREACHABLE = "the server cannot be reached, or stopped answering"
+
+
+def check_address(url: SplitResult) -> None:
+    """Raises ValueError for a host or a port that no socket can connect to."""
+    if not (url.hostname or "").encode("idna") or url.port == 0:
+        raise ValueError
 
 
 class Renamed(Enum):
@@ -33,7 +40,7 @@ class Server(ABC):
     label: str
     """What an error calls the store."""
     identities: Sequence[str]
-    """Each address of the store, always spelled alike. Its journal is filed under one of them."""
+    """The store's address, or that of each of its nodes. Its journal is filed under one of them."""
     is_bucket = False
     """A bucket evicts nothing, and some engines spell their names differently in one."""
 
