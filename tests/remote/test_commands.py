@@ -61,6 +61,7 @@ def test_receipts_count_what_left_the_server(kvaudit, store, capture):
     counts = {"target": url, "entries": len(gone), "bytes": sum(map(len, gone))}
     assert gone
     assert (counts | {"kept_in": "quarantine"}).items() <= json.loads(receipt.read_text()).items()
+    receipt.unlink()
     assert kvaudit("purge", url, "--receipt", receipt).code == 0
     assert (counts | {"erased": True}).items() <= json.loads(receipt.read_text()).items()
 

@@ -1,5 +1,6 @@
 """Cuts a small run, or its rollback, at every request. An engine may then write or evict."""
 
+import shutil
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -194,16 +195,22 @@ def test_the_stored_journal_of_version_1_still_works(kvaudit, store):
     assert store.dump() == L2.objects
 
 
+def cut_while(phase, kvaudit, store, capture, objects):
+    for requests in count(100, 20):
+        shutil.rmtree("kvaudit", ignore_errors=True)
+        store.wipe()
+        store.load(objects)
+        with store.cutter.after(requests):
+            assert kvaudit("migrate", store.url, *capture.migration).code == 4
+        if any(Path().glob(f"kvaudit/*/.kvaudit/*.{phase}")):
+            return
+
+
 @pytest.mark.parametrize("capture", [PAIRS, L2])
 def test_a_rerun_finishes_on_a_server_that_came_back_from_a_snapshot(kvaudit, store, capture):
+    cut_while("placing", kvaudit, store, capture, capture.objects)
+    store.wipe()
     url = capture.into(store)
-    for requests in count(100, 20):
-        with store.cutter.after(requests):
-            assert kvaudit("migrate", url, *capture.migration).code == 4
-        store.wipe()
-        capture.into(store)
-        if any(Path().glob("kvaudit/*/.kvaudit/*.placing")):
-            break
     run = kvaudit("migrate", url, *capture.migration)
     assert (run.code, "another process" in run.words, store.live()) == (0, False, capture.migrated)
     assert kvaudit("rollback", url).code == 0
@@ -212,12 +219,8 @@ def test_a_rerun_finishes_on_a_server_that_came_back_from_a_snapshot(kvaudit, st
 
 def test_pages_that_end_in_padding_are_told_apart(kvaudit, store):
     """Another tenant's page takes an old name between the cut and the rerun."""
-    store.load({name: data + bytes(64) for name, data in L2.objects.items()})
-    with store.cutter.after(0):
-        for store.cutter.left in count(100, 20):
-            assert kvaudit("migrate", store.url, *L2.migration).code == 4
-            if any(Path().glob("kvaudit/*/.kvaudit/*ing")):
-                break
+    padded = {name: data + bytes(64) for name, data in L2.objects.items()}
+    cut_while("withdrawing", kvaudit, store, L2, padded)
     name = next(name for name in L2.new_names if store.get(name))
     store.load({name: b"theirs" + bytes(64)})
     assert "1 added" in kvaudit("migrate", store.url, *L2.migration).words
