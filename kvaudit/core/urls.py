@@ -8,7 +8,10 @@ from kvaudit.core.errors import InputError
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
 # One slash is enough, in case the URL has been through `Path`.
-_PASSWORD = re.compile(r"(?is)\w:/(?:.*:.*@|.*[?&;][\w-]*(?:pass|pwd|secret|token|auth)[\w-]*=)")
+_PASSWORD = re.compile(
+    r"(?is)\w:/(?:.*:.*@|.*[?&;][\w-]*(?:pass|pwd|secret|token|auth)[\w-]*=)"
+    r"|^[^/]*:[^/]+@[\w.-]+:\d+(?:/\d+)?$"  # the scheme or its slashes were forgotten
+)
 
 
 def is_url(target: object) -> bool:

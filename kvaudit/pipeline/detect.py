@@ -276,10 +276,12 @@ class Detector:
             raise InputError(f"{flag}: {error}") from None
         engines = self._hints.engines
         if engines and scheme.engine not in engines and len(self._target.entries):
-            raise InputError(
+            mismatch = (
                 f"{flag} {scheme.name} is for {scheme.engine}, but {self._target.label} was "
                 f"written by {' or '.join(engines)}"
             )
+            others = (each.text for each in self._target.notices if each.code == "unaudited-names")
+            raise InputError(". ".join([mismatch, *(text.removesuffix(".") for text in others)]))
         return scheme
 
     def _block_size(self) -> int | None:

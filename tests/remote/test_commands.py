@@ -135,6 +135,12 @@ def test_half_a_pair_is_set_aside(kvaudit, store, capture, ending):
     assert capture.migrated.keys() - store.live().keys() == pair
 
 
+def test_a_header_of_the_wrong_size_is_damaged(kvaudit, store):
+    url, header = PAIRS.into(store), PAIRS.last_carried("metadata")
+    store.load({header: PAIRS.objects[header] + b"odd"})
+    assert kvaudit("scan", url, *PAIRS.evidence, "--format", "json").json["entries"]["damaged"] == 2
+
+
 @on(("redis", PAIRS, "kv_bytes"), ("redis", L2, ""), names="store, capture, ending")
 @pytest.mark.parametrize("size", [0, 100, 1024])
 def test_a_value_of_the_wrong_size_is_damaged(kvaudit, store, capture, ending, size):
@@ -147,7 +153,9 @@ def test_a_value_of_the_wrong_size_is_damaged(kvaudit, store, capture, ending, s
 def test_two_engines_need_only(kvaudit, store):
     url = L2.into(store)
     store.load(SGLANG.objects)
-    assert kvaudit("migrate", url, *L2.migration).code in (2, 3)
+    for capture in (L2, SGLANG):
+        run = kvaudit("migrate", url, *capture.migration)
+        assert (run.code in (2, 3), "--only" in run.err) == (True, True)
     run = kvaudit("migrate", url, *L2.migration, "--only", "acme/")
     assert "another process" not in run.words
     assert store.live() == L2.migrated | SGLANG.objects

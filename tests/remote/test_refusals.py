@@ -20,6 +20,7 @@ SECRET = "hunter2-61c9"
         f"rediss://ann:a/b#{SECRET}@127.0.0.1:1/2",
         f"redis://127.0.0.1:1?db=1&password={SECRET}",
         f"s3://key:{SECRET}@bucket",
+        f"ann:{SECRET}@127.0.0.1:1/2",
     ],
 )
 def test_a_password_is_refused_wherever_its_url_is_given(kvaudit, url):

@@ -109,8 +109,8 @@ class RemoteLayout(InProcessLayout):
         bodies = self.partners(store.entries)
         for row, head in zip(headers.tolist(), _read_heads(store, headers), strict=True):
             if head is not None and bodies is not None and bodies[row] >= 0:
-                header = parse_header(head)
-                wrong[row] = header is None or header.payload != sizes[bodies[row]]
+                # End to end, a pair is what the fs connector writes to one file.
+                wrong[row] |= self.header_size(head, sizes[row] + sizes[bodies[row]]) != sizes[row]
         return wrong
 
     def short(self, store: Store, sizes: Sizes) -> Mask:
