@@ -220,11 +220,11 @@ class BlocksBuilder:
         is_first_block = new == (ends - links.counts)[request]
         self._parent.extend(np.where(is_first_block, NONE, rows[new - 1]))
         self._scope.extend(scope[new])
-        for column, prints, has_key in zip(
-            self._keys_by_scheme.values(), links.prints, links.has_key, strict=True
+        for column, words, has_key in zip(
+            self._keys_by_scheme.values(), links.fingerprints, links.has_key, strict=True
         ):
             numbers, is_keyed = np.full(len(new), NONE, np.int32), has_key[new]
-            numbers[is_keyed] = self.keys.number(prints.take(new[is_keyed], axis=0))
+            numbers[is_keyed] = self.keys.number(words.take(new[is_keyed], axis=0))
             column.extend(numbers)
         if self._new_keys is not None and links.new_keys is not None:
             self._new_keys.extend(links.new_keys.take(new, axis=0))
@@ -281,8 +281,8 @@ def _row_identities(links: Links, scope: Ids, producer: Ids) -> Words:
     """
     # Include the keys: they can also depend on lookahead tokens, or on where the output began.
     rest = np.repeat((producer.astype(np.int64) << 32 | scope).astype(np.uint64), links.counts)
-    for prints in links.prints:
-        rest = mix(rest) + prints[:, 0]
+    for words in links.fingerprints:
+        rest = mix(rest) + words[:, 0]
     return np.stack((links.content, rest), axis=1)
 
 

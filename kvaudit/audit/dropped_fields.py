@@ -124,8 +124,8 @@ class DropFinder:
         request = np.repeat(np.arange(len(stripped.counts)), stripped.counts)
         any_key = np.array([parts in wanted.never_spelled for _, parts in stripped.lost], np.bool_)
         hits: dict[int, set[int]] = defaultdict(set)
-        for prints, has_key in zip(stripped.prints, stripped.has_key, strict=True):
-            key = self._builder.keys.find(prints)
+        for words, has_key in zip(stripped.fingerprints, stripped.has_key, strict=True):
+            key = self._builder.keys.find(words)
             key[~has_key | (key >= len(wanted.unexplained) - 1)] = NONE
             is_match = wanted.unexplained[key] | (any_key[request] & (key != NONE))
             for number, each in zip(

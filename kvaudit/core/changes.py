@@ -18,7 +18,7 @@ from kvaudit.core.progress import Stage, tracked
 CONTROL = ".kvaudit"
 """kvaudit's own subfolder in a cache, for journals and quarantines. It holds no live entry."""
 
-HALFWAY = (
+HALF_MIGRATED = (
     "{} is half-migrated: an in-place run, or its rollback, was interrupted or is still going on. "
     "Run that command again, or run `kvaudit rollback`."
 )
@@ -123,7 +123,7 @@ class Phase(Enum):
         return self in (Phase.WITHDRAWING, Phase.PLACING, Phase.RECALLING, Phase.RESTORING)
 
     @property
-    def is_litter(self) -> bool:
+    def can_be_deleted(self) -> bool:
         """Whether the run's folder holds nothing that is still needed."""
         return self in (Phase.PREPARING, Phase.RESTORED, Phase.PURGING)
 

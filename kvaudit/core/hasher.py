@@ -109,7 +109,7 @@ class Hasher:
             locations=[request.location for request in batch],
             counts=counts,
             content=content(counts),
-            prints=key_words,
+            fingerprints=key_words,
             has_key=[depth < np.repeat(column, counts) for column in length.T],
             new_keys=new_keys,
             refusals=refusals,

@@ -44,7 +44,7 @@ class Links:
     """For each request, its number of rows."""
     content: Words
     """For each row, a hash of its whole prefix that no scheme affects. See `hasher.Contents`."""
-    prints: list[Words]
+    fingerprints: list[Words]
     """For each scheme, the fingerprint of each row's key. See `numbering.fingerprints`."""
     has_key: list[Mask]
     """For each scheme, the rows that it gives a key."""
@@ -70,7 +70,7 @@ class Links:
             prompt_lengths=self.prompt_lengths[chosen],
             counts=self.counts[chosen],
             content=self.content[rows],
-            prints=[each[rows] for each in self.prints],
+            fingerprints=[each[rows] for each in self.fingerprints],
             has_key=[each[rows] for each in self.has_key],
             new_keys=None if self.new_keys is None else self.new_keys[rows],
             refusals={},

@@ -14,7 +14,7 @@ import xxhash
 from kvaudit.core import kernel
 from kvaudit.core.columns import NONE, Column, Ids, KeyBytes, Mask, Words, key_bytes, slices
 
-PRINT_WORDS = 3
+FINGERPRINT_WORDS = 3
 """64-bit words in a fingerprint."""
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -27,11 +27,11 @@ def fingerprints(keys: KeyBytes, key_size: int) -> Words:
     Both ends are kept verbatim, because an engine that publishes a 64-bit hash uses one of them.
     """
     if kernel.IN_USE and 8 <= key_size <= keys.shape[1]:
-        prints = np.empty((len(keys), PRINT_WORDS), np.uint64)
+        prints = np.empty((len(keys), FINGERPRINT_WORDS), np.uint64)
         kernel.native.fingerprints(np.ascontiguousarray(keys), keys.shape[1], key_size, prints)
         return prints
     whole, end = keys[:, :key_size], min(key_size, 8)
-    packed = np.zeros((len(keys), 8 * PRINT_WORDS), np.uint8)
+    packed = np.zeros((len(keys), 8 * FINGERPRINT_WORDS), np.uint8)
     packed[:, :end], packed[:, 8 : 8 + end] = whole[:, :end], whole[:, -end:]
     words = packed.view(np.uint64)
     for start in range(8, key_size - 8, 8):
@@ -46,7 +46,7 @@ def suffix_marks(suffixes: Sequence[str]) -> Words:
         xxhash.xxh3_128_digest(suffix.encode(errors="surrogatepass")) if suffix else b""
         for suffix in suffixes
     )
-    return key_bytes(marks, 8 * PRINT_WORDS).view(np.uint64)
+    return key_bytes(marks, 8 * FINGERPRINT_WORDS).view(np.uint64)
 
 
 def first_uses(numbers: Ids) -> np.ndarray:
@@ -57,7 +57,7 @@ def first_uses(numbers: Ids) -> np.ndarray:
 class Numbering:
     """Numbers distinct rows of words in order of first use. A hash table with linear probing."""
 
-    def __init__(self, words: int = PRINT_WORDS) -> None:
+    def __init__(self, words: int = FINGERPRINT_WORDS) -> None:
         """`words=2` saves memory by folding fingerprints, but then 64-bit hashes cannot match."""
         self._words = words
         self.clear()

@@ -248,13 +248,13 @@ class Journalled(ABC):
                 return None
             result = recorded_result(steps.header, self.label, reveal=self.reveal)
             result = replace(result, journal=self.journal)
-            # Other evidence may condemn more entries, unless none is left.
+            # Other evidence may show more entries to be unsafe, unless none is left.
             is_empty = result.actions["invalidate"] == result.entries["total"]
             needs_audit = not (is_empty or self.fingerprint.same_inputs(steps.header))
             if run.phase.is_midway:
                 interference = steps.finish()
                 result = _with_notices(result, _RESUMED, *_in_place_notices(interference))
-                # The operator must hear of another writer before anything more is changed.
+                # The operator must be told of another writer before anything more is changed.
                 needs_audit &= not interference.wrote_files
                 return _EarlierRun(run, result, needs_audit, was_interrupted=True)
             run.enter(Phase.DONE)  # in case that run was killed before its last sync

@@ -81,7 +81,7 @@ class FileMover:
         self.sync()
 
     def remove_empty_folders(self, *, keep_old: bool) -> None:
-        """vLLM's example connector takes even an empty folder for an entry, so none may stay."""
+        """vLLM's example connector treats even an empty folder as an entry, so none may stay."""
         for folder in reversed(self._journal.folders):
             if folder.name and not (keep_old and folder.existed):
                 self._remove_if_empty(folder.name)

@@ -24,8 +24,8 @@ from kvaudit.migration.journal import (
     Run,
     delete_obsolete_runs,
     encode,
+    next_run,
     origin_of,
-    runs_of,
 )
 from kvaudit.migration.other_writers import Interference, changed_in_use, compare
 from kvaudit.migration.preflight import Footprint
@@ -42,8 +42,7 @@ _Step = Callable[[str, Item], None]
 def prepare_run(changes: Changes, footprint: Footprint, header: Header) -> Run:
     """Writes the journal and the new files into a new run's folder. The cache is unchanged."""
     root = changes.root
-    delete_obsolete_runs(root)
-    run = Run(root, max((run.number for run in runs_of(root)), default=0) + 1, Phase.PREPARING)
+    run = next_run(root)
     try:
         with suppress(FileExistsError):
             disk.mkdir(os.path.join(root, CONTROL))

@@ -103,7 +103,7 @@ def runs_of(root: Path) -> list[Run]:
 def delete_obsolete_runs(root: Path) -> None:
     """Deletes the runs that no rollback needs, and the control folder once it is empty."""
     for run in runs_of(root):
-        if run.phase.is_litter:
+        if run.phase.can_be_deleted:
             disk.remove_tree(run.enter(run.phase).path)
     control = os.path.join(root, CONTROL)
     with suppress(FileNotFoundError):
@@ -111,6 +111,12 @@ def delete_obsolete_runs(root: Path) -> None:
         if not os.listdir(control):
             disk.rmdir(control)
             disk.sync(str(root))
+
+
+def next_run(root: Path) -> Run:
+    """The run to prepare next. Its folder does not exist yet."""
+    delete_obsolete_runs(root)
+    return Run(root, max((run.number for run in runs_of(root)), default=0) + 1, Phase.PREPARING)
 
 
 class Item(NamedTuple):

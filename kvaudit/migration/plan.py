@@ -88,10 +88,8 @@ def plan_rekeying(
     drop(PARTIAL, blocks.scopes.partial[blocks.scope[block]])
     drop(FIELD_DROPPED, facts.dropped_keys([*writers, new])[facts.key])
     if facts.unconfirmed:
-        drop(
-            UNCONFIRMED,
-            blocks.keys_of([*writers, new], np.concatenate(facts.unconfirmed))[facts.key],
-        )
+        rows = np.concatenate(facts.unconfirmed)
+        drop(UNCONFIRMED, blocks.keys_of([*writers, new], rows)[facts.key])
     drop(UNHASHABLE, new_key == NONE)
     drop(CONTESTED, contested[new_key])
     drop(UNPROVEN, unproven)

@@ -62,10 +62,8 @@ def check_out(changes: Changes, destination: Path) -> bool:
     prefix = os.path.join(changes.root, "")
     carried = (prefix + name for name, new_name, _ in changes.moves() if new_name is not None)
     first = next(carried, None)
-    needed, can_link = (
-        _size_of_new_files(changes),
-        first is None or _try_transfer(disk.link, first, trial),
-    )
+    needed = _size_of_new_files(changes)
+    can_link = first is None or _try_transfer(disk.link, first, trial)
     if first and not can_link:
         is_cloned = os.path.isfile(first) and _try_transfer(disk.clone, first, trial)
         for path in (first, *carried):

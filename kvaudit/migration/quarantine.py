@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kvaudit.core.changes import CONTROL, HALFWAY, Amount, Phase
+from kvaudit.core.changes import CONTROL, HALF_MIGRATED, Amount, Phase
 from kvaudit.core.errors import InputError
 from kvaudit.files.errors import reporting_disk_errors
 from kvaudit.files.walk import walk
@@ -73,7 +73,7 @@ def roll_back_latest(
         delete_obsolete_runs(root)
         raise InputError(f"{label}: has no in-place run to roll back, or it has been purged")
     *earlier, latest = runs
-    if latest.phase.is_litter:  # it moved no file, or all are back already
+    if latest.phase.can_be_deleted:  # it moved no file, or all are back already
         delete_obsolete_runs(root)
         return RollbackResult(label, 0, len(earlier))
     restored, notes = undo(latest)
@@ -89,7 +89,7 @@ def purge(target: str | os.PathLike[str]) -> PurgeResult:
     ):
         runs = runs_of(root)
         if any(run.phase.is_midway for run in runs):
-            raise InputError(f"{HALFWAY.format(root)} A purge now would delete sound entries")
+            raise InputError(f"{HALF_MIGRATED.format(root)} A purge now would delete sound entries")
         if not runs:
             _refuse_wrong_folder(root)
         pages = sum(map(_quarantined_entries, runs), Amount())

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kvaudit.core.changes import CONTROL, HALFWAY, Phase
+from kvaudit.core.changes import CONTROL, HALF_MIGRATED, Phase
 from kvaudit.core.errors import InputError, KvauditError, NotEnoughEvidence
 from kvaudit.core.findings import Notice
 from kvaudit.files.errors import reporting_disk_errors
@@ -73,4 +73,4 @@ def _unfinished_in_parents(root: Path) -> Iterator[Notice]:
 
 
 def _half_migrated(place: object) -> Notice:
-    return Notice("half-migrated", HALFWAY.format(place), is_doubt=True)
+    return Notice("half-migrated", HALF_MIGRATED.format(place), is_doubt=True)

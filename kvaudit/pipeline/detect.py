@@ -14,7 +14,7 @@ from kvaudit.core.entries import StoredKeys
 from kvaudit.core.errors import InputError
 from kvaudit.core.findings import Notice
 from kvaudit.core.links import Sample
-from kvaudit.core.numbering import PRINT_WORDS, Numbering
+from kvaudit.core.numbering import FINGERPRINT_WORDS, Numbering
 from kvaudit.core.scheme import Scheme
 from kvaudit.engines.catalog import (
     also_announced,
@@ -97,7 +97,7 @@ def detect(possible_inputs: Iterable[Inputs], options: ScanOptions) -> Detected:
 
 def _stored_keys(inputs: Inputs) -> StoredKeys:
     target = inputs.target
-    numbering = Numbering(PRINT_WORDS if inputs.streams else 2)
+    numbering = Numbering(FINGERPRINT_WORDS if inputs.streams else 2)
     numbering.reserve(len(target.entries) * 21 // 10)  # an old and a new key each, and some evicted
     key, none = target.entries.numbered(numbering), np.empty(0, np.int32)
     evicted_keys = target.hints.evicted_keys

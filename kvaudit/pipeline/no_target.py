@@ -61,7 +61,7 @@ def _entries(log: Evidence, scheme: Scheme, block_size: int) -> Entries:
     for links in log.links(Hasher([scheme], block_size, keep=scheme), Tally()):
         assert links.new_keys is not None
         known, rows = len(seen), np.flatnonzero(links.has_key[0])
-        numbers, firsts = np.unique(seen.number(links.prints[0][rows]), return_index=True)
+        numbers, firsts = np.unique(seen.number(links.fingerprints[0][rows]), return_index=True)
         new = rows[firsts[numbers >= known]]
         own = forms.ids(Form(scheme.key_size, suffix_of(scheme, each)) for each in links.scopes)
         keys.extend(links.new_keys[new])

@@ -282,18 +282,18 @@ def _pictures(
 def _inventory(audit: Audit) -> Inventory | None:
     """What a store's names show without evidence, and how to get some."""
     target = audit.target
-    if audit.has_history or not len(target.entries) or (stock := target.stock()) is None:
+    if audit.has_history or not len(target.entries) or (store := target.summary()) is None:
         return None
     engine = get_engine(target.hints.engines[0])
-    oldest, latest = map(_as_time, stock.modified) if stock.modified else (None, None)
+    oldest, latest = map(_as_time, store.modified) if store.modified else (None, None)
     # A suffix has `@` before its salt or each of its tags. The order of tags means nothing.
     spelled = {frozenset(form.suffix.split("@")) for form in target.entries.forms if form.suffix}
     return Inventory(
         engine=engine.name,
-        store=stock.title,
-        models=stock.models,
+        store=store.title,
+        models=store.models,
         entries=len(target.entries),
-        bytes=stock.bytes,
+        bytes=store.bytes,
         oldest=oldest,
         newest=latest,
         namespaces=len(spelled),

@@ -15,7 +15,7 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from kvaudit.core import kernel
-from kvaudit.core.changes import CONTROL, HALFWAY, parse_run
+from kvaudit.core.changes import CONTROL, HALF_MIGRATED, parse_run
 from kvaudit.core.columns import NONE, Mask, Table, Words
 from kvaudit.core.entries import Entries, Form
 from kvaudit.core.errors import InputError
@@ -100,7 +100,7 @@ def read_listing(
         advice = f"When you delete or rename an entry, do the same to its {layout.sidecar} file."
         notices.append(Notice("layout", advice))
     if any(phase.is_midway for _, phase in filter(None, map(parse_run, reader.runs))):
-        doubt = HALFWAY.format("The store that was listed")
+        doubt = HALF_MIGRATED.format("The store that was listed")
         notices.insert(0, Notice("half-migrated", doubt, is_doubt=True))
     return Listing(
         path=Path("-" if text.label == "<stdin>" else text.label),

@@ -20,7 +20,7 @@ from kvaudit.core.scheme import Scheme
 from kvaudit.stores.backend import Backend
 from kvaudit.stores.layout import Layout, Store
 from kvaudit.stores.listing_templates import Lines, Template
-from kvaudit.stores.target import Destination, Stock, Target, Upgrade
+from kvaudit.stores.target import Destination, StoreSummary, Target, Upgrade
 
 WIDEST_KEY = 32
 _MODELS_SHOWN = 4
@@ -173,11 +173,9 @@ class NamedTarget(Target):
     def store(self) -> Store:
         return Store(self.entries, self.backend)
 
-    site = store
-
-    def stock(self) -> Stock:
+    def summary(self) -> StoreSummary:
         models = {self.layout.model_title(self.store, form) for form in self.entries.forms}
-        return Stock(self.layout.title, tuple(sorted(filter(None, models))))
+        return StoreSummary(self.layout.title, tuple(sorted(filter(None, models))))
 
     def view(self, scheme: Scheme) -> Scheme:
         return self.layout.view(self.store, scheme)

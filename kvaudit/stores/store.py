@@ -31,10 +31,10 @@ from kvaudit.stores.names import (
     hints_of,
     notices_on_names,
 )
-from kvaudit.stores.target import Depth, Destination, Renaming, Stock, Target
+from kvaudit.stores.target import Depth, Destination, Renaming, StoreSummary, Target
 
-_FILES_A_BATCH = 256
-_NAMES_A_BATCH = 2048
+_FILES_PER_BATCH = 256
+_NAMES_PER_BATCH = 2048
 _READ_BYTES = 1 << 20
 
 Content = Literal["data", "zeros", "empty", "unreadable"]
@@ -53,16 +53,16 @@ class StoreTarget(NamedTarget):
     sidecars: frozenset[str]
     """The names of `Layout.sidecar`, which are not among `others`."""
 
-    def stock(self) -> Stock:
+    def summary(self) -> StoreSummary:
         size = int(self.sizes.clip(0).sum())
-        return super().stock()._replace(bytes=size, modified=self.modified)
+        return super().summary()._replace(bytes=size, modified=self.modified)
 
     def with_pages_read(self, depth: Depth) -> Target:
         """No engine stores a checksum, so this finds only unreadable files and pages of zeros."""
         if depth is Depth.NAMES:
             return self
         rows = np.flatnonzero(~self.entries.damaged)
-        batches = np.array_split(rows, len(rows) // _FILES_A_BATCH + 1)
+        batches = np.array_split(rows, len(rows) // _FILES_PER_BATCH + 1)
         check = partial(self._contents, to_the_end=depth is Depth.BYTES)
         # When only a file's first bytes are read, threads are slower because of the GIL.
         reading = (
@@ -144,7 +144,7 @@ def read_store(
     sorter = NameSorter(layout, known, only)
     sizes, stamps, times, linked_folders = array("q"), array("q"), array("d"), 0
     others: list[str] = []
-    batches = iter(lambda: list(islice(files, _NAMES_A_BATCH)), [])
+    batches = iter(lambda: list(islice(files, _NAMES_PER_BATCH)), [])
     for batch in tracked(batches, Stage("Listing", "files"), len):
         if not sorter.add_entries([file.name for file in batch]):
             kinds = [sorter.add(file.name) for file in batch]

@@ -78,7 +78,7 @@ class Destination:
     unnamed_refusal: str | None = None
     """A refusal that applies only if `reform` has no name for an entry that would be carried."""
     obstacles: tuple[str, ...] = ()
-    """What the operator must say before the new names are known."""
+    """What the operator must still pass as an option before the new names are known."""
 
 
 UNMOVED = Destination(lambda form, suffix: form)
@@ -96,7 +96,7 @@ class Upgrade:
     """The model as the engine spells it, for names that do not show all of that."""
 
 
-class Stock(NamedTuple):
+class StoreSummary(NamedTuple):
     """What a store shows of its entries without evidence."""
 
     title: str
@@ -136,7 +136,7 @@ class Target:
     def noting(self: T, *notices: Notice) -> T:
         return replace(self, notices=(*self.notices, *notices))
 
-    def stock(self) -> Stock | None:
+    def summary(self) -> StoreSummary | None:
         """None if the target is evidence of its own."""
         return None
 

@@ -101,7 +101,9 @@ def test_a_repeated_prefix_has_the_keys_that_it_would_have_alone(engine):
     hasher = Hasher(schemes, 4)
     together, alone = hasher(requests), [hasher([request]) for request in requests]
     for column in range(len(schemes)):
-        assert np.array_equal(together.prints[column], np.vstack([a.prints[column] for a in alone]))
+        assert np.array_equal(
+            together.fingerprints[column], np.vstack([a.fingerprints[column] for a in alone])
+        )
 
 
 @pytest.mark.parametrize(

@@ -220,9 +220,8 @@ def read_events(
         )
     if file.encoding == "json":
         first = _first_objects(file) if len(json_readers) > 1 else []
-        reader = max(json_readers, key=lambda each: any(map(each.is_event, first)))(
-            BlockHistory(remarks)
-        )
+        kind = max(json_readers, key=lambda each: any(map(each.is_event, first)))
+        reader = kind(BlockHistory(remarks))
         stream = reader.read(file.messages(remarks))
         _require_events(reader.events, remarks)
         return stream

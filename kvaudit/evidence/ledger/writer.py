@@ -19,7 +19,7 @@ from kvaudit.evidence.ledger.lines import COUNT_WIDTH, Header, numbered
 from kvaudit.files.errors import system_cause
 
 MAX_QUEUED_TOKENS = 1 << 23
-_TOKENS_A_REQUEST = 64
+_TOKENS_PER_REQUEST = 64
 """What a queued request costs besides its tokens."""
 _SYNC_SECONDS = 1.0
 _DRAIN_SECONDS = 10.0
@@ -100,8 +100,8 @@ class Writer:
         if self._queued - self._written > MAX_QUEUED_TOKENS:
             self.lose(TimeoutError("too many records wait to be written"), ticket.file)
             return
-        self._queued += tokens + _TOKENS_A_REQUEST
-        self._queue.put((ticket, line, tokens + _TOKENS_A_REQUEST))
+        self._queued += tokens + _TOKENS_PER_REQUEST
+        self._queue.put((ticket, line, tokens + _TOKENS_PER_REQUEST))
 
     def lose(self, error: Exception, file: _File | None = None) -> None:
         """Marks a gap. Only the first is logged, and without any text that may quote a request."""

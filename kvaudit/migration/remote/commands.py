@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kvaudit.core.changes import HALFWAY, Amount, Changes, Phase
+from kvaudit.core.changes import HALF_MIGRATED, Amount, Changes, Phase
 from kvaudit.core.errors import InputError, OperationFailed
 from kvaudit.core.findings import Notice
 from kvaudit.core.progress import Stage, tracked
@@ -126,7 +126,7 @@ def purge(server: Server, folder: Path, url: str) -> PurgeResult:
     with lock_store(folder, url, exclusive=True), reporting_disk_errors(folder, advice):
         runs = runs_of(folder)
         if any(run.phase.is_midway for run in runs):
-            raise InputError(f"{HALFWAY.format(url)} A purge now would delete sound entries")
+            raise InputError(f"{HALF_MIGRATED.format(url)} A purge now would delete sound entries")
         with _advising(advice):
             sizes = _set_aside(server, ASIDE)
             names = list(sizes)

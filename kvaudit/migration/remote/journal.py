@@ -15,11 +15,11 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from kvaudit.core.changes import CONTROL, HALFWAY, Phase
+from kvaudit.core.changes import CONTROL, HALF_MIGRATED
 from kvaudit.core.findings import Notice
 from kvaudit.files import disk
 from kvaudit.files.errors import PARSE_ERRORS, Malformed, bad_input, reporting_disk_errors
-from kvaudit.migration.journal import JOURNAL, Header, Run, delete_obsolete_runs, runs_of
+from kvaudit.migration.journal import JOURNAL, Header, Run, delete_obsolete_runs, next_run, runs_of
 from kvaudit.stores.remote import connect
 from kvaudit.stores.remote.server import Server
 from kvaudit.stores.remote.target import ASIDE
@@ -76,12 +76,11 @@ def open_server(
 def unfinished_run_notices(folder: Path, url: str) -> list[Notice]:
     with reporting_disk_errors(folder, "Fix the error, or name another folder with --journal"):
         is_midway = any(run.phase.is_midway for run in runs_of(folder))
-    return [Notice("half-migrated", HALFWAY.format(url), is_doubt=True)] * is_midway
+    return [Notice("half-migrated", HALF_MIGRATED.format(url), is_doubt=True)] * is_midway
 
 
 def write_journal(folder: Path, header: Header, count: int, batches: Iterable[Batch]) -> Run:
-    delete_obsolete_runs(folder)
-    run = Run(folder, max((run.number for run in runs_of(folder)), default=0) + 1, Phase.PREPARING)
+    run = next_run(folder)
     first = {"format": FORMAT, "version": VERSION, "secret": secrets.token_hex(16), "count": count}
     head = json.dumps(first | msgspec.structs.asdict(header)).encode()
 

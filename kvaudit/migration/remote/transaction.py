@@ -50,9 +50,8 @@ class NameSet:
 
     def has_digests(self, digests: Iterable[int]) -> Mask:
         wanted = np.fromiter(digests, np.uint64)
-        found: Mask = self._digests.searchsorted(wanted, "right") > self._digests.searchsorted(
-            wanted
-        )
+        first = self._digests.searchsorted(wanted)
+        found: Mask = self._digests.searchsorted(wanted, "right") > first
         return found
 
     def has(self, names: Iterable[str]) -> Mask:
@@ -206,7 +205,7 @@ class RemoteTransaction:
         self._move([(new_name, self._aside(name)) for new_name, name in held + stuck])
 
     def _recall_headers(self, items: list[Item]) -> None:
-        """Headers are all alike, so the body shows whose one is."""
+        """Headers are all alike, so only the body's stamp shows whether one is this run's."""
         names = [body.new_name or "" for body in _bodies(items)]
         self._recall(self._unless_foreign(items, names))
 

@@ -26,7 +26,7 @@ USAGE = "mooncake://HOST:PORT[?http_port=9003], with the master's RPC port and i
 URL = re.compile(rf"mooncake://{HOST}:\d+/?(?:\?http_port=\d{{1,5}})?")
 
 _PAGE = 1000
-_NAMES_A_QUERY = 25
+_NAMES_PER_QUERY = 25
 """They go in a URL."""
 _UNFINISHED_SECONDS = 40
 """A put that was cut holds its name until the master discards it, by default after 30 seconds."""
@@ -50,7 +50,7 @@ class Client(Server):
 
     def sizes(self, names: Sequence[str]) -> list[int | None]:
         found: dict[str, int | None] = {}
-        for batch in self._paced([name for name in names if "," not in name], _NAMES_A_QUERY):
+        for batch in self._paced([name for name in names if "," not in name], _NAMES_PER_QUERY):
             query = ",".join(quote(name, safe="") for name in batch)
             try:
                 for name, about in (
