@@ -88,8 +88,9 @@ class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Takes the defaults from the project's file. Help works even if that file is broken."""
         # `check` and `record` take HTTP addresses, and have their own advice about those.
-        takes_http = self.name in ("check", "record")
-        refuse_passwords(*(word for word in args if not (takes_http and "http" in word)))
+        takes_endpoint = self.name in ("check", "record")
+        own = ("http", "tcp:") if takes_endpoint else ()
+        refuse_passwords(*(word for word in args if not any(each in word for each in own)))
         if not (ctx.resilient_parsing or set(args) & set(ctx.help_option_names)):
             values, _, _ = self.make_parser(ctx).parse_args(list(args))
             given = {name for name, value in values.items() if isinstance(value, str)}

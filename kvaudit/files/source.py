@@ -14,6 +14,7 @@ from pathlib import Path
 
 import zstandard
 
+from kvaudit.core.errors import KvauditError
 from kvaudit.files import limits
 from kvaudit.files.errors import refused, unreadable
 
@@ -58,6 +59,7 @@ class Source:
         """None for a pipe."""
         self._kept: list[bytes] = []
         self._unread = self._read()
+        self._error: KvauditError | None = None
         if path == STDIN:
             return
         try:
@@ -78,11 +80,21 @@ class Source:
         for number in count():
             if number < len(self._kept):
                 yield unpacker.decompress(self._kept[number])
-            elif chunk := next(self._unread, b""):
+            elif chunk := self._next_from_pipe():
                 self._kept.append(packer.compress(chunk))
                 yield chunk
             else:
                 return
+
+    def _next_from_pipe(self) -> bytes:
+        """Every reading ends in the pipe's error, or a later one would take the rest for empty."""
+        if self._error:
+            raise self._error
+        try:
+            return next(self._unread, b"")
+        except KvauditError as error:
+            self._error = error
+            raise
 
     def _read(self) -> Iterator[bytes]:
         try:
@@ -96,7 +108,6 @@ class Source:
                 os.set_blocking(file.fileno(), True)
                 yield from iter(partial(file.read, CHUNK_BYTES), b"")
         except OSError as error:
-            self._unread = _failing(unreadable(self.label, error))  # a second read must fail too
             raise unreadable(self.label, error) from None
 
     def _await_writer(self, descriptor: int) -> bytes:
@@ -109,9 +120,7 @@ class Source:
             except BlockingIOError:
                 return b""
             time.sleep(0.01)
-        error = refused(self.label, "is a pipe, and nothing writes to it")
-        self._unread = _failing(error)
-        raise error
+        raise refused(self.label, "is a pipe, and nothing writes to it")
 
 
 def _without_waiting(path: str, flags: int) -> int:
