@@ -115,6 +115,8 @@ def hash_command(
         print(f"warning: {printable(doubt)}", file=sys.stderr)
     if tally.gaps:
         raise NotEnoughEvidence("the log does not show every request in full: keys may be wrong.")
+    if not tally.requests:
+        raise NotEnoughEvidence("the log has no request, so there is nothing to hash.")
 
 
 def ledger_command(

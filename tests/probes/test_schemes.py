@@ -105,6 +105,14 @@ def test_a_pair_is_small_and_can_be_pasted_into_hash(kvaudit, tmp_path):
         assert len(first["keys"]) == 1
 
 
+@pytest.mark.parametrize("name", ["empty.jsonl", "ledger.key"])
+def test_hash_does_not_exit_as_done_without_a_request(kvaudit, tmp_path, name):
+    (tmp_path / name).touch()
+    run = kvaudit("hash", "vllm@0.30", "--requests", tmp_path, "--block-size", 16)
+    assert (run.code, run.out) == (3, "")
+    assert "no request" in run.err
+
+
 @pytest.mark.usefixtures("lock_only")
 def test_the_lock_of_version_1_holds_its_scheme_and_catches_the_next():
     assert check("trtllm-v2-scope", lock=LOCK).verdict == "clean"
