@@ -85,9 +85,9 @@ def test_a_mooncake_name_shows_its_model_rank_and_block_size(tmp_path):
     name = mooncake("trtllm-mooncake")[0]["first_name"]
     (tmp_path / "names").write_text(f"{name}\n{name[:-32].replace('r1', 'r0')}{name[-32:].upper()}")
     listing = read_listing(tmp_path / "names", layouts())
-    layout, forms = listing.layout, listing.site.forms
+    layout, forms = listing.layout, listing.entries.forms
     assert {layout.model(form) for form in forms} == {"kv/acme/tiny-llm"}
-    assert [layout.rank(listing.site, form) for form in forms] == [Rank(1, 2), Rank(0, 2)]
+    assert [layout.rank(listing.store, form) for form in forms] == [Rank(1, 2), Rank(0, 2)]
     assert (listing.hints.block_size, listing.entries.name(0)) == (4, name)
 
 
