@@ -168,11 +168,13 @@ def folder(bench: Bench) -> Iterator[Row]:
     log, files = bench.log(2000), bench.count(1_000_000)
     store = bench.made("store", lambda path: targets.write_folder(path, log, files))
     evidence = store, "--requests", log, *UPGRADE
-    scanned = best(2, lambda: kvaudit("scan", *evidence))
+    scanned, listed = in_turns(
+        2, lambda: kvaudit("scan", *evidence), lambda: run("du", "-s", store)
+    )
     yield (
         f"`scan`, a folder of {files:,} files",
-        str(scanned),
-        f"`du`: {run('du', '-s', store).seconds:.2f} s",
+        f"{scanned}: {scanned.seconds / listed.seconds:.1f} times `du`",
+        f"`du`: {listed.seconds:.2f} s",
     )
     migrated = _writing(
         bench, lambda out: kvaudit("migrate", *evidence, "--trust-log", "--out", out)
@@ -195,11 +197,10 @@ def pages(bench: Bench) -> Iterator[Row]:
     shards, size = list(snapshot.glob("*.safetensors")), f"{count * 2 / 1024:.0f} GiB"
     read = min(limits.reading(shards) for _ in range(2))
     scanned, verified = (best(3, lambda c=c: kvaudit(c, snapshot)) for c in ("scan", "verify"))
-    pace = read / max(verified.seconds - scanned.seconds, 1e-3)
     yield (
         f"`verify`, {size} of pages in the page cache",
-        f"{verified}: {pace:.0%} of the speed of reading, beyond the scan",
-        f"reading: {read:.2f} s",
+        str(verified),
+        f"`scan`: {scanned.seconds:.2f} s; reading: {read:.2f} s",
     )
     upgrade = "migrate", snapshot, "--to", "trtllm-v2-scope", "--out"
     script = 'cp -r --reflink=never "$0" "$1" && sync -f "$1"'

@@ -16,7 +16,7 @@ from kvaudit.audit.claims import colliding_rows, owners
 from kvaudit.audit.labels import NOUNS, Labels, listing
 from kvaudit.audit.statuses import Facts
 from kvaudit.audit.trials import Trial
-from kvaudit.core.columns import Ids, Mask
+from kvaudit.core.columns import Ids, Mask, marked
 from kvaudit.core.findings import CONSEQUENCES, MAX_LOCATIONS, Finding, Impact
 from kvaudit.core.request import Location
 from kvaudit.core.scheme import Kind, Scheme
@@ -69,10 +69,13 @@ def collision_groups(facts: Facts, colliding: CollidingRows, trial: Trial) -> li
     found, group_of = _connected_components(sorted(set(pairs)), scopes.namespace.tolist())
 
     group = np.array(group_of, np.int32)[blocks.scope[rows]]
-    group_of_key = np.full(blocks.key_count, len(found), np.int32)
+    stored = np.zeros(len(found), np.int64)
     if len(rows):
-        group_of_key[blocks.keys[colliding.scheme][rows]] = group
-    stored = np.bincount(group_of_key[facts.key], minlength=len(found))
+        keys = blocks.keys[colliding.scheme][rows]
+        group_of_key = np.zeros(blocks.key_count, np.int32)
+        group_of_key[keys] = group
+        colliding_entries = facts.key[marked(keys, blocks.key_count)[facts.key]]
+        stored = np.bincount(group_of_key[colliding_entries], minlength=len(found))
     origins = blocks.origin(np.concatenate((rows, others))).astype(np.int32)
     for number, origin in distinct_pairs(np.tile(group, 2), origins)[0]:
         if len(found[number].locations) < MAX_LOCATIONS:

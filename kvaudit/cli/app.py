@@ -1,5 +1,6 @@
 """The `kvaudit` program: its commands, and how a failure reaches the user."""
 
+import gc
 import os
 import sys
 import traceback
@@ -135,6 +136,8 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # A scan makes few cycles. With many tenants, looking for them took a fifth of its time.
+    gc.set_threshold(100_000)
     with standard_streams(), signals_as_ctrl_c():
         _run(arguments)
 

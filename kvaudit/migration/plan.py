@@ -152,8 +152,9 @@ def _same_names(entries: Entries, same_key: Mask, form: Ids, forms: Sequence[For
 
 def _repeats(key: Ids, new_key: Ids, form: Ids, carried: Mask, keep: Mask) -> Mask:
     """All but one of the entries that get one new name. One that has it already stays."""
-    crowded = np.bincount(new_key[carried], minlength=1) > 1
-    rivals: Mask = carried & np.append(crowded, False)[new_key.clip(NONE, len(crowded))]
+    taken = np.sort(new_key[carried])
+    repeated = marked(taken[1:][taken[1:] == taken[:-1]], int(new_key.max()) + 1)
+    rivals: Mask = carried & repeated[new_key]
     entries = np.flatnonzero(rivals)
     entries = entries[np.lexsort((key[entries], ~keep[entries]))]  # a pair's halves win together
     names = new_key[entries].astype(np.int64) << 32 | form[entries]
