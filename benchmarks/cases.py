@@ -195,8 +195,8 @@ def pages(bench: Bench) -> Iterator[Row]:
     log = workload.write_log(bench.folder / "unrelated.jsonl", records)
     snapshot = bench.made("pages", lambda path: targets.write_snapshot(path, log, count, 2 << 20))
     shards, size = list(snapshot.glob("*.safetensors")), f"{count * 2 / 1024:.0f} GiB"
-    read = min(limits.reading(shards) for _ in range(2))
     scanned, verified = (best(3, lambda c=c: kvaudit(c, snapshot)) for c in ("scan", "verify"))
+    read = min(limits.reading(shards) for _ in range(2))  # last, when the page cache is warm
     yield (
         f"`verify`, {size} of pages in the page cache",
         str(verified),
