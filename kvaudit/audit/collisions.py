@@ -72,7 +72,7 @@ def collision_groups(facts: Facts, colliding: CollidingRows, trial: Trial) -> li
     stored = np.zeros(len(found), np.int64)
     if len(rows):
         keys = blocks.keys[colliding.scheme][rows]
-        group_of_key = np.zeros(blocks.key_count, np.int32)
+        group_of_key = np.zeros(blocks.key_count, np.int32)  # unwritten zeros take no memory
         group_of_key[keys] = group
         colliding_entries = facts.key[marked(keys, blocks.key_count)[facts.key]]
         stored = np.bincount(group_of_key[colliding_entries], minlength=len(found))

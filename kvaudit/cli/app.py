@@ -136,7 +136,7 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    # A scan makes few cycles. With many tenants, looking for them took a fifth of its time.
+    # A scan makes few reference cycles, and looking for them often is slow with many tenants.
     gc.set_threshold(100_000)
     with standard_streams(), signals_as_ctrl_c():
         _run(arguments)

@@ -152,7 +152,7 @@ def _same_names(entries: Entries, same_key: Mask, form: Ids, forms: Sequence[For
 
 def _repeats(key: Ids, new_key: Ids, form: Ids, carried: Mask, keep: Mask) -> Mask:
     """All but one of the entries that get one new name. One that has it already stays."""
-    taken = np.sort(new_key[carried])
+    taken = np.sort(new_key[carried])  # `bincount` would take 8 bytes for every key
     repeated = marked(taken[1:][taken[1:] == taken[:-1]], int(new_key.max()) + 1)
     rivals: Mask = carried & repeated[new_key]
     entries = np.flatnonzero(rivals)
