@@ -80,7 +80,7 @@ def collision_groups(facts: Facts, colliding: CollidingRows, trial: Trial) -> li
     for number, origin in distinct_pairs(np.tile(group, 2), origins)[0]:
         if len(found[number].locations) < MAX_LOCATIONS:
             found[number].locations.append(blocks.location(origin))
-    for each, count in zip(found, stored.tolist(), strict=False):
+    for each, count in zip(found, stored.tolist(), strict=True):
         each.entries = count
         each.locations += [at for member in each.members for at in scopes.sightings[member]]
     return found
